@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint wheel
+
+demo: .venv/core
+	$(BIN)/python scripts/coord_check.py --widths 64 128 256 512
+
+test: .venv/dev
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+wheel: .venv/dev
+	PYTHON=$(PYTHON) bash scripts/try_wheel.sh
+
+# torch goes first, so that nothing else pulls in another build of it.
+.venv/core: setup.cfg constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) --editable .
+	touch $@
+
+# mup asks for a torchvision that it does not use, and that does not import beside this torch.
+.venv/dev: .venv/core
+	$(INSTALL) --editable '.[hf,deepspeed,search,dev]'
+	$(INSTALL) --no-deps mup
+	touch $@

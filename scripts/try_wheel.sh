@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Install the wheel, without extras, into a new environment, and run a check outside the checkout.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+
+"$root/.venv/bin/python" -m build --outdir dist "$root" > build.log 2>&1 || { cat build.log; exit 1; }
+"${PYTHON:-python3}" -m venv env
+install=(env/bin/python -m pip install --quiet --no-compile --constraint "$root/constraints.txt")
+"${install[@]}" torch==2.13.0
+"${install[@]}" dist/*.whl
+test -f env/lib/*/site-packages/mupkit/py.typed
+env/bin/mupkit check --widths 64 128 256 --seeds 1
