@@ -1,0 +1,178 @@
+"""Find attention on a tape, eager or fused, and read the scale that it really uses."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mupkit.trace.flow import downstream, factor_of, lineage, origin, passage, upstream
+from mupkit.trace.replay import gain, is_proportional, replay
+from mupkit.trace.tape import PRODUCTS, Op, Tape, Value, operator_name
+from mupkit.trace.uses import Use
+
+SOFTMAXES = {"_softmax", "_safe_softmax"}
+# A softmax that is written out, or a sigmoid in its place. Losses and gates use these too.
+_EXPONENTIALS = {"exp", "exp2", "_log_softmax", "sigmoid"}
+# Masks, position biases and soft caps: none changes the scale of small logits.
+_ON_LOGITS = {"add", "sub", "masked_fill", "where", "tanh", "clamp", "maximum", "cat"}
+
+
+def is_fused_attention(function: Any) -> bool:
+    return operator_name(function).startswith("_scaled_dot_product")
+
+
+def _column_factors(use: Use) -> Tensor | float:
+    """Constants that multiply some output columns of a fused weight, and not others."""
+    scaled = origin(use.weight)
+    op = scaled.producer
+    if op is None or op.name != "mul" or use.weight is not use.op.inputs[-1]:
+        return 1.0
+    start = next(value for value in op.inputs if value.weight)
+    factors = replay(start, use.weight, torch.ones_like(start.tensor))
+    return factors.flatten(0, -2)[0] / factor_of(v.producer for v in lineage(use.weight))
+
+
+@dataclass(eq=False)
+class Side:
+    """The queries or the keys, and the projection that makes them."""
+
+    value: Value
+    source: Use | None
+
+    @cached_property
+    def proportional(self) -> bool:
+        return bool(self.source and is_proportional(self.source.op.outputs[0], self.value))
+
+    @cached_property
+    def gain(self) -> float:
+        """The factor picked up on the way from the projection's own output."""
+        if self.source is None:
+            return 1.0
+        total = gain(self.source.op.outputs[0], self.value, _column_factors(self.source))
+        own = factor_of(self.source.after)
+        return total / own if own != 1 and self.proportional else total
+
+
+@dataclass(eq=False)
+class Attention:
+    """One product of queries and keys that goes into a softmax."""
+
+    op: Op
+    query: Side
+    key: Side
+    head_size: int
+    kernel_scale: float
+    normalizer: str
+    """The operator that takes the logits."""
+
+    @property
+    def module(self) -> str:
+        return self.op.call.name
+
+    @property
+    def scale(self) -> float:
+        """All that multiplies query times key, wherever the model applies it."""
+        return self.kernel_scale * self.query.gain * self.key.gain
+
+
+def _between_activations(op: Op) -> tuple[Value, Value, int] | None:
+    """The factors of a product of two activations, and the length that it sums over."""
+    if op.name in PRODUCTS and op.name != "convolution":
+        left, right = (op.arg(position) for position in PRODUCTS[op.name])
+        if left and right and left.active and right.active:
+            return left, right, left.tensor.shape[-1]
+    return None
+
+
+def _summed_product(op: Op) -> tuple[Value, Value, int] | None:
+    """The same for `(q * k).sum(-1)`."""
+    inner = origin(op.inputs[0]).producer if op.name == "sum" else None
+    if inner and inner.name == "mul" and sum(value.active for value in inner.inputs) == 2:
+        length = op.inputs[0].tensor.numel() // op.outputs[0].tensor.numel()
+        return inner.inputs[0], inner.inputs[1], length
+    return None
+
+
+def _logits_from(value: Value, scale: float = 1.0) -> tuple[Op, float] | None:
+    """The product behind a softmax's input, and the constant factor applied since."""
+    op = value.producer
+    if op is None or not value.active:
+        return None
+    if _between_activations(op) or _summed_product(op):
+        return op, scale * op.kwargs.get("alpha", 1.0)
+    if step := passage(op):
+        return _logits_from(step[0], scale * step[1])
+    learned_temperature = op.name in ("mul", "div") and sum(v.active for v in op.inputs) == 1
+    if op.name in _ON_LOGITS or learned_temperature:
+        return next(filter(None, (_logits_from(v, scale) for v in op.inputs)), None)
+    return None
+
+
+def _weighing_logits(op: Op) -> tuple[Op, float] | None:
+    """The logits behind an operator that turns them into the weights of a sum over values."""
+    if op.name in SOFTMAXES:
+        return _logits_from(op.inputs[0])
+    if op.name in _EXPONENTIALS and (logits := _logits_from(op.inputs[0])):
+        reached = downstream(op.outputs[0], lambda later: later.name in PRODUCTS)
+        return logits if any(map(_between_activations, reached)) else None
+    return None
+
+
+def _side(value: Value, layers: dict[Op, Use]) -> Side:
+    sources = [layers[op] for op in upstream(value, stop=layers.__contains__) if op in layers]
+    source = max(sources, key=lambda use: use.op.index, default=None)
+    return Side(value, source)
+
+
+def _claim_factors(site: Attention, uses: list[Use]) -> None:
+    """A constant on the queries or keys is attention's, unless the projection itself applies it."""
+    for source in filter(None, (site.query.source, site.key.source)):
+        inside = source.op.call is not site.op.call
+        claimed = {op for op in source.after if not (inside and op.call is source.op.call)}
+        for use in uses if claimed else ():  # the projection's bias has them too
+            use.after = [op for op in use.after if op not in claimed]
+
+
+def find_attention(tape: Tape, uses: list[Use]) -> dict[str, Attention]:
+    """Attention by module name; a module's second one is `name#2`."""
+    layers = {use.op: use for use in uses if use.is_layer}
+    found: dict[str, Attention] = {}
+    count: Counter[str] = Counter()
+    for op in tape.ops:
+        if is_fused_attention(op.function):
+            product, size = op, op.args[0].shape[-1]
+            query, key = op.arg(0), op.arg(1)
+            scale = op.kwargs.get("scale") or 1 / math.sqrt(size)
+        elif logits := _weighing_logits(op):
+            product, scale = logits
+            if any(site.op is product for site in found.values()):
+                continue
+            factors = _between_activations(product) or _summed_product(product)
+            assert factors
+            query, key, size = factors
+        else:
+            continue
+        assert query and key
+        site = Attention(product, _side(query, layers), _side(key, layers), size, scale, op.name)
+        _claim_factors(site, uses)
+        count[site.module] += 1
+        suffix = f"#{count[site.module]}" if count[site.module] > 1 else ""
+        found[site.module + suffix] = site
+    return found
+
+
+def other_products(tape: Tape, attention: dict[str, Attention]) -> dict[str, list[int]]:
+    """By module, the summed lengths of products of activations that feed no softmax."""
+    known = {site.op for site in attention.values()}
+    lengths: dict[str, list[int]] = {}
+    for op in tape.ops:
+        factors = _between_activations(op)
+        foreign = op.function.namespace != "aten" and ("attn" in op.name or "attention" in op.name)
+        if op not in known and (factors or foreign):
+            length = factors[2] if factors else op.inputs[0].tensor.shape[-1]
+            lengths.setdefault(op.call.name, []).append(length)
+    return lengths

@@ -1,0 +1,213 @@
+"""Record one forward pass as a graph of ATen operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mupkit.errors import MupkitError
+from mupkit.trace.state import hookable_modules, undisturbed
+
+# Operator -> positions of the two factors.
+PRODUCTS = {
+    "mm": (0, 1), "bmm": (0, 1), "mv": (0, 1), "dot": (0, 1), "_grouped_mm": (0, 1),
+    "grouped_mm_fallback": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "addmv": (1, 2),
+    "convolution": (0, 1),
+}  # fmt: skip
+LOOKUPS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only"}
+_POINTWISE = {"mul", "div", "add", "sub", "masked_fill", "where"}
+INDEXING = {"index", "index_select"}
+
+
+class UntraceableError(MupkitError):
+    """No other input would help."""
+
+
+@dataclass(eq=False)
+class Value:
+    """One state of one tensor: an in-place operator makes a new value."""
+
+    tensor: Tensor
+    producer: Op | None = None
+    weight: str | None = None
+    """The parameter that this is, or is computed from without any data."""
+    active: bool = False
+    """Whether this is an activation: data has met a parameter upstream."""
+    consumers: list[Op] = field(default_factory=list)
+    returned_by: list[Call] = field(default_factory=list)
+    """Module calls that returned it, innermost first."""
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of one module."""
+
+    name: str
+    module: nn.Module
+    parent: Call | None
+    first_input: Value | None
+    start: int
+    end: int = -1
+
+
+@dataclass(eq=False)
+class Op:
+    """One operator, with the values of its tensor arguments."""
+
+    index: int
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: list[Value]
+    call: Call
+    outputs: list[Value] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return operator_name(self.function)
+
+    def arg(self, position: int) -> Value | None:
+        """The value at an argument position, if that is a tensor."""
+        wanted = self.args[position] if position < len(self.args) else None
+        return next((value for value in self.inputs if value.tensor is wanted), None)
+
+
+def operator_name(function: Any) -> str:
+    """`aten.mul_.Tensor` -> `mul`."""
+    return str(function._opname).rstrip("_")
+
+
+def is_constant(parameter: Tensor) -> bool:
+    """A frozen number is a multiplier, though it is stored as a parameter."""
+    return parameter.numel() == 1 and not parameter.requires_grad
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
+    items = (
+        tree.values() if isinstance(tree, dict) else tree if isinstance(tree, tuple | list) else ()
+    )
+    return [tensor for item in items for tensor in tensors_in(item)]
+
+
+class Tape(TorchDispatchMode):
+    """The operators and module calls of a forward pass, in order."""
+
+    supports_higher_order_operators = True  # so that they reach the error below
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.ops: list[Op] = []
+        self.calls: list[Call] = []
+        self.parameters = dict(model.named_parameters())
+        self._values = {
+            id(p): Value(p, weight=name)
+            for name, p in self.parameters.items()
+            if not is_constant(p)
+        }
+        self._running = Call("", model, None, None, 0)
+
+    def _value(self, tensor: Tensor) -> Value:
+        # A value keeps its tensor alive, so an id is never reused.
+        if id(tensor) not in self._values:
+            self._values[id(tensor)] = Value(tensor)
+        return self._values[id(tensor)]
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            raise UntraceableError(
+                f"{self._running.name or 'The model'} calls {func.name()}, which cannot be traced. "
+                "Check or parametrize a build with SDPA or eager attention; apply_plan carries "
+                "its plan over."
+            )
+        kwargs = kwargs or {}
+        read = tensors_in((args, kwargs))
+        result = func(*args, **kwargs)
+        written = tensors_in(result)
+        if func._schema.is_mutable:
+            bases = [tensor._base for tensor in written if tensor._base is not None]
+            read, written = read + bases, written + bases
+        inputs = list(dict.fromkeys(self._value(tensor) for tensor in read))
+        op = Op(len(self.ops), func, args, kwargs, inputs, self._running)
+        self.ops.append(op)
+        # These take only a shape from their argument, so no data flows through them.
+        if op.name.endswith("_like") or op.name.startswith("new_"):
+            op.inputs = []
+        for value in op.inputs:
+            value.consumers.append(op)
+        weight = _weight_computed_by(op, written)
+        active = weight is None and any(value.active or value.weight for value in op.inputs)
+        for tensor in written:
+            op.outputs.append(Value(tensor, op, weight, active))
+            self._values[id(tensor)] = op.outputs[-1]
+        return result
+
+    def _enter(self, name: str, module: nn.Module, args: tuple[Any, ...]) -> None:
+        first = self._value(args[0]) if args and isinstance(args[0], Tensor) else None
+        self._running = Call(name, module, self._running, first, len(self.ops))
+        self.calls.append(self._running)
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        call = self._running
+        call.end = len(self.ops)
+        for tensor in tensors_in(output):
+            self._value(tensor).returned_by.append(call)
+        self._running = call.parent or call
+
+    def release(self) -> None:
+        """Free the activations now; the graph's cycles would otherwise hold them."""
+        for op in self.ops:
+            for value in op.inputs + op.outputs:
+                vars(value).clear()
+            vars(op).clear()
+        for call in self.calls:
+            vars(call).clear()
+        vars(self).clear()
+
+
+def _weight_computed_by(op: Op, result: list[Tensor]) -> str | None:
+    """The parameter that an operator merely reshapes, casts or rescales."""
+    weights = [value for value in op.inputs if value.weight]
+    if not (weights and result) or op.name in LOOKUPS:
+        return None
+    main = max(weights, key=lambda value: value.tensor.numel())
+    if op.name in INDEXING:
+        # Indexing a stack of experts picks weights; indexing a table looks rows up.
+        picks = main is op.arg(0) and (main.tensor.ndim > 2 or main.tensor.ndim == 1)
+        return main.weight if picks else None
+    others = [value for value in op.inputs if not value.weight]
+    if others and op.name not in _POINTWISE:
+        return None
+    # Data would give the result a batch dimension, or be an activation already.
+    same_size = not others or result[0].numel() <= main.tensor.numel()
+    return main.weight if same_size and not any(value.active for value in others) else None
+
+
+def record(model: nn.Module, run: Callable[[], Any]) -> Tape:
+    """Record `run()` in evaluation mode, leaving the model and the random stream as they were."""
+    tape = Tape(model)
+    with ExitStack() as stack:
+        stack.enter_context(undisturbed(model))
+        for name, module in hookable_modules(model):
+            stack.enter_context(module.register_forward_pre_hook(partial(tape._enter, name)))
+            # First in line, so that what other hooks do counts as outside the module.
+            stack.enter_context(
+                module.register_forward_hook(tape._leave, prepend=True, always_call=True)
+            )
+        # The fast path runs a whole layer as one opaque operator.
+        fast = torch.backends.mha.get_fastpath_enabled()
+        stack.callback(torch.backends.mha.set_fastpath_enabled, fast)
+        torch.backends.mha.set_fastpath_enabled(False)
+        with torch.no_grad(), tape:
+            run()
+    return tape

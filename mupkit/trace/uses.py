@@ -1,0 +1,159 @@
+"""Where each parameter meets data, and the constant factors around that place."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torch import Tensor
+
+from mupkit.trace.flow import factor_of, lineage, origin, passage, scalar
+from mupkit.trace.tape import INDEXING, LOOKUPS, PRODUCTS, Op, Tape, Value
+
+Kind = Literal["product", "lookup", "bias", "gain", "opaque"]
+
+# Operator -> what its parameters are, by argument position.
+_ELEMENTWISE: dict[str, dict[int, Kind]] = {
+    "add": {0: "bias", 1: "bias"},
+    "sub": {0: "bias", 1: "bias"},
+    "mul": {0: "gain", 1: "gain"},
+    "div": {0: "gain", 1: "gain"},
+    "addmm": {0: "bias"},
+    "addmv": {0: "bias"},
+    "baddbmm": {0: "bias"},
+    "convolution": {2: "bias"},
+    "native_layer_norm": {2: "gain", 3: "bias"},
+    "_fused_rms_norm": {2: "gain"},
+    "native_group_norm": {1: "gain", 2: "bias"},
+    "native_batch_norm": {1: "gain", 2: "bias"},
+    "cudnn_batch_norm": {1: "gain", 2: "bias"},
+    "_native_batch_norm_legit_no_training": {1: "gain", 2: "bias"},
+    "_prelu_kernel": {1: "gain"},
+}
+
+
+@dataclass(eq=False)
+class Use:
+    """One meeting of a parameter with data."""
+
+    parameter: str
+    kind: Kind
+    op: Op
+    weight: Value
+    operand: Value | None = None
+    """The data that a product multiplies."""
+    fan_in: int = 1
+    in_axis: int | None = None
+    """The parameter's axis that a product sums over, where it is a single one."""
+    before: list[Op] = field(default_factory=list)
+    """The moves and constant factors that the data passes on its way in."""
+    after: list[Op] = field(default_factory=list)
+    """Those that the result passes on its way out."""
+
+    @property
+    def is_layer(self) -> bool:
+        return self.kind in ("product", "lookup")
+
+    @property
+    def direct(self) -> bool:
+        """Whether the parameter arrives as it is, apart from a constant factor."""
+        return origin(self.weight).producer is None
+
+    @property
+    def offset(self) -> float | None:
+        """c, for a parameter that acts as `c + w`; None if it is transformed in another way."""
+        op = origin(self.weight).producer
+        if op is None:
+            return 0.0
+        return scalar(op, 1) if op.name == "add" else None
+
+    @property
+    def multiplier(self) -> float:
+        """The constant by which the parameter's contribution is multiplied."""
+        on_weight = [value.producer for value in lineage(self.weight)]
+        return factor_of([*on_weight, *self.before, *self.after])
+
+
+def _contraction(op: Op, weight: Value, parameter: Tensor) -> tuple[int, int | None]:
+    """A product's fan-in, and the axis of the parameter that it runs along."""
+    tensor = weight.tensor
+    if op.name == "convolution":
+        axis = 0 if op.args[6] else 1  # transposed
+        return tensor.numel() // tensor.shape[1 - axis], axis
+    on_right = weight is op.arg(PRODUCTS[op.name][1])
+    dim = -2 if on_right and tensor.ndim > 1 else -1
+    axes = [axis for axis, size in enumerate(parameter.shape) if size == tensor.shape[dim]]
+    if len(axes) > 1:
+        axes = [axis for axis in axes if parameter.stride(axis) == tensor.stride(dim)]
+    return tensor.shape[dim], axes[0] if len(axes) == 1 else None
+
+
+def _use(op: Op, weight: Value, name: str, parameter: Tensor) -> Use:
+    factors = [op.arg(position) for position in PRODUCTS.get(op.name, ())]
+    if weight in factors:
+        operand = factors[1 - factors.index(weight)]
+        return Use(name, "product", op, weight, operand, *_contraction(op, weight, parameter))
+    if op.name in LOOKUPS | INDEXING:
+        return Use(name, "lookup", op, weight)
+    if op.name == "cat":  # a class token
+        return Use(name, "bias", op, weight)
+    kinds = _ELEMENTWISE.get(op.name, {})
+    matching = [kind for at, kind in kinds.items() if op.arg(at) is weight]
+    return Use(name, matching[0] if matching else "opaque", op, weight)
+
+
+def _onward(use: Use) -> list[Op]:
+    """The unbranched run of moves, factors and additions that follows a layer."""
+    chain: list[Op] = []
+    value = use.op.outputs[0]
+    while len(value.consumers) == 1:
+        op = value.consumers[0]
+        # A bias is part of its layer; embeddings are summed before they are scaled.
+        joins = op.name == "add" and (use.kind == "lookup" or any(v.weight for v in op.inputs))
+        if not (joins or passage(op)) or len(op.outputs) != 1:
+            break
+        chain.append(op)
+        value = op.outputs[0]
+    return chain
+
+
+def _share_out_factors(uses: list[Use]) -> None:
+    """Give each constant factor between two layers to one of them."""
+    layers = [use for use in uses if use.is_layer]
+    for use in layers:
+        use.after = _onward(use)
+        if use.operand:
+            use.before = [v.producer for v in list(lineage(use.operand))[:-1] if v.producer]
+    # A factor just ahead of the last layer is the readout's; elsewhere the earlier layer's.
+    readouts = set(layers[-1].before) if layers else set()
+    for use in layers[:-1]:
+        use.after = [op for op in use.after if op not in readouts]
+    taken = {op for use in layers for op in use.after}
+    for use in layers:
+        use.before = [op for op in use.before if op not in taken]
+
+    following = {op: use for use in layers for op in [use.op, *use.after]}
+    for use in uses:
+        if use.kind == "bias" and (layer := following.get(use.op)):
+            use.after = [op for op in layer.after if op.index > use.op.index]
+
+
+def find_uses(tape: Tape) -> list[Use]:
+    """Every use of a parameter on a tape, in order."""
+    uses = [
+        _use(op, value, value.weight, tape.parameters[value.weight])
+        for op in tape.ops
+        if op.outputs and op.outputs[0].active
+        for value in op.inputs
+        if value.weight
+    ]
+    _share_out_factors(uses)
+    return uses
+
+
+def last_layers(tape: Tape, uses: list[Use], among: set[str]) -> set[Op]:
+    """Operators on whose result no product with one of the parameters `among` depends."""
+    later = {use.op for use in uses if use.kind == "product" and use.parameter in among}
+    feeding: set[Op] = set()
+    for op in reversed(tape.ops):
+        if op in later or op in feeding:
+            feeding.update(value.producer for value in op.inputs if value.producer)
+    return set(tape.ops) - feeding
