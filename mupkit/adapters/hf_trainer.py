@@ -1,0 +1,63 @@
+"""Hugging Face's `Trainer`, with muP's rates."""
+
+from typing import Any
+
+from mupkit.adapters.hf_saving import given_plain_weights
+from mupkit.engines.deepspeed import refuse_unsafe, start_deepspeed
+from mupkit.errors import MupkitError, require
+from mupkit.scaling.export import export_state_dict
+from mupkit.scaling.optimizers import make_optimizer
+
+_Trainer: Any = require("transformers", "hf").Trainer
+
+
+class MupTrainer(_Trainer):
+    """Takes the base model's settings from `TrainingArguments`.
+
+    Under DeepSpeed, `Trainer` silently discards `optimizers=`, so the optimizer is built here.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.is_deepspeed_enabled:
+            start_deepspeed()
+            config = self.accelerator.state.deepspeed_plugin.deepspeed_config
+            offload = config.get("zero_optimization", {}).get("offload_optimizer") or {}
+            if "optimizer" in config or offload.get("device", "none") != "none":
+                raise MupkitError(
+                    "With an optimizer or optimizer offload in its DeepSpeed config, Trainer "
+                    "builds another optimizer, without muP's rates. Remove that section."
+                )
+            refuse_unsafe(config, None, pipeline=False)
+
+    def create_optimizer(self, model: Any = None) -> Any:
+        if self.optimizer is None:  # type: ignore[has-type]
+            model, args = model or self.model, self.args
+            name = args.optim.value
+            if name not in ("adamw_torch", "adamw_torch_fused", "sgd"):
+                raise MupkitError(f"MupTrainer takes optim='adamw_torch' or 'sgd', not {name!r}.")
+            decayed = set(self.get_decay_parameter_names(model))
+            named = list(model.named_parameters())
+            groups = [
+                {
+                    "params": [p for n, p in named if n in decayed],
+                    "weight_decay": args.weight_decay,
+                },
+                {"params": [p for n, p in named if n not in decayed], "weight_decay": 0.0},
+            ]
+            adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+            kind, options = ("sgd", {}) if name == "sgd" else ("adamw", adam)
+            self.optimizer = make_optimizer(
+                model, kind, args.learning_rate, groups=groups, **options
+            )
+        return self.optimizer
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Write a plain model. Checkpoints keep the patched weights, which a resume loads."""
+        if _internal_call and output_dir:
+            super().save_model(output_dir, _internal_call)
+            return
+        with given_plain_weights(self.model):
+            self._save(output_dir, state_dict=export_state_dict(self.model))
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub()

@@ -1,0 +1,1 @@
+"""Roles -> rules -> plan -> patched model, optimizer groups and export."""

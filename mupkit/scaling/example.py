@@ -1,0 +1,95 @@
+"""Find an input that a model runs on, so that its forward pass can be traced."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from mupkit.errors import MupkitError, describe
+from mupkit.trace.tape import Tape, UntraceableError, record
+
+Example = Callable[[nn.Module], Any]
+
+_LENGTHS = (6, 2, 16, 32, 64, 128, 256)
+_SIDES = (8, 16, 28, 32, 64, 4, 12, 14, 24, 128, 224)
+
+
+def runner(example: Any) -> Example:
+    """A tensor, a tuple of arguments, a dict of keywords, or a function of the model."""
+    if callable(example):
+        return example
+
+    def run(model: nn.Module) -> Any:
+        like = next(model.parameters())
+
+        def place(tensor: Tensor) -> Tensor:
+            return tensor.to(like.device, like.dtype if tensor.is_floating_point() else None)
+
+        given = dict(example) if isinstance(example, Mapping) else example
+        inputs = tree_map_only(Tensor, place, given)
+        if isinstance(inputs, dict):
+            return model(**inputs)
+        return model(*inputs) if isinstance(inputs, tuple) else model(inputs)
+
+    return run
+
+
+def _token_inputs(model: nn.Module) -> Iterator[Any]:
+    takes_decoder_ids = "decoder_input_ids" in inspect.signature(model.forward).parameters
+    for length in _LENGTHS:
+        positions = torch.arange(length).repeat(2, 1)
+        ids = positions % 2
+        mask = torch.ones(length, length, dtype=torch.bool).triu(1)[None, None]
+        if takes_decoder_ids:
+            yield {"input_ids": ids, "decoder_input_ids": ids}
+        # Megatron's layers take and pass on one tuple.
+        yield from (ids, (ids, ids), (ids, mask), (ids, positions, mask), (ids, None))
+        yield from (((ids, mask),), ((ids, positions, mask),))
+
+
+def _float_inputs(model: nn.Module) -> Iterator[Tensor]:
+    first = [p for p in model.parameters() if p.ndim > 1][:3]
+    noise = torch.Generator().manual_seed(0)
+    for weight in first:
+        size, spatial = weight.shape[1], weight.ndim - 2
+        sides = _SIDES if spatial < 3 else _SIDES[:4]
+        shapes = [(2, size, *[side] * spatial) for side in sides]
+        if not spatial:
+            shapes = [(2, size), (2, 6, size), (2, weight.shape[0]), (2, 6, weight.shape[0])]
+        yield from (torch.randn(shape, generator=noise) for shape in shapes)
+
+
+def trace_with_a_guess(model: nn.Module) -> tuple[Example, Tape]:
+    """Try token ids, feature vectors and images; raise with the first failure if none runs."""
+    with torch.device("cpu"):
+        tokens, floats = list(_token_inputs(model)), list(_float_inputs(model))
+    has_table = any("embed" in type(module).__name__.lower() for module in model.modules())
+    failures = []
+    for guess in tokens + floats if has_table else floats + tokens:
+        run = runner(guess)
+        try:
+            return run, record(model, lambda: run(model))  # noqa: B023
+        except UntraceableError:
+            raise
+        except Exception as error:  # a wrong guess can fail in any way
+            failures.append(describe(error))
+    raise MupkitError(
+        "mupkit runs the model once to find its attention and its readout, and it ran on none of "
+        f"the usual inputs ({failures[0]}). Pass example=: a tensor, a tuple of arguments, a dict "
+        "of keywords, or a function that runs the model."
+    )
+
+
+def may_attend(model: nn.Module) -> bool:
+    """Whether any code of the model's classes mentions something that attention is made of."""
+    words = ("softmax", "attention", "attn", "matmul", "bmm", "einsum", "transpose")
+    for kind in {type(module) for module in model.modules()}:
+        methods = [m for m in vars(kind).values() if inspect.isfunction(m)]
+        names = " ".join(name for method in methods for name in method.__code__.co_names).lower()
+        stock = kind.__module__.startswith("torch.") and kind is not nn.MultiheadAttention
+        if not stock and any(word in names for word in words):
+            return True
+    return False

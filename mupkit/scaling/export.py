@@ -1,0 +1,43 @@
+"""Fold the forward multipliers into the weights."""
+
+import torch
+from torch import Tensor, nn
+
+from mupkit import names
+from mupkit.adapters.sharding import gathered, whole
+from mupkit.errors import MupkitError
+from mupkit.scaling.parts import scale_part
+from mupkit.scaling.patch import patched_root, plan_of
+from mupkit.scaling.plan import Part
+
+
+@torch.no_grad()
+def export_state_dict(model: nn.Module) -> dict[str, Tensor]:
+    """Weights with which the plain, unpatched model gives this model's logits.
+
+    The model is not changed. Under ZeRO 3 or FSDP2 every rank must call this.
+    """
+    root, plan = patched_root(model), plan_of(model)
+    folds: dict[str, list[tuple[Part, float]]] = {}
+    for multiplier in plan.multipliers:
+        if not multiplier.folds:
+            raise MupkitError(
+                f"No weight can absorb the {multiplier.reason} multiplier of {multiplier.module}, "
+                "so no plain model has these logits. Keep the plan, and load with apply_plan."
+            )
+        for part in multiplier.folds:
+            folds.setdefault(part.parameter, []).append((part, multiplier.factor**part.power))
+
+    parameters = {names.unwrap(n): p for n, p in root.named_parameters(remove_duplicate=False)}
+    folded: dict[int, Tensor] = {}
+    for name, parameter in parameters.items():
+        if id(parameter) not in folded:
+            with gathered([parameter]):
+                tensor = whole(parameter.detach()).clone()
+            for part, factor in folds.get(name, ()):
+                precise = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+                tensor = scale_part(precise, part, factor).to(tensor.dtype)
+            folded[id(parameter)] = tensor
+    state = {names.unwrap(key): value for key, value in root.state_dict().items()}
+    # Tied names share one tensor, as in the model.
+    return {k: folded[id(parameters[k])] if k in parameters else v for k, v in state.items()}

@@ -1,0 +1,116 @@
+"""Observe a model's own initialization, and rescale it to what the plan asks for."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mupkit.adapters.sharding import gathered, outside_zero_init, whole
+from mupkit.scaling.parts import scale_part
+from mupkit.scaling.plan import Plan, TensorPlan
+from mupkit.trace.state import forked_rng
+from mupkit.trace.tape import is_constant, operator_name
+
+_SMALL = 1 << 14
+_ENOUGH = 1 << 18
+
+
+class _ExactDraws(TorchDispatchMode):
+    """Give small random tensors their nominal spread, and build meta tensors on the CPU.
+
+    Ten random numbers cannot tell 1 from 1/sqrt(2), and a readout's bias may have no more.
+    """
+
+    was_meta = False
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if kwargs.get("device") == torch.device("meta"):
+            kwargs, self.was_meta = kwargs | {"device": torch.device("cpu")}, True
+        result, name = func(*args, **kwargs), operator_name(func)
+        if name not in ("uniform", "rand", "normal", "randn") or not 0 < result.numel() <= _SMALL:
+            return result
+        in_place = func._schema.is_mutable
+        first, second = [*args[1:3], *(0.0, 1.0)[len(args[1:3]) :]] if in_place else (0.0, 1.0)
+        count = result.numel()
+        if name in ("uniform", "rand"):
+            quantiles = (torch.randperm(count) + 0.5) / count if count > 1 else torch.tensor(0.79)
+            result.copy_((first + (second - first) * quantiles).view_as(result))
+        elif second > 0 and (in_place or name == "randn"):
+            centered = result.double() - first
+            result.copy_(first + centered * second / centered.square().mean().sqrt())
+        return result
+
+
+def build_probe(build: Callable[[], nn.Module]) -> nn.Module:
+    """Build a narrow model to be measured, without touching the caller's random stream."""
+    with forked_rng(0), outside_zero_init(), torch.device("cpu"), _ExactDraws() as draws:
+        model = build()
+        # Hugging Face and torchtitan put their init off when they are built on meta.
+        if draws.was_meta and callable(initialize := getattr(model, "init_weights", None)):
+            initialize()
+    return model
+
+
+def _center_and_spread(parameter: Tensor) -> tuple[float, float]:
+    flat = whole(parameter.detach()).flatten()
+    sample = flat[:: flat.numel() // _ENOUGH | 1].double()
+    if sample.numel() == 0:
+        return 0.0, 0.0
+    std, mean = (float(x) for x in torch.std_mean(sample, correction=0))
+    # A gain drawn around 1 keeps its center; everything else is drawn around 0.
+    if sample.numel() > 1 and (std == 0 or (sample.numel() >= 16 and abs(mean) > 3 * std)):
+        return mean, std
+    return 0.0, math.hypot(mean, std)
+
+
+def spread(parameter: Tensor) -> float:
+    """A tensor's std; 0 for a constant."""
+    return 0.0 if is_constant(parameter) else _center_and_spread(parameter)[1]
+
+
+def snapped_exponent(ratio: float, base: float) -> float:
+    """The half-integer e for which base^e is nearest to ratio."""
+    if base == 1 or ratio <= 0:
+        return 0.0
+    return round(2 * math.log(ratio) / math.log(base)) / 2
+
+
+def _correction(tensor: TensorPlan, found: float) -> float:
+    """The plan's factor, unless the tensor itself shows that its init follows another law."""
+    needed = tensor.std / found
+    count = min(math.prod(tensor.base_shape), math.prod(tensor.shape))
+    noise = max(0.02, 5 / math.sqrt(count))
+    # An MLP rounded up to a multiple of 256 scales by its own fan-in, and Xavier by a sum.
+    laws = [m ** snapped_exponent(needed, m) for m in (tensor.m_in, tensor.m_out)]
+    for factor in (tensor.init_factor, *laws):
+        if count < 16 or abs(math.log(needed / factor)) < noise:
+            return float(factor)
+    return needed
+
+
+@torch.no_grad()
+def rescale(parameters: dict[str, nn.Parameter], plan: Plan) -> None:
+    """Turn freshly initialized weights into the plan's."""
+    at_base = plan.width == plan.base_width and plan.depth == plan.base_depth
+    for name, tensor in plan.tensors.items():
+        if tensor.std == 0:
+            continue
+        parameter = parameters[name]
+        with gathered([parameter], write=True):
+            center, found = _center_and_spread(parameter)
+            factor = 1.0 if at_base or found == 0 else _correction(tensor, found)
+            factor *= plan.init_scale
+            if factor != 1 and center:
+                parameter.sub_(center).mul_(factor).add_(center)
+            elif factor != 1:
+                parameter.mul_(factor)
+    for part in plan.zeroed:
+        parameter = parameters[part.parameter]
+        with gathered([parameter], write=True):
+            parameter.copy_(scale_part(parameter, part, 0.0))

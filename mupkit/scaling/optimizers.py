@@ -1,0 +1,123 @@
+"""Optimizers whose per-group rates survive any scheduler.
+
+A group's `lr` always holds the base rate, which is what schedulers read and write. It is
+divided by the group's `width_mult` only while `step()` runs.
+"""
+
+import math
+import weakref
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from mupkit.scaling.groups import Group, OptimizerKind, base_rate_groups, resolve
+
+
+def _uniform(values: list[float]) -> bool:
+    return all(math.isclose(value, values[0], rel_tol=1e-6) for value in values)
+
+
+class _DivideDuringStep:
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.changed: list[tuple[Group, Any, Any]] = []
+        self.watch(optimizer)
+
+    def watch(self, optimizer: Optimizer) -> None:
+        # ZeRO shows `step` one group at a time, and loading a checkpoint replaces the dicts.
+        self.groups = list(optimizer.param_groups)
+
+    def _scheduler_divides(self) -> bool:
+        """GPT-NeoX's scheduler writes `rate / width_mult` itself; that must not happen twice."""
+        groups = [g for g in self.groups if g.get("base_lr") and "width_mult" in g]
+        divided = _uniform([float(g["lr"]) * g["width_mult"] for g in groups])
+        as_built = _uniform([float(g["lr"]) / g["base_lr"] for g in groups])
+        return divided and not as_built and not _uniform([g["width_mult"] for g in groups])
+
+    def divide(self, optimizer: Optimizer, *_: Any) -> None:
+        self.restore()  # a step that raised never reached its post-hook
+        if not self._scheduler_divides():
+            for group in optimizer.param_groups:
+                rate = group["lr"]
+                group["lr"] = rate / group.get("width_mult", 1.0)
+                self.changed.append((group, rate, group["lr"]))
+
+    def restore(self, *_: Any) -> None:
+        for group, rate, divided in self.changed:
+            if group["lr"] is divided:
+                group["lr"] = rate
+        self.changed.clear()
+
+
+def _rebuild(kind: type[Optimizer], state: dict[str, Any]) -> Optimizer:
+    optimizer = kind.__new__(kind)
+    optimizer.__setstate__(state)
+    return divide_during_step(optimizer)
+
+
+def _reduce(reference: "weakref.ref[Optimizer]", protocol: int) -> tuple[Any, ...]:
+    optimizer = reference()
+    assert optimizer is not None
+    return _rebuild, (type(optimizer), optimizer.__getstate__())
+
+
+def divide_during_step(optimizer: Optimizer) -> Optimizer:
+    """Hook an optimizer whose groups hold base rates. Its class stays, since ZeRO checks it."""
+    for group in optimizer.param_groups:
+        group.setdefault("base_lr", float(group["lr"]))
+    hooks = _DivideDuringStep(optimizer)
+    optimizer.register_step_pre_hook(hooks.divide)
+    optimizer.register_step_post_hook(hooks.restore)
+    optimizer.register_state_dict_pre_hook(hooks.restore)
+    optimizer.register_load_state_dict_post_hook(hooks.watch)
+    # A copied or pickled optimizer would otherwise lose its hooks, and with them the scaling.
+    vars(optimizer)["__reduce_ex__"] = partial(_reduce, weakref.ref(optimizer))
+    return optimizer
+
+
+def divides_during_step(optimizer: Optimizer) -> bool:
+    hooks = optimizer._optimizer_step_pre_hooks.values()
+    return any(isinstance(getattr(hook, "__self__", None), _DivideDuringStep) for hook in hooks)
+
+
+def make_optimizer(
+    model: nn.Module,
+    optimizer: OptimizerKind = "adamw",
+    lr: float = 1e-3,
+    *,
+    family: str | None = None,
+    groups: Iterable[Group] | None = None,
+    no_decay: Sequence[str] = (),
+    decay_exponent: float = 1.0,
+    scale_eps: bool = True,
+    **options: Any,
+) -> Optimizer:
+    """An optimizer for a patched model, given the settings tuned at the base width.
+
+    Args:
+        model: From `parametrize` or `apply_plan`; it may be wrapped or sharded.
+        optimizer: "adamw", "adam", "sgd", "muon", or any optimizer class with `family`.
+        lr: The base model's rate.
+        family: "adam" or "sgd", the rule that another optimizer class follows.
+        groups: Your own parameter groups. Each is split further and keeps its settings.
+        no_decay: Name patterns of parameters that take no weight decay.
+        decay_exponent: Decay is multiplied by `width_mult` to this power.
+        scale_eps: Shrink Adam's eps along with the gradients. `mup` does not.
+        **options: Passed to the optimizer, as `weight_decay`, `betas` or `momentum`.
+    """
+    kind, _ = resolve(optimizer, family)
+    refined = base_rate_groups(
+        model,
+        optimizer,
+        family=family,
+        groups=groups,
+        no_decay=no_decay,
+        decay_exponent=decay_exponent,
+        scale_eps=scale_eps,
+        lr=lr,
+        **options,
+    )
+    construct: Any = kind
+    return divide_during_step(construct(refined, lr=lr, **options))

@@ -1,0 +1,115 @@
+"""Build a model in muP."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from torch import nn
+
+from mupkit import names
+from mupkit.adapters.hf_saving import guard_save_pretrained
+from mupkit.errors import MupkitError
+from mupkit.files import PathLike
+from mupkit.scaling import init, patch
+from mupkit.scaling.plan import Plan
+from mupkit.scaling.planner import Request, call_build, make_plan
+from mupkit.scaling.rules import Role
+from mupkit.scaling.survey import shapes_of
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def parametrize(
+    build: Callable[..., nn.Module],
+    width: int,
+    base_width: int,
+    *,
+    depth: int | None = None,
+    base_depth: int | None = None,
+    depth_alpha: float = 1.0,
+    init_scale: float = 1.0,
+    embedding_mult: float = 1.0,
+    attention_mult: float = 1.0,
+    output_mult: float = 1.0,
+    zero_readout: bool = False,
+    zero_query: bool = False,
+    multipliers: Mapping[str, float] | None = None,
+    roles: Mapping[str, Role] | None = None,
+    branches: Sequence[str] = (),
+    keep_attention: Sequence[str] = (),
+    example: Any = None,
+) -> nn.Module:
+    """Return `build(width)` with muP's init, multipliers and 1/d attention.
+
+    At `base_width`, with the default constants, this is the plain model bit for bit.
+
+    Args:
+        build: width -> model, or (width, depth) -> model when a depth is given.
+        width: The width to build.
+        base_width: The width at which settings are tuned.
+        depth: The number of blocks, to scale across depth as well.
+        base_depth: The depth at which settings are tuned.
+        depth_alpha: 1 for CompleteP, 0.5 for Depth-muP.
+        init_scale: Multiplies every random initial weight.
+        embedding_mult: Multiplies the embeddings, or an MLP's or convnet's first layer.
+        attention_mult: Multiplies the attention logits.
+        output_mult: Multiplies the output logits.
+        zero_readout: Start an untied readout's weight at zero.
+        zero_query: Start the queries at zero.
+        multipliers: Module name pattern -> a further constant on that module's output.
+        roles: Parameter name pattern -> role, for what mupkit cannot classify.
+        branches: Patterns of the residual branches' modules, if mupkit cannot find them.
+        keep_attention: Patterns of attention modules to leave as they are.
+        example: An input, if the model takes neither token ids, vectors nor images: a tensor,
+            a tuple of arguments, a dict of keywords, or a function that runs the model.
+    """
+    request = Request(
+        width=width,
+        base_width=base_width,
+        depth=depth,
+        base_depth=base_depth,
+        depth_alpha=depth_alpha,
+        init_scale=init_scale,
+        embedding_mult=embedding_mult,
+        attention_mult=attention_mult,
+        output_mult=output_mult,
+        zero_readout=zero_readout,
+        zero_query=zero_query,
+        multipliers=multipliers or {},
+        roles=roles or {},
+        branches=branches,
+        keep_attention=keep_attention,
+        example=example,
+    )
+    model = call_build(build, width, depth)
+    apply_plan(model, make_plan(build, model, request))
+    if any(parameter.is_meta for parameter in model.parameters()):
+        patch.set_init_pending(model, True)
+    else:
+        rescale_init(model)
+    return model
+
+
+def apply_plan(model: Model, plan: Plan | PathLike) -> Model:
+    """Patch a plain model with a saved plan, leaving its weights alone: a checkpoint follows."""
+    plan = plan if isinstance(plan, Plan) else Plan.load(plan)
+    if patch.is_patched(model):
+        raise MupkitError("This model is already in muP; a second plan would scale it twice.")
+    shapes = shapes_of(model)
+    planned = {name: tensor.shape for name, tensor in plan.tensors.items()}
+    if odd := [name for name in planned | shapes if planned.get(name) != shapes.get(name)]:
+        raise MupkitError(
+            f"The plan, made for width {plan.width}, does not fit {names.summarize(odd)}: it "
+            f"expects {planned.get(odd[0])} and the model has {shapes.get(odd[0])}."
+        )
+    patch.patch(model, plan)
+    guard_save_pretrained(model)
+    return model
+
+
+def rescale_init(model: nn.Module) -> None:
+    """Rescale a patched model's fresh init, after a meta-device build has been given weights."""
+    parameters = patch.planned_parameters(model)
+    if any(parameter.is_meta for parameter in parameters.values()):
+        raise MupkitError("The model is still on the meta device. Initialize its weights first.")
+    init.rescale(parameters, patch.plan_of(model))
+    patch.set_init_pending(model, False)

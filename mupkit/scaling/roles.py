@@ -1,0 +1,142 @@
+"""Decide what each tensor is, from how its shape grows and how the model uses it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import get_args
+
+from torch import nn
+
+from mupkit import names
+from mupkit.errors import MupkitError
+from mupkit.scaling.rules import Role
+from mupkit.scaling.survey import Survey
+from mupkit.trace.attention import SOFTMAXES
+from mupkit.trace.flow import downstream
+from mupkit.trace.tape import PRODUCTS, Op
+from mupkit.trace.uses import Use, last_layers
+
+_INPUT_LAST = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase, nn.RNNCellBase)
+_INPUT_FIRST = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+@dataclass(frozen=True)
+class Classified:
+    """A tensor's role, and which of its growing axes the layer sums over."""
+
+    role: Role
+    width_axes: tuple[int, ...]
+    in_axes: tuple[int, ...] = ()
+    tied_readout: bool = False
+
+
+def _unknown(name: str, shapes: str, why: str) -> MupkitError:
+    return MupkitError(
+        f"Cannot tell the role of {name}, whose shape goes {shapes}: {why}. Name it with "
+        f"roles={{{names.fold(name)!r}: ...}}, one of {', '.join(get_args(Role))}."
+    )
+
+
+class _Classifier:
+    def __init__(self, narrow: Survey, wide: Survey) -> None:
+        self.narrow, self.wide = narrow, wide
+        self.twin = names.counterparts(wide.shapes, narrow.shapes)
+        for name, shape in wide.shapes.items():
+            if name not in self.twin or len(shape) != len(narrow.shapes[self.twin[name]]):
+                raise MupkitError(
+                    f"{name} exists at width {wide.width} but has no match at {narrow.width}. "
+                    "build must give the same architecture at every width."
+                )
+        self.axes = {name: self._growing_axes(name) for name in wide.shapes}
+        growing = {name for name, axes in self.axes.items() if axes}
+        if not growing:
+            raise MupkitError(
+                f"No parameter differs between build({narrow.width}) and build({wide.width}). "
+                "build must use the width that it is given."
+            )
+        self.last: set[Op] = last_layers(wide.tape, wide.uses, growing) if wide.tape else set()
+        # An expert that the example never reaches is like those that it does.
+        self.sibling = {names.fold(use.parameter): use.parameter for use in wide.uses}
+
+    def _growing_axes(self, name: str) -> tuple[int, ...]:
+        pairs = zip(self.narrow.shapes[self.twin[name]], self.wide.shapes[name], strict=True)
+        return tuple(axis for axis, (a, b) in enumerate(pairs) if a != b)
+
+    def _uses(self, name: str) -> list[Use]:
+        return self.wide.uses_of(name) or self.wide.uses_of(self.sibling.get(names.fold(name), ""))
+
+    def _summed_axes(self, name: str) -> tuple[int, ...] | None:
+        """The growing axes that the tensor's layer sums over; None if it is in no known layer."""
+        module = self.wide.model.get_submodule(names.owner(name))
+        axes, shape = self.axes[name], self.wide.shapes[name]
+        for use in self._uses(name):
+            if use.kind == "product" and use.in_axis is not None:
+                return tuple(axis for axis in axes if axis == use.in_axis)
+            if use.kind == "product":
+                twins = self.narrow.uses_of(self.twin[use.parameter], "product")
+                if twins:
+                    return axes[:1] if twins[0].fan_in != use.fan_in else ()
+        if len(shape) > 1 and isinstance(module, _INPUT_LAST + _INPUT_FIRST):
+            return tuple(a for a in axes if a == (0 if isinstance(module, _INPUT_FIRST) else 1))
+        return None
+
+    def _routes(self, use: Use) -> bool:
+        reached = downstream(use.op.outputs[0], lambda op: op.name in PRODUCTS or op.name == "add")
+        scores = {site.op for site in self.wide.attention.values()}
+        choices = {"topk", "argmax", "sort", *SOFTMAXES}
+        return not reached & scores and any(op.name in choices for op in reached)
+
+    def _narrowing_role(self, name: str, shapes: str) -> Role:
+        """For a layer from the width to a fixed size."""
+        products = [use for use in self._uses(name) if use.kind == "product"]
+        if products:
+            if all(use.op in self.last for use in products):
+                return "readout"
+            return "router" if any(map(self._routes, products)) else "hidden"
+        matrices = [n for n, axes in self.axes.items() if axes and len(self.wide.shapes[n]) > 1]
+        if self.wide.tape is None and name == matrices[-1]:
+            return "readout"
+        raise _unknown(name, shapes, "no forward pass reached it (example= may), to see its use")
+
+    def classify(self, name: str, given: Role | None) -> Classified:
+        axes, shape = self.axes[name], self.wide.shapes[name]
+        shapes = f"{self.narrow.shapes[self.twin[name]]} -> {shape}"
+        summed = self._summed_axes(name)
+        if given:
+            guess = axes[-1:] if summed is None else summed
+            by_role = {"hidden": guess, "readout": axes, "router": axes}
+            return Classified(given, axes, by_role.get(given, ()))
+        kinds = {use.kind for use in self._uses(name)}
+        module = self.wide.model.get_submodule(names.owner(name))
+        if not axes:
+            return Classified("fixed", axes)
+        if len(axes) > 2:
+            raise _unknown(name, shapes, "more than two dimensions grow")
+        if len(axes) == 2:
+            if summed:
+                return Classified("hidden", axes, summed)
+            base = self.narrow.shapes[self.twin[name]]
+            alike = math.isclose(*(shape[axis] / base[axis] for axis in axes))
+            if alike and len(shape) == 2 and kinds <= {"opaque"}:
+                return Classified("hidden", axes, axes[-1:])
+            raise _unknown(name, shapes, "two dimensions grow, and no layer sums over either")
+        if "lookup" in kinds or isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            return Classified("embedding", axes, tied_readout="product" in kinds)
+        if summed:
+            return Classified(self._narrowing_role(name, shapes), axes, summed)
+        if summed is not None:
+            return Classified("input", axes)
+        if sum(size > 1 for size in shape) == 1 or (kinds and kinds <= {"bias", "gain"}):
+            return Classified("vector", axes)
+        raise _unknown(name, shapes, "it is in no known layer, and no forward pass shows its use")
+
+
+def classify(narrow: Survey, wide: Survey, given: Mapping[str, Role]) -> dict[str, Classified]:
+    """The role of every tensor of `wide`. `given` maps name patterns to roles."""
+    chosen: dict[str, Role] = {}
+    for pattern, role in given.items():
+        if role not in get_args(Role):
+            raise MupkitError(f"roles: {role!r} is not one of {', '.join(get_args(Role))}.")
+        chosen |= dict.fromkeys(names.select(pattern, wide.shapes, "roles"), role)
+    classifier = _Classifier(narrow, wide)
+    return {name: classifier.classify(name, chosen.get(name)) for name in wide.shapes}
