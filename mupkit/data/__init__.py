@@ -1,0 +1,1 @@
+"""The built-in corpus and users' corpora, as batches of tokens."""

@@ -1,0 +1,129 @@
+"""Merge GPT-NeoX config files into settings, refusing what the built-in model cannot be."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from mupkit.errors import MupkitError
+from mupkit.files import PathLike
+from mupkit.neox.settings import Architecture, Training
+from mupkit.yaml_file import read_mapping
+
+VERSION = 1
+Settings = TypeVar("Settings", bound=BaseModel)
+
+# The model used when no config describes one; configs/tiny.yml spells out the same.
+DEFAULT_MODEL: dict[str, Any] = {
+    "num_layers": 2,
+    "hidden_size": 128,
+    "num_attention_heads": 4,
+    "pos_emb": "rotary",
+    "no_weight_tying": True,
+}
+_SIZES = ("num_layers", "hidden_size", "num_attention_heads")
+_UNSUPPORTED_SWITCHES = {
+    "use_qk_layernorm": "query-key norms",
+    "num_unique_layers": "layer sharing",
+    "opt_pos_emb_offset": "OPT's position offset",
+}
+# Real NeoX keys that are one slip away from a key that mupkit reads.
+_NOT_TYPOS = {
+    "test_data_paths", "train_label_data_paths", "valid_label_data_paths", "train_data_weights",
+    "valid_data_weights", "pos_train_data_paths", "neg_train_data_paths", "pos_valid_data_paths",
+    "neg_valid_data_paths", "model_parallel_size", "is_pipe_parallel", "scalenorm_epsilon",
+    "save_base_shapes", "mup_width_scale", "optimizer_type", "mamba_use_bias_in_conv",
+    "train_reward_data_paths", "valid_reward_data_paths", "lr_decay_fraction", "num_workers",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Config:
+    """Merged files: `values` as written, with the file that each key came from."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    sources: dict[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    def _validated(self, kind: type[Settings], values: dict[str, Any]) -> Settings:
+        try:
+            return kind.model_validate({k: v for k, v in values.items() if v is not None})
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = ".".join(map(str, first["loc"]))
+            files = ", ".join(dict.fromkeys(self.sources.values())) or "The config"
+            source = self.sources.get(key.partition(".")[0], files)
+            message = first["msg"].removeprefix("Value error, ")
+            if first["type"] == "missing":
+                hints = " ".join(self.notes)
+                raise MupkitError(f"{source}: {key} is missing. {hints}".strip()) from error
+            found = f"{key} = {first['input']!r:.80} is not supported: " if key else ""
+            raise MupkitError(f"{source}: {found}{message}.") from error
+
+    @property
+    def training(self) -> Training:
+        return self._validated(Training, self.values)
+
+    @property
+    def architecture(self) -> Architecture:
+        if feature := _unsupported_feature(self.values):
+            key, name = feature
+            raise MupkitError(
+                f"{self.sources[key]}: {key} asks for {name}, which the built-in model does not "
+                "support. Check your own implementation with --model."
+            )
+        return self._validated(Architecture, self.with_default_model().values)
+
+    def with_default_model(self) -> "Config":
+        """A config that gives no size describes the default model."""
+        described = any(key in self.values for key in _SIZES)
+        return self if described else replace(self, values=DEFAULT_MODEL | self.values)
+
+
+def _words(value: Any) -> list[str]:
+    if isinstance(value, list):
+        return [word for item in value for word in _words(item)]
+    return [value.lower()] if isinstance(value, str) else []
+
+
+def _unsupported_feature(values: dict[str, Any]) -> tuple[str, str] | None:
+    layers = {"mamba": "Mamba", "gmlp": "gMLP", "amlp": "gMLP", "rwkv": "RWKV"}
+    for word in _words(values.get("attention_config")):
+        if word not in ("global", "flash", "all"):
+            return "attention_config", f"{layers.get(word, f'{word} attention')} layers"
+    for key in ("moe_num_experts", "num_experts"):
+        if values.get(key) not in (None, 0, 1):
+            return key, "a mixture of experts (MoE)"
+    return next(((k, name) for k, name in _UNSUPPORTED_SWITCHES.items() if values.get(k)), None)
+
+
+def _typo_notes(sources: dict[str, str]) -> list[str]:
+    known = [*Architecture.model_fields, *Training.model_fields]
+    notes = []
+    for key in sources.keys() - set(known) - _NOT_TYPOS:
+        if close := difflib.get_close_matches(key, known, 1, cutoff=0.85):
+            notes.append(f"{sources[key]}: {key} is unknown, and ignored. Did you mean {close[0]}?")
+    return sorted(notes)
+
+
+def read_config(paths: Sequence[PathLike]) -> Config:
+    """Merge files as NeoX does. A key may repeat only with the same value."""
+    values: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    for path in paths:
+        for key, value in read_mapping(path).items():
+            if values.setdefault(key, value) != value:
+                raise MupkitError(
+                    f"{key} is set twice: to {values[key]!r} in {sources[key]} and to {value!r} "
+                    f"in {path}."
+                )
+            sources.setdefault(key, str(path))
+    config = Config(values, sources, tuple(_typo_notes(sources)))
+    if (version := config.training.mupkit_version) > VERSION:
+        raise MupkitError(
+            f"{sources['mupkit_version']} has format version {version}, newer than this "
+            f"mupkit's {VERSION}. Upgrade mupkit."
+        )
+    return config

@@ -1,0 +1,151 @@
+"""A GPT-NeoX-style decoder. It knows nothing of muP, and is patched like any other model.
+
+Parameter names and the fused query-key-value layout are those of Hugging Face's GPT-NeoX.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from mupkit.neox.init import initialize
+from mupkit.neox.settings import GATED, Architecture
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu, "relu": F.relu, "silu": F.silu, "swish": F.silu, "mish": F.mish,
+    "softsign": F.softsign, "geglu": F.gelu, "reglu": F.relu, "swiglu": F.silu,
+    "glu": torch.sigmoid, "bilinear": torch.positive,
+}  # fmt: skip
+
+
+class _Linear(nn.Linear):
+    def reset_parameters(self) -> None:
+        """The model initializes each weight once; PyTorch's own draw would be thrown away."""
+
+
+def _norm(config: Architecture) -> nn.Module:
+    if config.norm == "rmsnorm":
+        return nn.RMSNorm(config.hidden_size, eps=config.rms_norm_epsilon)
+    return nn.LayerNorm(config.hidden_size, config.layernorm_epsilon, bias=config.use_bias_in_norms)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    half = cos.shape[-1]
+    first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+
+def visible_keys(tokens: Tensor, padding: Tensor | None, window: int | None) -> Tensor:
+    """A bool mask of the keys that each query sees. Padding sees itself, so no row is empty."""
+    position = torch.arange(tokens.shape[-1], device=tokens.device)
+    distance = (position[:, None] - position)[None, None]
+    mask = (distance >= 0) & (distance <= (window or tokens.shape[-1]))
+    return mask if padding is None else mask & (padding.bool()[:, None, None] | (distance == 0))
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Architecture) -> None:
+        super().__init__()
+        self.head_size, self.kv_heads = config.head_size, config.kv_heads
+        self.group = config.num_attention_heads // config.kv_heads
+        self.rotary_size, self.rotary_base = config.rotary_size, config.rotary_emb_base
+        self.dropout = config.attention_dropout
+        self.scaling = config.head_size**-0.5
+        width, bias = config.hidden_size, config.use_bias_in_attn_linear
+        self.query_key_value = _Linear(width, width + 2 * self.kv_heads * self.head_size, bias)
+        self.dense = _Linear(width, width, bias)
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        fused = self.query_key_value(x).unflatten(-1, (self.kv_heads, -1, self.head_size))
+        parts = fused.split([self.group, 1, 1], dim=-2)
+        query, key, value = (part.flatten(2, 3).transpose(1, 2) for part in parts)
+        if self.rotary_size:
+            steps = torch.arange(0, self.rotary_size, 2, device=x.device) / self.rotary_size
+            angles = torch.arange(x.shape[1], device=x.device)[:, None] / self.rotary_base**steps
+            cos, sin = angles.cos().to(query.dtype), angles.sin().to(query.dtype)
+            query, key = _rotate(query, cos, sin), _rotate(key, cos, sin)
+        mixed = F.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            attn_mask=mask,
+            is_causal=mask is None,
+            dropout_p=self.dropout if self.training else 0.0,
+            scale=self.scaling,
+            enable_gqa=self.group > 1,
+        )
+        return self.dense(mixed.transpose(1, 2).flatten(2))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: Architecture) -> None:
+        super().__init__()
+        self.activation, self.gated = config.activation, config.activation in GATED
+        width, inner, bias = config.hidden_size, config.mlp_size, config.use_bias_in_mlp
+        self.dense_h_to_4h = _Linear(width, inner * (2 if self.gated else 1), bias)
+        self.dense_4h_to_h = _Linear(inner, width, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden, activate = self.dense_h_to_4h(x), _ACTIVATIONS[self.activation]
+        if self.gated:
+            linear, gate = hidden.chunk(2, dim=-1)
+            return self.dense_4h_to_h(linear * activate(gate))
+        return self.dense_4h_to_h(activate(hidden))
+
+
+class Block(nn.Module):
+    def __init__(self, config: Architecture) -> None:
+        super().__init__()
+        self.parallel, self.dropout = config.gpt_j_residual, config.hidden_dropout
+        self.input_layernorm = _norm(config)
+        self.attention = Attention(config)
+        shared = config.gpt_j_residual and config.gpt_j_tied
+        self.post_attention_layernorm = None if shared else _norm(config)
+        self.mlp = MLP(config)
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        normed = self.input_layernorm(x)
+        attended = x + F.dropout(self.attention(normed, mask), self.dropout, self.training)
+        if self.post_attention_layernorm is not None:
+            normed = self.post_attention_layernorm(x if self.parallel else attended)
+        return attended + F.dropout(self.mlp(normed), self.dropout, self.training)
+
+
+class GPTNeoX(nn.Module):
+    """Token ids, and optionally a padding mask that is 1 on real tokens -> logits."""
+
+    def __init__(self, config: Architecture, *, checkpoint_activations: bool = False) -> None:
+        super().__init__()
+        self.config, self.checkpoint_activations = config, checkpoint_activations
+        width, positions = config.hidden_size, config.max_position_embeddings or config.seq_length
+        self.embed_in = nn.Embedding(config.vocab_size, width)
+        self.embed_pos = nn.Embedding(positions, width) if config.pos_emb == "learned" else None
+        self.layers = nn.ModuleList(Block(config) for _ in range(config.num_layers))
+        self.final_layer_norm = _norm(config)
+        self.embed_out = _Linear(width, config.vocab_size, bias=False)
+        if not config.no_weight_tying:
+            self.embed_out.weight = self.embed_in.weight
+        self.init_weights()
+
+    def init_weights(self) -> None:
+        initialize(self, self.config)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        x = self.embed_in(tokens)
+        if self.embed_pos is not None:
+            x = x + self.embed_pos(torch.arange(tokens.shape[-1], device=tokens.device))
+        return F.dropout(x, self.config.hidden_dropout, self.training)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        window = self.config.sliding_window_width
+        plain = attention_mask is None and window is None
+        mask = None if plain else visible_keys(input_ids, attention_mask, window)
+        x = self.embed(input_ids)
+        for layer in self.layers:
+            if self.checkpoint_activations and self.training:
+                x = checkpoint(layer, x, mask, use_reentrant=False)
+            else:
+                x = layer(x, mask)
+        return self.embed_out(self.final_layer_norm(x))
