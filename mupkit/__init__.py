@@ -1,0 +1,51 @@
+"""The maximal update parametrization (muP): apply it, check it, and transfer settings with it."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from mupkit.errors import MupkitError, MupkitWarning
+
+if TYPE_CHECKING:
+    from mupkit.check.api import coord_check as coord_check
+    from mupkit.check.doctor import doctor as doctor
+    from mupkit.check.findings import Finding as Finding
+    from mupkit.check.report import Report as Report
+    from mupkit.engines.deepspeed_setup import deepspeed_initialize as deepspeed_initialize
+    from mupkit.scaling.export import export_state_dict as export_state_dict
+    from mupkit.scaling.groups import param_groups as param_groups
+    from mupkit.scaling.optimizers import make_optimizer as make_optimizer
+    from mupkit.scaling.parametrize import apply_plan as apply_plan
+    from mupkit.scaling.parametrize import parametrize as parametrize
+    from mupkit.scaling.parametrize import rescale_init as rescale_init
+    from mupkit.scaling.patch import plan_of as plan_of
+    from mupkit.scaling.plan import Plan as Plan
+
+__version__ = "0.1.0"
+
+# Loaded on first use, so that `mupkit --help` does not wait for torch.
+_HOMES = {
+    "Finding": "check.findings",
+    "Plan": "scaling.plan",
+    "Report": "check.report",
+    "apply_plan": "scaling.parametrize",
+    "coord_check": "check.api",
+    "deepspeed_initialize": "engines.deepspeed_setup",
+    "doctor": "check.doctor",
+    "export_state_dict": "scaling.export",
+    "make_optimizer": "scaling.optimizers",
+    "param_groups": "scaling.groups",
+    "parametrize": "scaling.parametrize",
+    "plan_of": "scaling.patch",
+    "rescale_init": "scaling.parametrize",
+}
+__all__ = ["MupkitError", "MupkitWarning", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mupkit' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"mupkit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,1 @@
+"""From measurements to findings. `verdict` calls the other modules."""

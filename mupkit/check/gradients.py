@@ -1,0 +1,123 @@
+"""Compare the backward pass with finite differences, in float64."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mupkit import names
+from mupkit.check.findings import Finding
+from mupkit.engines.batches import Loss, place
+from mupkit.trace.state import forked_rng, undisturbed
+from mupkit.trace.tape import operator_name
+
+_LOW = (torch.float32, torch.float16, torch.bfloat16)
+_STEPS = (1e-6, 1e-7, 1e-5)  # the second and third dodge a kink that the first has crossed
+
+
+def _grouped_product(left: Tensor, right: Tensor, ends: Tensor, *_: Any) -> Tensor:
+    """The kernel of fused experts, which has no float64 form."""
+    spans = [slice(a, b) for a, b in pairwise([0, *ends.tolist()])]
+    if right.ndim == 2:  # the experts' own gradients
+        return torch.stack([left[:, span] @ right[span] for span in spans])
+    result = left.new_zeros(len(left), right.shape[-1])
+    for span, expert in zip(spans, right, strict=True):
+        result[span] = left[span] @ expert
+    return result
+
+
+class _StayInDouble(TorchDispatchMode):
+    """Hugging Face's norms and softmax drop to float32, whose rounding would drown the signal."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        def widen(item: Any) -> Any:
+            if isinstance(item, list):
+                return [widen(inner) for inner in item]
+            if isinstance(item, Tensor) and item.dtype in _LOW and not func._schema.is_mutable:
+                return item.double()
+            return torch.float64 if isinstance(item, torch.dtype) and item in _LOW else item
+
+        if operator_name(func) == "_grouped_mm":
+            return _grouped_product(*map(widen, args))
+        if operator_name(func) == "embedding_dense_backward":
+            args = (*args[:3], -1, False)  # a padding row is denied its gradient on purpose
+        result = func(*map(widen, args), **{k: widen(v) for k, v in (kwargs or {}).items()})
+        fresh = isinstance(result, Tensor) and not func._schema.is_mutable
+        return widen(result) if fresh else result
+
+
+def _direction(parameter: Tensor, gradient: Tensor) -> Tensor:
+    """Random, at the tensor's own scale, and leaning uphill so that the slope is never tiny."""
+    scale = float(parameter.square().mean().sqrt()) or 1e-2
+    noise = torch.randn_like(parameter)
+    return scale * (noise + noise.abs() * gradient.sign())
+
+
+def _mismatch(
+    run: Callable[[], Tensor], moves: list[tuple[Tensor, Tensor, Tensor]], tolerance: float
+) -> float | None:
+    """The backward pass's slope over the true one, if they differ at every step size."""
+    claimed = sum(float((gradient * direction).sum()) for _, gradient, direction in moves)
+    for step in _STEPS:
+        losses: list[float] = []
+        for sign in (1, -2, 1):
+            for parameter, _, direction in moves:
+                parameter.add_(direction, alpha=sign * step)
+            losses.append(float(run()) if len(losses) < 2 else 0.0)
+        true = (losses[0] - losses[1]) / (2 * step)
+        rounding = 1e-14 * max(1.0, abs(losses[0])) / step
+        if not abs(claimed - true) > tolerance * max(abs(claimed), abs(true)) + rounding:
+            return None
+    return claimed / true if true else float("inf")
+
+
+def check_gradients(model: nn.Module, batch: Any, loss: Loss, *, each: bool) -> Finding | None:
+    """Turns the model to float64. Without `each`, all tensors are first tried together."""
+    model.double()
+    batch = place(batch, next(model.parameters()).device, torch.float64)
+    parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    training = model.training
+    for table in (module for module in model.modules() if isinstance(module, nn.Embedding)):
+        table.sparse = False  # the sparse backward pass drops a padding row out of sight
+
+    def run() -> Tensor:
+        # The same dropout every time, and no cache carried over.
+        with undisturbed(model), _StayInDouble():
+            return loss(model.train(training), batch)
+
+    with forked_rng(0), torch.no_grad():
+        for parameter in parameters.values():
+            if not parameter.any():  # a zero readout would hide every gradient before it
+                parameter.normal_(std=0.02)
+    model.zero_grad()
+    if (start := run()).requires_grad:
+        with _StayInDouble():
+            start.backward()
+    with forked_rng(0), torch.no_grad():
+        moves = {}
+        for name, parameter in parameters.items():
+            if parameter.grad is not None or each:
+                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                gradient = gradient.to_dense()
+                moves[name] = parameter.data, gradient, _direction(parameter, gradient)
+        if not each and _mismatch(run, list(moves.values()), 1e-6) is None:
+            return None
+        ratios = {name: _mismatch(run, [move], 1e-2) for name, move in moves.items()}
+    wrong = {name: ratio for name, ratio in ratios.items() if ratio is not None}
+    if not wrong:
+        return None
+    first = next(iter(wrong))
+    return Finding(
+        "gradient",
+        tuple(dict.fromkeys(names.owner(name) or name for name in wrong)),
+        f"the backward pass disagrees with finite differences for {names.summarize(wrong, moves)}: "
+        f"the gradient of {first} is {wrong[first]:.3g} times the true one.",
+        "Look just after these for a multiplier under no_grad or on .data, a detach, or a wrong "
+        "custom backward.",
+        tensors=tuple(wrong),
+    )
