@@ -1,0 +1,186 @@
+"""Training steps on a DeepSpeed engine."""
+
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+from torch.optim import Optimizer
+
+from mupkit.adapters.sharding import gathered
+from mupkit.engines import world
+from mupkit.engines.batches import Loss, place
+from mupkit.engines.local import DTYPES, Engine, MakeOptimizer, Session, _nothing
+from mupkit.errors import MupkitError, require
+
+ToPipeline = Callable[[nn.Module], nn.Module]
+
+
+def start_deepspeed() -> ModuleType:
+    deepspeed = require("deepspeed", "deepspeed")
+    # On a CPU this op takes a compiler and a minute, and leaves files in /dev/shm, unused.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    world.join()
+    deepspeed.init_distributed(dist.get_backend())
+    return deepspeed
+
+
+def zero_stage(config: dict[str, Any]) -> int:
+    return int(config.get("zero_optimization", {}).get("stage", 0))
+
+
+def precision_of(config: dict[str, Any]) -> str:
+    enabled = (key for key in ("bf16", "fp16") if config.get(key, {}).get("enabled") is True)
+    return next(enabled, "fp32")
+
+
+def refuse_unsafe(config: dict[str, Any], optimizer: Optimizer | None, pipeline: bool) -> None:
+    """Raise on a set-up in which DeepSpeed would not take the steps that the optimizer means."""
+    stage = zero_stage(config)
+    zero = config.get("zero_optimization", {})
+    offload = zero.get("offload_optimizer") or {}
+    muon = optimizer is not None and any(g.get("use_muon") for g in optimizer.param_groups)
+    named = str(config.get("optimizer", {}).get("type", "adam")).lower()
+    problems = {
+        "Muon needs whole matrices, and ZeRO and DeepSpeed's half precision step on flat shards. "
+        "Use ZeRO stage 0 in fp32, or DDP.": muon and (stage > 0 or precision_of(config) != "fp32"),
+        f"The config's optimizer, {named}, has no muP rule or regroups parameters. Use Adam, AdamW "
+        "or SGD there, or pass mupkit.make_optimizer's.": named not in ("adam", "adamw", "sgd"),
+        "Partial offload, ZenFlow and SuperOffload step a second optimizer, which lacks the "
+        "per-group rates. Offload all of the optimizer, or none.": offload.get("ratio", 1) < 1
+        or offload.get("super_offload")
+        or zero.get("zenflow"),
+        "A pipeline runs with ZeRO stage 0 or 1 only.": pipeline and stage > 1,
+        "A pipeline at ZeRO stage 0 clips by another norm than one process does. Use stage 1, or "
+        "set gradient_clipping to 0.": pipeline
+        and not stage
+        and config.get("gradient_clipping", 1),
+    }
+    for reason, applies in problems.items():
+        if applies:
+            raise MupkitError(reason)
+
+
+def keep_only(groups: list[dict[str, Any]], module: nn.Module) -> None:
+    """Drop parameters that are frozen or on another pipeline stage: ZeRO fails on either.
+
+    Stages reduce one norm for each group, and hang unless all have as many. ZeRO also fails on an
+    empty group, so a stage that holds none of a group gets a stand-in that nothing reads.
+    """
+    groups[:] = [group for group in groups if any(p.requires_grad for p in group["params"])]
+    held = {id(parameter) for parameter in module.parameters() if parameter.requires_grad}
+    for index, group in enumerate(groups):
+        kept = [parameter for parameter in group["params"] if id(parameter) in held]
+        if not kept:
+            kept = [nn.Parameter(group["params"][0].new_zeros(2, 2))]
+            module.register_parameter(f"mupkit_stand_in_{index}", kept[0])
+        group["params"] = kept
+
+
+class DeepSpeedEngine(Engine):
+    """Under the `deepspeed` launcher. `config` gives ZeRO, precision and accumulation."""
+
+    def __init__(
+        self, config: dict[str, Any], *, clip: float = 0.0, pipeline: ToPipeline | None = None
+    ) -> None:
+        self.deepspeed = start_deepspeed()
+        super().__init__(
+            device=world.local_device(),
+            precision=precision_of(config),
+            accumulation=config.get("gradient_accumulation_steps", 1),
+            clip=clip,
+        )
+        self.rank, self.pipeline = dist.get_rank(), pipeline
+        kept = ("zero_optimization", "fp16", "bf16", "gradient_accumulation_steps", "data_types")
+        self.config = {key: config[key] for key in kept if key in config} | {
+            "train_micro_batch_size_per_gpu": 1,  # only DeepSpeed's own data loader uses it
+            "gradient_clipping": clip,
+            "steps_per_print": 2**31,
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+        }
+        refuse_unsafe(self.config, None, pipeline is not None)
+
+    def describe(self) -> str:
+        assert self.device
+        kind = f"DeepSpeed ZeRO {zero_stage(self.config)}{', pipeline' if self.pipeline else ''}"
+        return f"{kind}, {dist.get_world_size()} ranks, {self.device.type}, {self.precision}"
+
+    def start(self, model: nn.Module, optimizer: MakeOptimizer, loss: Loss) -> Session:
+        from mupkit.engines.pipeline import PipelineSession
+
+        kind = PipelineSession if self.pipeline else DeepSpeedSession
+        return kind(self, model, optimizer(model.to(self.device)), loss)
+
+    def gather(self, item: Any) -> list[Any]:
+        return world.gather(item)
+
+
+class DeepSpeedSession(Session):
+    engine: DeepSpeedEngine
+
+    def _prepare(self) -> None:
+        engine = self.engine
+        refuse_unsafe(engine.config, self.optimizer, engine.pipeline is not None)
+        module = engine.pipeline(self.model) if engine.pipeline else self.model
+        keep_only(self.optimizer.param_groups, module)
+        held = {id(parameter) for parameter in module.parameters()}
+        self.parameters = {n: p for n, p in self.parameters.items() if id(p) in held}
+        self.runner, *_ = engine.deepspeed.initialize(
+            model=module, optimizer=self.optimizer, config=copy.deepcopy(engine.config)
+        )
+
+    def _parts(self, batch: Any) -> list[Any]:
+        parts = self._micro_batches(batch, dist.get_rank(), dist.get_world_size())
+        half = None if self.engine.precision == "fp32" else DTYPES[self.engine.precision]
+        return [place(part, self.device, half) for part in parts]
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def train(self, batch: Any, before_update: Callable[[], None] = _nothing) -> float:
+        parts, losses, skipped = self._parts(batch), [], self.runner.skipped_steps
+        for part in parts:
+            losses.append(self._forward(part))
+            self.before_backward(losses[-1])
+            self.runner.backward(losses[-1])
+            if part is parts[-1]:
+                before_update()
+            self.runner.step()
+        self.skipped = self.runner.skipped_steps > skipped
+        return self._mean(losses)
+
+    def weight(self, name: str) -> Tensor:
+        parameter, wrapper = self.parameters[name], self.runner.optimizer
+        if hasattr(parameter, "_z3_optimizer") or hasattr(parameter, "_hp_mapping"):
+            master: Tensor = self.engine.deepspeed.utils.safe_get_full_fp32_param(parameter)
+            return master.detach()
+        # Without ZeRO, half precision keeps its fp32 copies in lists beside the groups.
+        for index, group in enumerate(getattr(wrapper, "fp16_groups", ())):
+            for at, member in enumerate(group):
+                if member is parameter and hasattr(wrapper, "fp32_groups"):
+                    return torch.detach(wrapper.fp32_groups[index][at])
+        with gathered([parameter]):
+            return parameter.detach().clone()
+
+    def gradient(self, name: str) -> Tensor | None:
+        gradient = self.engine.deepspeed.utils.safe_get_full_grad(self.parameters[name])
+        wrapper = self.runner.optimizer
+        if gradient is None or self.engine.precision != "fp16":
+            return gradient
+        return gradient.float() / float(getattr(wrapper, "loss_scale", None) or wrapper.cur_scale)
+
+    def save(self, folder: Path) -> None:
+        self.runner.save_checkpoint(str(folder), tag="state", save_latest=False)
+
+    def load(self, folder: Path) -> None:
+        if self.runner.load_checkpoint(str(folder), tag="state")[0] is None:
+            raise MupkitError(f"{folder} holds no DeepSpeed checkpoint.")
+
+    def close(self) -> None:
+        self.runner.destroy()

@@ -1,0 +1,98 @@
+"""Set a patched model up on a DeepSpeed engine."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from mupkit.adapters.sharding import is_partitioned
+from mupkit.engines.deepspeed import keep_only, refuse_unsafe, start_deepspeed, zero_stage
+from mupkit.errors import MupkitError
+from mupkit.files import PathLike
+from mupkit.scaling.groups import base_rate_groups
+from mupkit.scaling.optimizers import divide_during_step, divides_during_step
+from mupkit.scaling.patch import hook_modules, patched_root, plan_of
+from mupkit.yaml_file import read_mapping
+
+
+def _groups_for_config(
+    model: nn.Module, section: dict[str, Any], options: dict[str, Any]
+) -> list[dict[str, Any]]:
+    kind, params = section["type"].lower(), section.setdefault("params", {})
+    if kind != "sgd":
+        # DeepSpeed's "Adam" is AdamW unless told otherwise, and its fused kernel needs a compiler.
+        kind = "adamw" if kind == "adamw" or params.get("adam_w_mode", True) else "adam"
+        params.setdefault("torch_adam", not torch.cuda.is_available())
+    else:
+        section["type"] = "SGD"
+    settings = {"lr": 1e-3, "weight_decay": 0.0}
+    settings |= {key: params[key] for key in ("lr", "eps", "weight_decay") if key in params}
+    return base_rate_groups(model, kind, **settings, **options)  # type: ignore[arg-type]
+
+
+def deepspeed_initialize(
+    model: nn.Module,
+    config: dict[str, Any] | PathLike,
+    *,
+    optimizer: Optimizer | None = None,
+    lr_scheduler: Any = None,
+    pipeline: Callable[[nn.Module], nn.Module] | None = None,
+    training_data: Any = None,
+    mpu: Any = None,
+    **group_options: Any,
+) -> tuple[Any, Any, Any, Any]:
+    """`deepspeed.initialize` for a patched model, with the same four results.
+
+    Args:
+        model: From `parametrize`, or `apply_plan`.
+        config: DeepSpeed's config, or its path. Its optimizer settings are the base model's.
+        optimizer: From `make_optimizer`, if the config names none.
+        lr_scheduler: As for DeepSpeed. Any scheduler is safe, here or in the config.
+        pipeline: model -> a `PipelineModule` made of that model's own modules.
+        training_data: As for DeepSpeed.
+        mpu: As for DeepSpeed.
+        **group_options: `make_optimizer`'s `groups`, `no_decay`, `decay_exponent` and
+            `scale_eps`, for an optimizer that the config names.
+    """
+    plan, root = plan_of(model), patched_root(model)
+    config = copy.deepcopy(config) if isinstance(config, dict) else read_mapping(config)
+    if (optimizer is None) == ("optimizer" not in config):
+        raise MupkitError("Name an optimizer in the config, or pass optimizer=, but not both.")
+    if optimizer is not None and (group_options or not divides_during_step(optimizer)):
+        raise MupkitError(
+            "Build the optimizer, with all its options, by mupkit.make_optimizer: DeepSpeed's "
+            "schedulers write one rate into every group of any other."
+        )
+    refuse_unsafe(config, optimizer, pipeline is not None)
+    split = config.get("tensor_parallel", {}).get("autotp_size", 1) > 1
+    sharded = zero_stage(config) == 3 or any(map(is_partitioned, model.parameters()))
+    for multiplier in plan.multipliers:
+        if multiplier.site == "parameters" and (split or sharded):
+            raise MupkitError(
+                f"The {multiplier.reason} multiplier of {multiplier.module} acts on its "
+                "parameters, which ZeRO 3 and tensor parallelism take apart. Use ZeRO 0 to 2."
+            )
+
+    deepspeed = start_deepspeed()
+    module = pipeline(model) if pipeline else model
+    groups = optimizer.param_groups if optimizer else None
+    groups = groups or _groups_for_config(model, config["optimizer"], group_options)
+    keep_only(groups, module)
+    config.setdefault("zero_allow_untested_optimizer", True)
+    config.setdefault("zero_force_ds_cpu_optimizer", False)
+    results: tuple[Any, Any, Any, Any] = deepspeed.initialize(
+        model=module,
+        optimizer=optimizer,
+        model_parameters=None if optimizer else groups,
+        lr_scheduler=lr_scheduler,
+        training_data=training_data,
+        mpu=mpu,
+        config=config,
+    )
+    if optimizer is None:
+        divide_during_step(results[0].basic_optimizer)
+    hook_modules(root, plan)
+    return results

@@ -1,0 +1,156 @@
+"""Training in this process. The distributed engines override parts of it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mupkit.engines.batches import Loss, place, share
+from mupkit.errors import MupkitError
+
+MakeOptimizer = Callable[[nn.Module], Optimizer]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def _nothing() -> None:
+    """The default for a session's callbacks."""
+
+
+class Engine:
+    """Where and how steps run. Every rank passes the same, whole batch."""
+
+    rank = 0
+
+    def __init__(
+        self,
+        *,
+        device: torch.device | None = None,
+        precision: str = "fp32",
+        accumulation: int = 1,
+        clip: float = 0.0,
+    ) -> None:
+        """With no device, a model stays where it was built."""
+        self.device, self.precision = device, precision
+        self.accumulation, self.clip = accumulation, clip
+
+    def describe(self) -> str:
+        return f"one process, {self.device or 'own device'}, {self.precision}"
+
+    def start(self, model: nn.Module, optimizer: MakeOptimizer, loss: Loss) -> "Session":
+        model = model.to(self.device) if self.device else model
+        return Session(self, model, optimizer(model), loss)
+
+    def gather(self, item: Any) -> list[Any]:
+        """Every rank's item, on every rank."""
+        return [item]
+
+
+def _fuse(optimizer: Optimizer) -> None:
+    """Take Adam's fused kernel, which does the same sums in a third of the time."""
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or optimizer.state:
+        return
+    for group in optimizer.param_groups:
+        plain = all(
+            type(p) is nn.Parameter and p.dtype == torch.float32 and p.is_contiguous()
+            for p in group["params"]
+        )
+        if plain and not any(group[key] for key in ("foreach", "differentiable", "capturable")):
+            group["fused"] = group["fused"] is not False
+
+
+class Session:
+    """One model in training. `parameters` holds those that this rank can read."""
+
+    def __init__(self, engine: Engine, model: nn.Module, optimizer: Optimizer, loss: Loss) -> None:
+        self.engine, self.model, self.optimizer, self.loss = engine, model, optimizer, loss
+        self.runner: Any = model
+        self.parameters = dict(model.named_parameters())
+        self.device = next(model.parameters()).device
+        self.before_forward: Callable[[], None] = _nothing
+        self.before_backward: Callable[[Tensor], None] = lambda loss: None
+        self.skipped = False
+        """Whether fp16's loss scaling threw the last step away."""
+        self._prepare()
+
+    def _prepare(self) -> None:
+        self.scaler = torch.GradScaler(self.device.type, enabled=self.engine.precision == "fp16")
+        _fuse(self.optimizer)
+
+    def _micro_batches(self, batch: Any, rank: int = 0, ranks: int = 1) -> list[Any]:
+        count = self.engine.accumulation
+        parts = (share(batch, rank * count + index, ranks * count) for index in range(count))
+        return [place(part, self.device) for part in parts]
+
+    def _parts(self, batch: Any) -> list[Any]:
+        return self._micro_batches(batch)
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        precision = self.engine.precision
+        return (
+            nullcontext()
+            if precision == "fp32"
+            else torch.autocast(self.device.type, DTYPES[precision])
+        )
+
+    def _forward(self, batch: Any) -> Tensor:
+        self.before_forward()
+        with self._autocast():
+            loss = self.loss(self.runner, batch)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise MupkitError("The loss must be a tensor that holds one number.")
+        return loss
+
+    def _mean(self, losses: list[Tensor]) -> float:
+        everyone = self.engine.gather(sum(float(loss.detach()) for loss in losses) / len(losses))
+        return float(sum(everyone) / len(everyone))
+
+    @torch.no_grad()
+    def evaluate(self, batch: Any) -> float:
+        return self._mean([self._forward(part) for part in self._parts(batch)])
+
+    def train(self, batch: Any, before_update: Callable[[], None] = _nothing) -> float:
+        """One step. `before_update` runs once the gradients are complete."""
+        self.model.zero_grad()
+        parts, losses = self._parts(batch), []
+        for part in parts:
+            losses.append(self._forward(part))
+            self.before_backward(losses[-1])
+            if losses[-1].requires_grad:
+                self.scaler.scale(losses[-1] / len(parts)).backward()
+        self.scaler.unscale_(self.optimizer)
+        before_update()
+        if self.engine.clip:
+            nn.utils.clip_grad_norm_(self.parameters.values(), self.engine.clip)
+        scale = self.scaler.get_scale()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.skipped = self.scaler.get_scale() < scale
+        return self._mean(losses)
+
+    def weight(self, name: str) -> Tensor:
+        """The whole tensor that the optimizer updates."""
+        return self.parameters[name].detach()
+
+    def gradient(self, name: str) -> Tensor | None:
+        return self.parameters[name].grad
+
+    def reunite(self) -> None:
+        """Bring `model` up to date with the layers that other ranks have trained."""
+
+    def save(self, folder: Path) -> None:
+        parts = {"model": self.model, "optimizer": self.optimizer, "scaler": self.scaler}
+        with open(folder / "state.pt", "wb") as file:
+            torch.save({key: part.state_dict() for key, part in parts.items()}, file)  # type: ignore[attr-defined]
+
+    def load(self, folder: Path) -> None:
+        state = torch.load(folder / "state.pt", map_location="cpu", weights_only=True)
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.scaler.load_state_dict(state["scaler"])
+
+    def close(self) -> None:
+        """Free what the engine holds beyond ordinary tensors."""

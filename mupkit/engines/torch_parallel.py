@@ -1,0 +1,92 @@
+"""PyTorch's own data parallelism: DDP and FSDP2."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import Tensor, nn
+from torch import distributed as dist
+
+from mupkit.adapters.sharding import whole
+from mupkit.engines import world
+from mupkit.engines.batches import Loss
+from mupkit.engines.local import Engine, MakeOptimizer, Session
+from mupkit.errors import MupkitError
+
+
+def _shard(model: nn.Module, device_type: str) -> None:
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.init_device_mesh(device_type, (dist.get_world_size(),))
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    # Only the outermost stack: a rank that skipped a sharded expert would stall the others.
+    for block in stacks[0] if stacks else ():
+        if type(block).forward is not nn.Module.forward:
+            fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+
+
+class TorchEngine(Engine):
+    """Under `torchrun`."""
+
+    def __init__(self, strategy: Literal["ddp", "fsdp2"] = "ddp", **options: Any) -> None:
+        world.join()
+        super().__init__(device=world.local_device(), **options)
+        if strategy == "fsdp2" and self.precision == "fp16":
+            raise MupkitError("mupkit runs FSDP2 in fp32 or bf16, not fp16.")
+        self.strategy, self.rank = strategy, dist.get_rank()
+
+    def describe(self) -> str:
+        assert self.device
+        return (
+            f"{self.strategy}, {dist.get_world_size()} ranks, {self.device.type}, {self.precision}"
+        )
+
+    def start(self, model: nn.Module, optimizer: MakeOptimizer, loss: Loss) -> Session:
+        assert self.device
+        model.to(self.device)
+        if self.strategy == "fsdp2":
+            _shard(model, self.device.type)
+        session = _TorchSession(self, model, optimizer(model), loss)
+        if self.strategy == "ddp":
+            session.runner = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+        return session
+
+    def gather(self, item: Any) -> list[Any]:
+        return world.gather(item)
+
+
+class _TorchSession(Session):
+    def _parts(self, batch: Any) -> list[Any]:
+        return self._micro_batches(batch, dist.get_rank(), dist.get_world_size())
+
+    def weight(self, name: str) -> Tensor:
+        return whole(self.parameters[name].detach())
+
+    def gradient(self, name: str) -> Tensor | None:
+        gradient = self.parameters[name].grad
+        return None if gradient is None else whole(gradient)
+
+    def _state(self) -> dict[str, Any]:
+        from torch.distributed.checkpoint.state_dict import get_state_dict
+
+        weights, optimizer = get_state_dict(self.model, self.optimizer)
+        return {"model": weights, "optimizer": optimizer, "scaler": self.scaler.state_dict()}
+
+    def save(self, folder: Path) -> None:
+        from torch.distributed import checkpoint
+
+        checkpoint.save(self._state(), checkpoint_id=folder)
+
+    def load(self, folder: Path) -> None:
+        from torch.distributed import checkpoint
+        from torch.distributed.checkpoint.state_dict import set_state_dict
+
+        state = self._state()
+        checkpoint.load(state, checkpoint_id=folder)
+        set_state_dict(
+            self.model,
+            self.optimizer,
+            model_state_dict=state["model"],
+            optim_state_dict=state["optimizer"],
+        )
+        self.scaler.load_state_dict(state["scaler"])

@@ -1,0 +1,51 @@
+"""The processes that a launcher started."""
+
+import atexit
+import os
+from typing import Any
+
+import torch
+from torch import distributed as dist
+
+
+def launched() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def size() -> int:
+    """The number of ranks, known before the group is joined."""
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def local_device() -> torch.device:
+    """This rank's GPU if there is one, or else the CPU."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def join() -> tuple[int, int]:
+    """Join the launcher's process group, or form a group of one. Returns rank and size."""
+    if not dist.is_initialized():
+        backend = "nccl" if local_device().type == "cuda" else "gloo"
+        if launched():
+            dist.init_process_group(backend)
+        else:
+            os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        atexit.register(_leave)
+    return dist.get_rank(), dist.get_world_size()
+
+
+def gather(item: Any) -> list[Any]:
+    if not dist.is_initialized():
+        return [item]
+    items = [None] * dist.get_world_size()
+    dist.all_gather_object(items, item)
+    return items
