@@ -1,0 +1,176 @@
+"""Every command's flags. Nothing here imports torch, so help and errors come at once."""
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import Any
+
+from mupkit import __version__
+
+OPTIMIZERS = ("adamw", "adam", "sgd", "muon")
+
+
+def _number(kind: Callable[[str], float], least: float, what: str) -> Callable[[str], Any]:
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except (ValueError, OverflowError):
+            value = math.nan
+        if not least <= value < math.inf:
+            raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
+        return value
+
+    return parse
+
+
+def _power_or_float(text: str) -> float:
+    return 2.0 ** float(text[2:]) if text.startswith("2^") else float(text)
+
+
+_count = _number(int, 1, "a positive integer")
+_whole = _number(int, 0, "an integer from 0 up")
+_rate = _number(_power_or_float, 1e-300, "a positive number")
+
+
+def _list_of(parse: Callable[[str], Any]) -> type[argparse.Action]:
+    class SpacesOrCommas(argparse.Action):
+        def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
+            try:
+                items = {parse(item) for item in " ".join(values).replace(",", " ").split()}
+            except argparse.ArgumentTypeError as error:
+                raise argparse.ArgumentError(self, str(error)) from error
+            setattr(namespace, self.dest, sorted(items))
+
+    return SpacesOrCommas
+
+
+def _optimizer(text: str) -> str:
+    if ":" not in text and text.lower() not in OPTIMIZERS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(OPTIMIZERS)}")
+    return text if ":" in text else text.lower()
+
+
+def _model(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add(
+        "--config",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE",
+        help="GPT-NeoX configs, merged",
+    )
+    add("--model", metavar="SPEC", help="hf:NAME, or module:function that takes a width")
+    add("--base-width", type=_count, metavar="W", help="the width at which settings are tuned")
+    add("--layers", type=_count, metavar="L", help="the number of layers")
+    add("--grow", choices=("heads", "head-size"), type=str.lower, help="what grows with width")
+    add("--vocab-size", type=_count, metavar="N", help="default: the tokenizer's")
+    add("--optimizer", type=_optimizer, metavar="NAME", help=", ".join(OPTIMIZERS))
+    add("--lr", type=_rate, help="the base model's rate, as 0.004 or 2^-8")
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
+
+
+def _data(parser: argparse.ArgumentParser, steps: str) -> None:
+    add = parser.add_argument_group("data").add_argument
+    add("--data", metavar="PATH", help="text, JSON Lines, or .bin/.idx (default: built-in text)")
+    add("--tokenizer", metavar="NAME", help="a Hugging Face tokenizer (default: bytes)")
+    add("--batch-size", type=_count, metavar="N", help="sequences a step, over all ranks")
+    add("--seq-length", type=_count, metavar="N")
+    add("--steps", type=_count, metavar="N", help=steps)
+
+
+def _own_code(parser: argparse.ArgumentParser) -> None:
+    about = "Each is module:function. --optimizer takes one too (model -> optimizer)."
+    add = parser.add_argument_group("your own implementation", about).add_argument
+    add("--as-is", action="store_true", help="do not patch the model")
+    add("--loss", metavar="SPEC", help="(model, batch) -> scalar")
+    add("--batches", metavar="SPEC", help="() -> iterable of batches")
+
+
+def _engine(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("engine").add_argument
+    add("--zero-stage", type=int, choices=range(4), help="run on DeepSpeed with this ZeRO stage")
+    add("--deepspeed-config", "--deepspeed_config", metavar="FILE", help="DeepSpeed's JSON")
+    add("--deepspeed", nargs="?", const=True, help=argparse.SUPPRESS)
+    add("--pipe-stages", type=_count, metavar="N", help="pipeline stages, on DeepSpeed")
+    add(
+        "--engine",
+        choices=("deepspeed", "ddp", "fsdp2"),
+        type=str.lower,
+        help="default: as launched",
+    )
+    add("--precision", choices=("fp32", "bf16", "fp16"), type=str.lower)
+
+
+def _sizes(parser: argparse.ArgumentParser, seeds: int) -> None:
+    add, counts = parser.add_argument, _list_of(_count)
+    add("--widths", nargs="*", action=counts, default=[], metavar="W", help="by spaces or commas")
+    add(
+        "--depths",
+        nargs="+",
+        action=counts,
+        default=[],
+        metavar="L",
+        help="vary depth, at one width",
+    )
+    add("--seeds", type=_count, default=seeds, metavar="N", help=f"default: {seeds}")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="mupkit",
+        description="Apply muP, check it, and carry tuned settings to a wide model.",
+        epilog="Exit status: 0 pass, 1 fail, 2 bad input, 3 inconclusive.",
+    )
+    parser.add_argument("--version", action="version", version=f"mupkit {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    summaries = {
+        "check": "run the coordinate check, with the plain model as a control",
+        "plan": "print what each tensor gets",
+        "doctor": "find faults that spoil training at any width",
+        "train": "train one model, resuming if --out holds a checkpoint",
+        "sweep": "train over rates and widths, and write the target's config",
+    }
+    check, plan, doctor, train, sweep = (
+        commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        for name, text in summaries.items()
+    )
+    _sizes(check, seeds=3)
+    _sizes(sweep, seeds=1)
+    for command in (plan, doctor, train):
+        command.add_argument("--width", type=_count, metavar="W", help="default: the config's")
+    for command in (check, plan, doctor, train, sweep):
+        _model(command)
+        command.add_argument("--out", metavar="DIR", help="the folder for results")
+    for command in (plan, train):
+        command.add_argument(
+            "--base-depth", type=_count, metavar="L", help="scale across depth too"
+        )
+    _data(check, "forward passes to record (default: 4)")
+    _data(doctor, "steps allowed for learning one batch (default: 400)")
+    _data(train, "default: the config's train_iters, or 150")
+    _data(sweep, "steps a trial (default: 150)")
+    for command in (check, doctor):
+        _own_code(command)
+    for command in (check, train):
+        _engine(command)
+    check.add_argument(
+        "--scheduler", metavar="SPEC", help="module:function, optimizer -> scheduler"
+    )
+    check.add_argument("--schedule-steps", type=_count, metavar="N", help="the length to audit")
+    train.add_argument(
+        "--parametrization", choices=("mup", "sp"), type=str.lower, help="default: mup"
+    )
+    train.add_argument("--seed", type=_whole)
+    train.add_argument("--save-every", type=_count, metavar="N", help="steps between checkpoints")
+    add = sweep.add_argument
+    add("--lrs", nargs="+", action=_list_of(_rate), metavar="RATE", help="default: 8 octaves")
+    add(
+        "--search",
+        type=_count,
+        default=0,
+        metavar="N",
+        help="N Optuna trials over rate and multipliers",
+    )
+    add("--target-width", type=_count, metavar="W", help="the width to write target.yml for")
+    return parser

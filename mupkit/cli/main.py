@@ -1,0 +1,52 @@
+"""Parse the command line, run one command, and turn errors into exit statuses."""
+
+import importlib
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+
+from mupkit.cli.arguments import build_parser
+from mupkit.errors import MupkitError, describe
+
+BAD_INPUT = 2
+INTERRUPTED = 130
+STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, MupkitError):
+        return str(error)
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return (
+        f"{describe(error)} (in {os.path.basename(place.filename)}, line {place.lineno}). "
+        "Set MUPKIT_DEBUG=1 for the full trace."
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    # The DeepSpeed launcher puts --local_rank ahead of the command's name.
+    words.sort(key=lambda word: word.startswith(("--local_rank=", "--local-rank=")))
+    args = build_parser().parse_args(words)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(
+                f"warning: {message}", file=sys.stderr
+            )
+            status: int = importlib.import_module(f"mupkit.cli.{args.command}").run(args)
+        return status
+    except KeyboardInterrupt:
+        print("mupkit: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    except Exception as error:
+        if os.environ.get("MUPKIT_DEBUG"):
+            raise
+        several = int(os.environ.get("WORLD_SIZE", 1)) > 1
+        where = f"rank {os.environ.get('RANK')}: " if several else ""
+        print(f"mupkit: error: {where}{_explain(error)}", file=sys.stderr, flush=True)
+        if several:
+            # A tidy shutdown would wait for ranks that are themselves waiting for this one.
+            os._exit(BAD_INPUT)
+        return BAD_INPUT

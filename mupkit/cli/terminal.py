@@ -1,0 +1,59 @@
+"""What the commands show. Only rank 0 speaks, and users' text is never read as markup."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from mupkit.check.report import Report
+
+_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
+
+
+def _console(*, stderr: bool = False) -> Console:
+    quiet = os.environ.get("RANK", "0") != "0"
+    console = Console(stderr=stderr, quiet=quiet, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200
+    return console
+
+
+def say(*lines: str, style: str | None = None) -> None:
+    for line in lines:
+        _console().print(line, style=style, soft_wrap=True)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], title: str | None = None) -> None:
+    grid = Table(box=box.SIMPLE_HEAD, title=title, title_justify="left", pad_edge=False)
+    for index, name in enumerate(header):
+        grid.add_column(name, justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*row)
+    _console().print(grid)
+
+
+@contextmanager
+def progress(total: int, done: int = 0) -> Iterator[Callable[[str], None]]:
+    """A bar on a terminal; in a log, a line for each tenth."""
+    console = _console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    with Progress(*columns, TimeElapsedColumn(), console=console, transient=True) as bar:
+        task = bar.add_task("starting", total=total, completed=done)
+
+        def advance(text: str) -> None:
+            bar.update(task, advance=1, description=text)
+            count = int(bar.tasks[0].completed)
+            if not console.is_terminal and count % max(1, total // 10) == 0:
+                console.print(f"{count}/{total} {text}")
+
+        yield advance
+
+
+def show_verdict(report: Report) -> None:
+    say(*(f"note: {note}" for note in report.notes), style="dim")
+    say(*(f"- {reason}" for reason in [f.message for f in report.findings] or report.doubts))
+    say(f"Verdict: {report.verdict}", style=_STYLES[report.verdict])

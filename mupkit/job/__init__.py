@@ -1,0 +1,1 @@
+"""From settings to the model, optimizer and batches that a command runs."""

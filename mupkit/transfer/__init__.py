@@ -1,0 +1,1 @@
+"""Tune narrow, train wide: training runs and sweeps."""
