@@ -1,0 +1,153 @@
+"""Speed and memory, side by side: `python -m benchmarks.speed [check|step|scaling|corpus ...]`."""
+
+import multiprocessing
+import resource
+import statistics
+import struct
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from itertools import permutations
+from pathlib import Path
+from typing import Any
+
+import mup
+import torch
+from mup.coord_check import get_coord_data
+
+import mupkit
+from mupkit.data.corpus import load_corpus
+from mupkit.engines.batches import default_loss
+from tests.helpers import neox, text_batches
+from tests.test_mup_package import transformer_by_hand
+from tests.zoo.plain import NanoGPT
+
+WIDTHS = [128, 256, 512, 1024, 2048]
+BUILDS = 8
+
+
+def _timed(job: Callable[..., Any], *args: Any) -> tuple[float, float]:
+    torch.optim.AdamW([torch.zeros(1)])  # both sides pay for torch's lazy imports beforehand
+    began = time.perf_counter()
+    own = job(*args)
+    return own or time.perf_counter() - began, resource.getrusage(0).ru_maxrss / 1024
+
+
+def isolated(job: Callable[..., Any], *args: Any) -> tuple[float, float]:
+    """Seconds and peak megabytes, in a new process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_timed, job, *args).result()
+
+
+def with_mup() -> None:
+    models = {width: lambda width=width: transformer_by_hand(width) for width in WIDTHS}
+    data = [(x, y.flatten()) for x, y in text_batches()]
+    options = {"flatten_output": True, "show_progress": False, "cuda": False}
+    get_coord_data(models, data, "adamw", lr=2e-3, nsteps=4, nseeds=1, **options)
+
+
+def with_mupkit() -> None:
+    report = mupkit.coord_check(
+        transformer_by_hand,
+        WIDTHS,
+        data=text_batches(),
+        optimizer=lambda model: mup.MuAdamW(model.parameters(), lr=2e-3),
+        seeds=1,
+    )
+    assert report.verdict == "pass", report
+
+
+def floor() -> float:
+    """Four forward and three backward passes at each width, and nothing else."""
+    total = 0.0
+    for model in map(transformer_by_hand, WIDTHS):
+        began = time.perf_counter()
+        for t, batch in enumerate(text_batches()):
+            loss = default_loss(model, batch)
+            if t < 3:
+                model.zero_grad()
+                loss.backward()
+        total += time.perf_counter() - began
+    return total
+
+
+def check() -> None:
+    theirs, ours, least = (isolated(job) for job in (with_mup, with_mupkit, floor))
+    print(f"mup: {theirs[0]:.1f} s, {theirs[1]:.0f} MB; mupkit: {ours[0]:.1f} s, {ours[1]:.0f} MB")
+    print(f"{theirs[0] / ours[0]:.2f} times as fast, {ours[1] / theirs[1]:.2f} times the memory")
+    print(f"passes alone: {least[0]:.1f} s; the check takes {ours[0] / least[0]:.1f} times that")
+
+
+def _step_ratios(build: Callable[[int], Any], compiled: bool) -> list[float]:
+    """A patched model's step time, and a second plain one's, over the plain model's."""
+    torch.compiler.reset()
+    models = [build(512), mupkit.parametrize(build, 512, 64), build(512)]
+    optimizers = [torch.optim.AdamW(model.parameters(), 1e-5) for model in models]
+    optimizers[1] = mupkit.make_optimizer(models[1], "adamw", 1e-5)
+    models = [torch.compile(model, fullgraph=True) if compiled else model for model in models]
+    batch, rows = text_batches(16)[0], []
+    for order in list(permutations(range(3))) * 6:
+        seconds = {}
+        for index in order:
+            began = time.perf_counter()
+            optimizers[index].zero_grad()
+            default_loss(models[index], batch).backward()
+            optimizers[index].step()
+            seconds[index] = time.perf_counter() - began
+        rows.append((seconds[1] / seconds[0], seconds[2] / seconds[0]))
+    return [statistics.median(column) for column in zip(*rows[6:], strict=True)]
+
+
+def step() -> None:
+    """Where its weights land in memory moves a model's speed, so each is built several times."""
+    for name, build in (("built-in", neox()), ("nanoGPT", NanoGPT)):
+        for mode in ("eager", "compiled"):
+            builds = [_step_ratios(build, mode == "compiled") for _ in range(BUILDS)]
+            patched, twin = (
+                f"{statistics.mean(c) - 1:+.1%} ± {statistics.stdev(c) / BUILDS**0.5:.1%}"
+                for c in zip(*builds, strict=True)
+            )
+            print(f"{name}, {mode}: a patched step costs {patched}; a plain twin's {twin}")
+
+
+def small_check(layers: int, steps: int, seeds: int) -> None:
+    mupkit.coord_check(
+        lambda width: mupkit.parametrize(neox(num_layers=layers), width, 32),
+        [32, 64, 128],
+        data=text_batches(),
+        optimizer=mupkit.make_optimizer,
+        steps=steps,
+        seeds=seeds,
+    )
+
+
+def scaling() -> None:
+    base = isolated(small_check, 2, 4, 2)
+    for name, sizes in {"layers": (20, 4, 2), "steps": (2, 40, 2), "seeds": (2, 4, 20)}.items():
+        seconds, memory = isolated(small_check, *sizes)
+        print(f"10 x {name}: {seconds / base[0]:.1f} x time, {memory / base[1]:.2f} x memory")
+
+
+def read_tokens(size: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        with open(f"{folder}/a.bin", "wb") as file:
+            file.truncate(size)  # sparse, so it needs no disk
+        halves = struct.pack("<4i4q", *[size // 8] * 4, *range(0, size, size // 4))
+        header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, 4, 0)
+        Path(folder, "a.idx").write_bytes(header + halves)
+        tokens = load_corpus(f"{folder}/a")
+        for index in range(1000):
+            tokens.windows(8, 64, 256, index)
+
+
+def corpus() -> None:
+    small, large = (isolated(read_tokens, size)[1] for size in (10**6, 10**10))
+    print(f"1,000 batches from 1 MB: {small:.0f} MB; from 10 GB: {large:.0f} MB")
+
+
+if __name__ == "__main__":
+    parts = {"check": check, "step": step, "scaling": scaling, "corpus": corpus}
+    for part in sys.argv[1:] or parts:
+        parts[part]()

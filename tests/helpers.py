@@ -1,0 +1,98 @@
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+import mupkit
+from mupkit.adapters.huggingface import HuggingFaceBuilder, load_config
+from mupkit.data.corpus import load_corpus
+from mupkit.engines.batches import default_loss
+from mupkit.neox.config import DEFAULT_MODEL
+from mupkit.neox.resize import NeoXBuilder
+from mupkit.neox.settings import Architecture
+
+ROOT = Path(__file__).parent.parent
+WIDTHS = [32, 64, 128, 256]
+TOKENS = torch.arange(24).view(2, 12) * 7 % 256
+
+
+@functools.cache
+def text_batches(rows=4, length=32):
+    corpus = load_corpus(None)
+    windows = [corpus.windows(rows, length, 256, index) for index in range(4)]
+    return [(w[:, :-1].contiguous(), w[:, 1:].contiguous()) for w in windows]
+
+
+def neox(head_size=None, **settings):
+    config = Architecture(**DEFAULT_MODEL | settings)
+    return NeoXBuilder(config, heads=None if head_size else 4, head_size=head_size)
+
+
+def hf(family, head_size=None, attention=None):
+    config = load_config(family)
+    no_dropout = [(k, 0.0) for k, v in vars(config).items() if "drop" in k and type(v) is float]
+    overrides = (("vocab_size", 256), *no_dropout)
+    builder = HuggingFaceBuilder(config, None if head_size else 4, head_size, attention, overrides)
+    return lambda width, depth=2: builder(width, depth)
+
+
+def seeded(make, *args, **kwargs):
+    torch.manual_seed(0)
+    return make(*args, **kwargs)
+
+
+def train(model, optimizer, batches=None, after_step=lambda: None):
+    for batch in batches or text_batches():
+        optimizer.zero_grad()
+        default_loss(model, batch).backward()
+        optimizer.step()
+        after_step()
+    return model
+
+
+def distance(first, second):
+    """The largest difference between two models' weights."""
+    first, second = (m if isinstance(m, dict) else m.state_dict() for m in (first, second))
+    assert first.keys() == second.keys()
+    return max(float((first[key].float() - second[key].float()).abs().max()) for key in first)
+
+
+def perturb(model):
+    """Move biases and gains off their constants, where a wrong factor would not show."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.05)
+    return model
+
+
+def check_patched(build, kind="adamw", lr=2e-3, widths=WIDTHS, options=None, **check):
+    return mupkit.coord_check(
+        lambda width: mupkit.parametrize(build, width, widths[0], **(options or {})),
+        widths,
+        optimizer=lambda model: mupkit.make_optimizer(model, kind, lr),
+        **{"data": text_batches(), "seeds": 2} | check,
+    )
+
+
+def check_plain(build, kind=torch.optim.AdamW, lr=2e-3, widths=WIDTHS, **check):
+    return mupkit.coord_check(
+        build,
+        widths,
+        optimizer=lambda model: kind(model.parameters(), lr=lr),
+        **{"data": text_batches(), "seeds": 2} | check,
+    )
+
+
+def causes(report):
+    return [finding.cause for finding in report.findings]
+
+
+def python(*args, cwd=ROOT, **options):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(
+        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300, **options
+    )
