@@ -247,6 +247,7 @@ def test_table_with_a_padding_row_is_no_fault(sparse):
         ({"kind": torch.optim.LBFGS}, "needs a closure"),
         ({"kind": lambda parameters, lr: None}, "must return an optimizer"),
         ({"scheduler": lambda optimizer: None}, "must return an object with step"),
+        ({"schedule_steps": -1}, "schedule_steps must be a positive integer"),
         ({"build": cache(mlp)}, "a new model on each call"),
     ],
 )

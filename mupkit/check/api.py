@@ -114,6 +114,8 @@ def coord_check(
     )
     if not chosen:
         raise MupkitError("seeds is empty.")
+    if schedule_steps is not None:
+        _positive([schedule_steps], "schedule_steps", 1)
     setup = Setup(
         build=(lambda depth: build(widths[0], depth)) if depths else build,
         axis="depth" if depths else "width",

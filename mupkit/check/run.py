@@ -128,9 +128,9 @@ def _probe(setup: Setup, found: Measurements) -> None:
 def _steps(
     setup: Setup, found: Measurements, session: Session, recorder: Recorder, run: Run
 ) -> None:
-    scheduler = setup.scheduler(session.optimizer) if setup.scheduler else None
+    scheduler = schedule.Stepper(setup.scheduler(session.optimizer)) if setup.scheduler else None
     if scheduler:
-        list(schedule.advance(scheduler, found.start))
+        scheduler.advance(found.start)
     twins = names.counterparts(session.parameters, found.behaviours)
     behaviours = {name: found.behaviours[twin] for name, twin in twins.items()}
     meter = UpdateMeter(session, behaviours, found.groups[run.size])
@@ -150,7 +150,7 @@ def _steps(
             break
         meter.after(t)
         if scheduler and found.start + t < len(next(iter(found.schedules.values())).rates):
-            list(schedule.advance(scheduler))
+            scheduler.advance()
     for updates in setup.engine.gather(meter.updates):
         run.updates |= updates
 

@@ -33,6 +33,8 @@ def untested(evidence: Evidence) -> Iterator[str]:
         yield "Every hidden matrix is frozen, so muP's main rule is not tested."
     if len(evidence.runs[0].losses) < 2:
         yield "With steps=1 nothing is trained. Raise steps."
+    if any(schedule.cut_short for schedule in evidence.found.schedules.values()):
+        yield "The schedule may outlast its audit. Give its length as schedule_steps."
 
 
 def unread_attention(evidence: Evidence) -> Iterator[str]:

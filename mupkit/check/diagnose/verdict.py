@@ -58,12 +58,11 @@ def _scaling_findings(evidence: Evidence, result: Diagnosis) -> list[Finding | N
         growing = growing_activation(evidence, layers) if by_width else None
         findings.append(growing or optimizer.unexplained(evidence, result.shares))
         result.doubts += may_grow(evidence, layers) if by_width and not growing else ()
-    result.doubts += [
-        *doubts.untested(evidence),
-        *unread,
-        *doubts.noisy(evidence, result.shares, layers),
-        *doubts.unmeasured(evidence, result.shares),
-    ]
+    result.doubts += [*doubts.untested(evidence), *unread]
+    # Shares that inherit a fault lie outside their bands too, and that is not noise.
+    if not (any(findings) or result.findings):
+        result.doubts += doubts.noisy(evidence, result.shares, layers)
+    result.doubts += doubts.unmeasured(evidence, result.shares)
     return findings
 
 
