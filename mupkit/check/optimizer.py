@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from mupkit.engines.half import quick_products
 from mupkit.engines.local import MakeOptimizer
 from mupkit.errors import MupkitError
 from mupkit.trace.state import forked_rng
@@ -67,7 +68,8 @@ def _step(
         for name, parameter in parameters.items():
             parameter.fill_(weight)
             parameter.grad = gradients[name] * size
-        optimizer.step()
+        with quick_products(optimizer, "fp32"):
+            optimizer.step()
     return {name: (parameter - weight).float() for name, parameter in parameters.items()}
 
 

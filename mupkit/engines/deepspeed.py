@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from mupkit.adapters.sharding import gathered
 from mupkit.engines import world
 from mupkit.engines.batches import Loss, place
-from mupkit.engines.local import DTYPES, Engine, MakeOptimizer, Session, _nothing
+from mupkit.engines.local import DTYPES, Engine, MakeOptimizer, Session
 from mupkit.errors import MupkitError, require
 
 ToPipeline = Callable[[nn.Module], nn.Module]
@@ -143,7 +143,7 @@ class DeepSpeedSession(Session):
     def _autocast(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def train(self, batch: Any, before_update: Callable[[], None] = _nothing) -> float:
+    def _train(self, batch: Any, before_update: Callable[[], None]) -> float:
         parts, losses, skipped = self._parts(batch), [], self.runner.skipped_steps
         for part in parts:
             losses.append(self._forward(part))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mupkit.engines.batches import Loss, place, share
+from mupkit.engines.half import quick_products
 from mupkit.errors import MupkitError
 
 MakeOptimizer = Callable[[nn.Module], Optimizer]
@@ -114,6 +115,10 @@ class Session:
 
     def train(self, batch: Any, before_update: Callable[[], None] = _nothing) -> float:
         """One step. `before_update` runs once the gradients are complete."""
+        with quick_products(self.optimizer, self.engine.precision):
+            return self._train(batch, before_update)
+
+    def _train(self, batch: Any, before_update: Callable[[], None]) -> float:
         self.model.zero_grad()
         parts, losses = self._parts(batch), []
         for part in parts:

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch import distributed as dist
 
 from mupkit.engines.deepspeed import DeepSpeedSession
-from mupkit.engines.local import _nothing
 from mupkit.trace.tape import tensors_in
 
 
@@ -39,7 +38,7 @@ class PipelineSession(DeepSpeedSession):
         self.model.train(training)
         return loss
 
-    def train(self, batch: Any, before_update: Callable[[], None] = _nothing) -> float:
+    def _train(self, batch: Any, before_update: Callable[[], None]) -> float:
         runner, skipped = self.runner, self.runner.skipped_steps
         update = type(runner)._take_model_step
 
