@@ -26,6 +26,7 @@ from tests.zoo.plain import NanoGPT
 
 WIDTHS = [128, 256, 512, 1024, 2048]
 BUILDS = 8
+ROUNDS = 7
 
 
 def _timed(job: Callable[..., Any], *args: Any) -> tuple[float, float]:
@@ -74,10 +75,19 @@ def floor() -> float:
 
 
 def check() -> None:
-    theirs, ours, least = (isolated(job) for job in (with_mup, with_mupkit, floor))
-    print(f"mup: {theirs[0]:.1f} s, {theirs[1]:.0f} MB; mupkit: {ours[0]:.1f} s, {ours[1]:.0f} MB")
-    print(f"{theirs[0] / ours[0]:.2f} times as fast, {ours[1] / theirs[1]:.2f} times the memory")
-    print(f"passes alone: {least[0]:.1f} s; the check takes {ours[0] / least[0]:.1f} times that")
+    """The machine's speed drifts, so the three take turns, and each round gives its own ratio."""
+    rounds = [[isolated(job) for job in (with_mup, with_mupkit, floor)] for _ in range(ROUNDS)]
+    figures = {
+        "mup, seconds": [theirs[0] for theirs, _, _ in rounds],
+        "mupkit, seconds": [ours[0] for _, ours, _ in rounds],
+        "passes alone, seconds": [least[0] for _, _, least in rounds],
+        "mup, GB": [theirs[1] / 1024 for theirs, _, _ in rounds],
+        "times as fast": [theirs[0] / ours[0] for theirs, ours, _ in rounds],
+        "times the memory": [ours[1] / theirs[1] for theirs, ours, _ in rounds],
+        "times the passes alone": [ours[0] / least[0] for _, ours, least in rounds],
+    }
+    for name, values in figures.items():
+        print(f"{name}: {statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})")
 
 
 def _step_ratios(build: Callable[[int], Any], compiled: bool) -> list[float]:

@@ -279,3 +279,15 @@ def test_stored_multiplier_is_not_applied_twice(store):
 
     assert mupkit.plan_of(mupkit.parametrize(build, 128, 32)).multipliers == ()
     assert check_patched(build, data=DATA).verdict == "pass"
+
+
+def test_trace_takes_a_few_rows_unless_the_loss_needs_them_all():
+    rows = []
+
+    def loss(model, batch, whole):
+        rows.append(len(batch[0]))
+        return nn.functional.cross_entropy(model(batch[0]), DATA[0][1] if whole else batch[1])
+
+    cut, whole = (check_plain(mlp, data=DATA[:1], loss=partial(loss, whole=w)) for w in (0, 1))
+    assert set(rows) == {6, 32}
+    assert causes(cut) == causes(whole) != []

@@ -54,7 +54,7 @@ class _StayInDouble(TorchDispatchMode):
 def _direction(parameter: Tensor, gradient: Tensor) -> Tensor:
     """Random, at the tensor's own scale, and leaning uphill so that the slope is never tiny."""
     scale = float(parameter.square().mean().sqrt()) or 1e-2
-    noise = torch.randn_like(parameter)
+    noise = torch.randn_like(parameter, dtype=torch.float32)  # far quicker to draw
     return scale * (noise + noise.abs() * gradient.sign())
 
 

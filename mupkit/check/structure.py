@@ -1,5 +1,6 @@
 """Read one built model: its tensors, the constants around them, and its attention."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from mupkit import names
 from mupkit.adapters.sharding import gathered
-from mupkit.engines.batches import Loss, place
+from mupkit.engines.batches import Loss, first_rows, place
 from mupkit.trace.attention import Attention, find_attention, is_fused_attention, other_products
 from mupkit.trace.flow import factor_of, lineage
 from mupkit.trace.residual import find_branches
@@ -16,6 +17,7 @@ from mupkit.trace.tape import Op, Tape, record
 from mupkit.trace.uses import Kind, Use, find_uses, last_layers
 
 _SAMPLE = 1 << 18
+_TRACED_ENTRIES = 64
 
 
 @dataclass(frozen=True)
@@ -104,23 +106,35 @@ def _read_branches(tape: Tape, uses: list[Use]) -> dict[str, float]:
     return branches
 
 
+def _trace(model: nn.Module, batch: Any, loss: Loss) -> tuple[Tape, list[Use], Any]:
+    """A tape holds every activation, so try a few rows of the batch before all of it."""
+    result: list[Any] = []
+    if (rows := first_rows(batch, _TRACED_ENTRIES)) is not None:
+        with suppress(Exception):  # the loss may need the whole batch; a real fault will recur
+            tape = record(model, lambda: result.append(loss(model, rows)))
+            uses = find_uses(tape)
+            # More rows may reach more experts.
+            if {use.parameter for use in uses} >= tape.parameters.keys():
+                return tape, uses, result[-1]
+            tape.release()
+    try:
+        tape = record(model, lambda: result.append(loss(model, batch)))
+    except Exception:  # some losses exist in training mode only
+        tape = record(model, lambda: result.append(loss(model.train(), batch)))
+    return tape, find_uses(tape), result[-1]
+
+
 def read_structure(
     model: nn.Module, batch: Any, loss: Loss, smallest: Structure | None, *, by_depth: bool
 ) -> Structure:
     """`smallest` is the first model's reading, which tells what grows."""
-    result: list[Any] = []
     with gathered(model.parameters()):
-        batch = place(batch, next(model.parameters()).device)
-        try:
-            tape = record(model, lambda: result.append(loss(model, batch)))
-        except Exception:  # some losses exist in training mode only; a real fault will recur
-            tape = record(model, lambda: result.append(loss(model.train(), batch)))
-        uses = find_uses(tape)
+        tape, uses, result = _trace(model, place(batch, next(model.parameters()).device), loss)
         attention = find_attention(tape, uses)
         sizes = {name: tensor.size for name, tensor in smallest.tensors.items()} if smallest else {}
         growing = {n for n, p in tape.parameters.items() if p.numel() != sizes.get(n)}
         last = last_layers(tape, uses, growing)
-        beside = _beside_scores(tape, attention, result[0])
+        beside = _beside_scores(tape, attention, result)
         by_name: dict[str, list[Use]] = {use.parameter: [] for use in uses}
         for use in uses:
             by_name[use.parameter].append(use)

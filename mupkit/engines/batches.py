@@ -1,6 +1,7 @@
 """Batches: moving them, cutting them up, and the default loss on them."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -36,6 +37,19 @@ def share(batch: Any, index: int, parts: int) -> Any:
         return tensor.chunk(parts)[index] if tensor.ndim else tensor
 
     return batch if parts == 1 else map_tensors(batch, cut)
+
+
+def first_rows(batch: Any, entries: int) -> Any:
+    """Two rows or more, with so many entries in all; None if the batch has no rows to spare."""
+    tensors = [
+        leaf for leaf in tree_leaves(map_tensors(batch, lambda t: t)) if torch.is_tensor(leaf)
+    ]
+    lengths = {len(tensor) for tensor in tensors if tensor.ndim}
+    if len(lengths) != 1:
+        return None
+    length, largest = lengths.pop(), max(tensor.numel() for tensor in tensors)
+    rows = max(2, math.ceil(entries * length / max(largest, 1)))
+    return map_tensors(batch, lambda t: t[:rows] if t.ndim else t) if rows < length else None
 
 
 def logits_of(output: Any) -> Tensor:
