@@ -55,6 +55,8 @@ def refuse_unsafe(config: dict[str, Any], optimizer: Optimizer | None, pipeline:
         "per-group rates. Offload all of the optimizer, or none.": offload.get("ratio", 1) < 1
         or offload.get("super_offload")
         or zero.get("zenflow"),
+        "In fp16 without ZeRO, DeepSpeed divides gradients by a loss scale that it never applied. "
+        "Use ZeRO stage 1 or higher, or bf16.": precision_of(config) == "fp16" and not stage,
         "A pipeline runs with ZeRO stage 0 or 1 only.": pipeline and stage > 1,
         "A pipeline at ZeRO stage 0 clips by another norm than one process does. Use stage 1, or "
         "set gradient_clipping to 0.": pipeline
@@ -80,6 +82,18 @@ def keep_only(groups: list[dict[str, Any]], module: nn.Module) -> None:
             kept = [nn.Parameter(group["params"][0].new_zeros(2, 2))]
             module.register_parameter(f"mupkit_stand_in_{index}", kept[0])
         group["params"] = kept
+
+
+def undo_empty_step(wrapper: Any) -> None:
+    """In bf16 without ZeRO, DeepSpeed starts with a step on zero gradients.
+
+    That step decays the fp32 copies of the weights, and shifts Adam's bias correction.
+    """
+    if hasattr(wrapper, "fp32_groups"):
+        for halves, copies in zip(wrapper.fp16_groups, wrapper.fp32_groups, strict=True):
+            for half, full in zip(halves, copies, strict=True):
+                full.data.copy_(half)
+        wrapper.optimizer.state.clear()
 
 
 class DeepSpeedEngine(Engine):
@@ -134,6 +148,7 @@ class DeepSpeedSession(Session):
         self.runner, *_ = engine.deepspeed.initialize(
             model=module, optimizer=self.optimizer, config=copy.deepcopy(engine.config)
         )
+        undo_empty_step(self.runner.optimizer)
 
     def _parts(self, batch: Any) -> list[Any]:
         parts = self._micro_batches(batch, dist.get_rank(), dist.get_world_size())
@@ -170,10 +185,9 @@ class DeepSpeedSession(Session):
 
     def gradient(self, name: str) -> Tensor | None:
         gradient = self.engine.deepspeed.utils.safe_get_full_grad(self.parameters[name])
-        wrapper = self.runner.optimizer
         if gradient is None or self.engine.precision != "fp16":
             return gradient
-        return gradient.float() / float(getattr(wrapper, "loss_scale", None) or wrapper.cur_scale)
+        return gradient.float() / float(self.runner.optimizer.loss_scale)
 
     def save(self, folder: Path) -> None:
         self.runner.save_checkpoint(str(folder), tag="state", save_latest=False)

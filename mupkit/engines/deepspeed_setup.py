@@ -9,7 +9,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from mupkit.adapters.sharding import is_partitioned
-from mupkit.engines.deepspeed import keep_only, refuse_unsafe, start_deepspeed, zero_stage
+from mupkit.engines.deepspeed import (
+    keep_only,
+    precision_of,
+    refuse_unsafe,
+    start_deepspeed,
+    undo_empty_step,
+    zero_stage,
+)
 from mupkit.errors import MupkitError
 from mupkit.files import PathLike
 from mupkit.scaling.groups import base_rate_groups
@@ -19,13 +26,16 @@ from mupkit.yaml_file import read_mapping
 
 
 def _groups_for_config(
-    model: nn.Module, section: dict[str, Any], options: dict[str, Any]
+    model: nn.Module, config: dict[str, Any], options: dict[str, Any]
 ) -> list[dict[str, Any]]:
+    section = config["optimizer"]
     kind, params = section["type"].lower(), section.setdefault("params", {})
     if kind != "sgd":
         # DeepSpeed's "Adam" is AdamW unless told otherwise, and its fused kernel needs a compiler.
         kind = "adamw" if kind == "adamw" or params.get("adam_w_mode", True) else "adam"
         params.setdefault("torch_adam", not torch.cuda.is_available())
+        if precision_of(config) != "fp32" and not zero_stage(config):
+            params["torch_adam"] = True  # the fused kernel's empty first step is not undone
     else:
         section["type"] = "SGD"
     settings = {"lr": 1e-3, "weight_decay": 0.0}
@@ -79,7 +89,7 @@ def deepspeed_initialize(
     deepspeed = start_deepspeed()
     module = pipeline(model) if pipeline else model
     groups = optimizer.param_groups if optimizer else None
-    groups = groups or _groups_for_config(model, config["optimizer"], group_options)
+    groups = groups or _groups_for_config(model, config, group_options)
     keep_only(groups, module)
     config.setdefault("zero_allow_untested_optimizer", True)
     config.setdefault("zero_force_ds_cpu_optimizer", False)
@@ -92,6 +102,7 @@ def deepspeed_initialize(
         mpu=mpu,
         config=config,
     )
+    undo_empty_step(results[1])
     if optimizer is None:
         divide_during_step(results[0].basic_optimizer)
     hook_modules(root, plan)

@@ -64,8 +64,10 @@ def test_deepspeed(tmp_path):
     before = set(Path("/dev/shm").glob("deepspeed*"))
     for results in _run_cases("deepspeed", tmp_path):
         assert not {k: v for k, v in results.items() if k.startswith("exact") and v > 1e-3}
-        assert not {k: v for k, v in results.items() if k.startswith("bf16") and v > 0.2}
+        assert not {k: v for k, v in results.items() if k.startswith("bf16") and v > 0.05}
         assert not {k: v for k, v in results.items() if "pipeline " in k and v > 1e-6}
+        for stage in (1, 2, 3):
+            assert results[f"fp16: zero{stage}"] == ["pass", pytest.approx(0, abs=0.01)]
         assert results["naive"] > 1
         for megabytes, descriptors in (results["growth: zero"], results["growth: pipeline"]):
             assert megabytes < 60  # 50 engines that stayed alive would hold over 200
@@ -107,6 +109,7 @@ def test_job_ends_when_a_rank_is_killed(tmp_path):
     [
         ("plain", {}, "make_optimizer"),
         ("muon", {"zero_optimization": {"stage": 1}}, "flat shards"),
+        ("adamw", {"fp16": {"enabled": True}}, "loss scale that it never applied"),
         (None, {"optimizer": {"type": "Lamb"}}, "no muP rule"),
         ("adamw", {"optimizer": {"type": "Adam"}}, "not both"),
         (

@@ -9,6 +9,7 @@ import traceback
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import safetensors.torch
@@ -20,7 +21,7 @@ from mupkit.engines import DeepSpeedEngine, TorchEngine, world
 from mupkit.engines.batches import default_loss, share
 from mupkit.engines.deepspeed import start_deepspeed
 from mupkit.neox.pipeline import as_pipeline
-from tests.helpers import causes, distance, hf, neox, seeded, text_batches
+from tests.helpers import causes, check_patched, distance, hf, neox, seeded, text_batches
 from tests.zoo import cases
 from tests.zoo.models import Dials, Transformer
 from tests.zoo.plain import NanoGPT, labelled, mlp
@@ -207,6 +208,22 @@ def zero(stage, **options):
     )
 
 
+def fp16(stage):
+    """The verdict and the largest error against fp32, from a loss scale that overflows."""
+    start_deepspeed()
+    from deepspeed.accelerator import get_accelerator
+
+    config = {
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 10**6},
+        "fp16": {"enabled": True, "initial_scale_power": 26, "hysteresis": 1},
+    }
+    check = partial(check_patched, neox(num_layers=1), widths=[32, 128], seeds=1, steps=2)
+    # DeepSpeed allows fp16 only on CPUs that are quick at it, though any computes it.
+    with mock.patch.object(type(get_accelerator()), "is_fp16_supported", return_value=True):
+        half, full = check(engine=DeepSpeedEngine(config)), check()
+    return [half.verdict, float((half.frame["l1"] / full.frame["l1"] - 1).abs().max())]
+
+
 def growth(pipeline):
     """Megabytes and descriptors gained over 50 engines."""
     process, marks = psutil.Process(), []
@@ -253,9 +270,9 @@ def deepspeed_cases(out):
     }
     exact["pipeline of its own"] = partial(pipeline_weights, mlp, 1, own_pipeline, labelled(4, 12))
     yield from ((f"exact: {name}", case) for name, case in exact.items())
-    # In bf16 without ZeRO, DeepSpeed takes an empty first step, which shifts Adam's step count.
-    for stage, kind in ((0, "sgd"), (1, "adamw"), (2, "sgd"), (3, "adamw")):
-        yield f"bf16: zero{stage}", partial(weights, stage, kind, bf16=True)
+    for stage, kind in ((0, "adamw"), (1, "sgd"), (2, "sgd"), (3, "adamw")):
+        yield f"bf16: zero{stage}", partial(weights, stage, kind, bf16=True, named=not stage)
+    yield from ((f"fp16: zero{stage}", partial(fp16, stage)) for stage in (1, 2, 3))
     yield "naive", partial(weights, 1, "adamw", scheduler="WarmupLR", naive=True)
     yield "planted", partial(planted, partial(zero, 3))
     yield from (
