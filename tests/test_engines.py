@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from torch import nn
 
 from mupkit.engines.half import quick_products
+from mupkit.trace.tape import Tape
 
 
 @pytest.mark.parametrize(
@@ -17,8 +19,8 @@ from mupkit.engines.half import quick_products
 def test_half_products_go_through_float32_and_keep_their_result(kind, precision, rerouted):
     a, b, c = torch.randn(3, 48, 48).bfloat16()
     optimizer = kind([torch.zeros(2, 2, requires_grad=True)])
-    with torch.profiler.profile(record_shapes=True) as run, quick_products(optimizer, precision):
+    with Tape(nn.Module()) as tape, quick_products(optimizer, precision):
         found = torch.addmm(a, b, c, beta=3, alpha=-2)
-    dtypes = {event.input_dtypes[0] for event in run.events() if event.name == "aten::addmm"}
-    assert ("float" in dtypes) == rerouted
+    (product,) = (op for op in tape.ops if op.name == "addmm")
+    assert (product.args[0].dtype == torch.float32) == rerouted
     torch.testing.assert_close(found, torch.addmm(a, b, c, beta=3, alpha=-2), atol=0.1, rtol=0.02)
