@@ -1,4 +1,4 @@
-"""Spare a check most of its page faults, which on a CPU are a fifth of a wide one's time."""
+"""Spare a check most of its page faults, which slow a wide one on a CPU."""
 
 import ctypes
 import mmap

@@ -85,6 +85,7 @@ def run(args: Namespace) -> int:
     require_memory(probe.subject, widths[-1], max(args.depths, default=None))
     folder = output_folder(args)
     engine = choose_engine(args, config.training, notes, training=False)
+    scheduler = _scheduler(args)
 
     def check(name: str, build: Callable[..., Any], advance: Callable[[str], None]) -> Report:
         return coord_check(
@@ -94,7 +95,7 @@ def run(args: Namespace) -> int:
             data=probe.data,
             loss=probe.loss,
             optimizer=probe.optimizer or recipe.optimizer,
-            scheduler=_scheduler(args),
+            scheduler=scheduler,
             schedule_steps=args.schedule_steps,
             steps=steps,
             seeds=args.seeds,

@@ -61,7 +61,7 @@ def run(args: Namespace) -> int:
 
     total = settings.train_iters
     with job.started() as session:
-        first = folder.resume(session)
+        first, metrics = folder.resume(session), None
         terminal.say(*[f"Resuming after step {first}."] * bool(first))
         with terminal.progress(total, first) as advance:
             for step in range(first + 1, total + 1):
@@ -78,7 +78,8 @@ def run(args: Namespace) -> int:
                 if step % settings.checkpoint_factor == 0 or step == total:
                     folder.save(session, step)
                 advance(f"loss {metrics['loss']:.3f}")
-        terminal.say(f"Validation loss: {job.validate(session):.4f}")
+        loss = metrics["val_loss"] if metrics else job.validate(session)
+        terminal.say(f"Validation loss: {loss:.4f}")
         terminal.say(*export_run(session, folder.path))
     engine.gather(None)
     return 0

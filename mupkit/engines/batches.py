@@ -15,10 +15,13 @@ from mupkit.errors import MupkitError
 Loss = Callable[[nn.Module, Any], Tensor]
 
 
+def _opened(batch: Any) -> Any:
+    """A tokenizer's BatchEncoding is a mapping that pytrees do not open."""
+    return dict(batch) if isinstance(batch, Mapping) and not isinstance(batch, dict) else batch
+
+
 def map_tensors(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    # A tokenizer's BatchEncoding is a mapping that pytrees do not open.
-    opaque = isinstance(batch, Mapping) and not isinstance(batch, dict)
-    return tree_map_only(Tensor, change, dict(batch) if opaque else batch)
+    return tree_map_only(Tensor, change, _opened(batch))
 
 
 def place(batch: Any, device: torch.device, dtype: torch.dtype | None = None) -> Any:
@@ -41,9 +44,7 @@ def share(batch: Any, index: int, parts: int) -> Any:
 
 def first_rows(batch: Any, entries: int) -> Any:
     """Two rows or more, with so many entries in all; None if the batch has no rows to spare."""
-    tensors = [
-        leaf for leaf in tree_leaves(map_tensors(batch, lambda t: t)) if torch.is_tensor(leaf)
-    ]
+    tensors = [leaf for leaf in tree_leaves(_opened(batch)) if torch.is_tensor(leaf)]
     lengths = {len(tensor) for tensor in tensors if tensor.ndim}
     if len(lengths) != 1:
         return None

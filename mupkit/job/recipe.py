@@ -20,6 +20,7 @@ from mupkit.scaling.optimizers import make_optimizer
 from mupkit.scaling.parametrize import apply_plan, parametrize, rescale_init
 from mupkit.scaling.patch import is_patched, plan_of
 from mupkit.scaling.plan import Plan
+from mupkit.trace.state import forked_rng
 
 # NeoX's and DeepSpeed's "Adam" decays as AdamW does; "adam_l2" is torch.optim.Adam.
 OPTIMIZERS = {
@@ -140,7 +141,7 @@ class Recipe:
         self, trainable: dict[str, Any], groups: list[dict[str, Any]]
     ) -> list[dict[str, Any]]:
         if not self._plans:
-            with torch.random.fork_rng(devices=[]):
+            with forked_rng():
                 self.parametrized(self.base_width, None)
         tensors = next(iter(self._plans.values())).tensors
         hidden = {id(p) for name, p in trainable.items() if takes_muon(name, tensors[name])}
