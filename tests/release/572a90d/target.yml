@@ -1,0 +1,45 @@
+activation: gelu
+attention_dropout: 0.0
+data_path: corpus.txt
+eval_iters: 2
+gpt_j_residual: false
+gpt_j_tied: false
+gradient_accumulation_steps: 1
+hidden_dropout: 0.0
+hidden_size: 16
+init_method: normal
+init_method_std: 0.02
+intermediate_size: 64
+layernorm_epsilon: 1.0e-05
+min_lr: 0.0
+mlp_multiple_of: 1
+mup_attn_temp: 1.0
+mup_base_width: 4
+mup_embedding_mult: 1.0
+mup_grow: head_size
+mup_init_scale: 1.0
+mup_output_temp: 2.0
+mupkit_version: 1
+no_weight_tying: false
+norm: layernorm
+num_attention_heads: 2
+num_kv_heads: 2
+num_layers: 1
+optimizer:
+  params:
+    lr: 0.04
+  type: adam
+output_layer_init_method: scaled_normal
+padded_vocab_size: 128
+pos_emb: rotary
+rms_norm_epsilon: 1.0e-08
+rotary_emb_base: 10000.0
+rotary_pct: 1.0
+seq_length: 8
+train_batch_size: 2
+train_iters: 40
+use_bias_in_attn_linear: true
+use_bias_in_mlp: true
+use_bias_in_norms: true
+use_mup: true
+warmup: 0.1

@@ -1,0 +1,126 @@
+"""What was written against 572a90d, or stored by it, keeps working. Never remake its fixtures."""
+
+import json
+import pickle
+import pkgutil
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+import mupkit
+from mupkit.cli.main import main
+from tests.release import models, surface
+
+STORED = Path(__file__).parent / "572a90d"
+EXPECTED, SIGNATURES, FLAGS = (
+    json.loads((STORED / f"{name}.json").read_text())
+    for name in ("expected", "signatures", "flags")
+)
+
+
+@pytest.fixture
+def runs(tmp_path, monkeypatch):
+    """A user's working directory, with the stored runs where the release left them."""
+    shutil.copytree(STORED, tmp_path / "plots/runs")
+    for name in ("tiny.yml", "corpus.txt", "target.yml"):
+        shutil.copy(STORED / name, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "plots/runs"
+
+
+@pytest.mark.parametrize("path", SIGNATURES)
+def test_signature_only_gains_optional_parameters(path):
+    pkgutil.resolve_name(path)
+    released, current = SIGNATURES[path] or [], surface.parameters(path) or []
+    positional = [p for p in released if p[1].startswith("POSITIONAL")]
+    assert current[: len(positional)] == positional
+    assert [p for p in released if p not in current] == []
+    added = [p for p in current if p not in released]
+    assert [p for p in added if p[2] == "required" and not p[1].startswith("VAR")] == []
+
+
+def test_flags_keep_their_arity_defaults_and_choices():
+    current = surface.flags()
+    for flag, (nargs, default, choices) in FLAGS.items():
+        assert current[flag][:2] == [nargs, default], flag
+        assert set(choices or ()) <= set(current[flag][2] or choices or ()), flag
+
+
+def test_plan_gives_the_released_factors_groups_and_logits():
+    plan = mupkit.Plan.load(STORED / "plan.json")
+    for name, factors in EXPECTED["factors"].items():
+        assert [plan.factor(name, q) for q in ("adam", "sgd", "eps")] == pytest.approx(factors)
+    model = mupkit.apply_plan(models.decoder(8, 2), plan)
+    settings = models.group_settings(model)
+    for key, values in EXPECTED["groups"].items():
+        assert settings[key] == pytest.approx(values, rel=1e-12, abs=0), key
+    model.load_state_dict(torch.load(STORED / "decoder.pt", weights_only=False)[0].state_dict())
+    torch.testing.assert_close(model(models.TOKENS), torch.load(STORED / "decoder_logits.pt")[0])
+    assert mupkit.Plan.from_dict(plan.to_dict()) == plan
+
+
+def test_report_opens_whole_and_can_be_saved_again(tmp_path):
+    stored = json.loads((STORED / "report/report.json").read_text())
+    mupkit.Report.load(STORED / "report").save(tmp_path)
+    saved = json.loads((tmp_path / "report.json").read_text())
+    assert stored["control"]["findings"]
+    for old, new in ((stored, saved), (stored["control"], saved["control"])):
+        for key in old.keys() - {"version", "control"}:
+            assert new[key] == old[key], key
+    tables = (pd.read_csv(folder / "coords.csv") for folder in (STORED / "report", tmp_path))
+    pd.testing.assert_frame_equal(*tables)
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [("mup", 1e-4), ("sp", 1e-2)])
+def test_killed_run_resumes_in_its_default_folder(name, tolerance, runs, capsys):
+    """The SP run is under Muon, whose bf16 matmuls round differently from CPU to CPU."""
+    assert main(models.RUNS[name]) == 0
+    assert "Resuming after step 10" in capsys.readouterr().out
+    metrics = pd.read_json(runs / EXPECTED[name]["folder"] / "metrics.jsonl", lines=True)
+    assert list(metrics["step"]) == list(range(1, 61))
+    assert metrics["val_loss"].iloc[-1] == pytest.approx(EXPECTED[name]["val_loss"], rel=tolerance)
+
+
+def test_half_finished_sweep_repeats_nothing(runs):
+    folder = runs / EXPECTED["sweep"]["folder"]
+    finished = {file: file.stat().st_mtime_ns for file in folder.glob("trials/*.json")}
+    assert main(models.SWEEP) == 0
+    assert len(finished) == 4
+    assert finished == {file: file.stat().st_mtime_ns for file in finished}
+    losses = list(pd.read_csv(folder / "trials.csv")["loss"])
+    assert losses == pytest.approx(EXPECTED["sweep"]["losses"], rel=1e-3)
+    assert (folder / "target.yml").read_text() == (STORED / "target.yml").read_text()
+
+
+def test_target_config_trains_to_the_released_loss(runs):
+    assert main(["train", "--config", "target.yml", "--out", "wide"]) == 0
+    metrics = pd.read_json("wide/metrics.jsonl", lines=True)
+    assert metrics["val_loss"].iloc[-1] == pytest.approx(EXPECTED["target"], rel=1e-3)
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [("decoder", 1e-4), ("encoder", 1e-2)])
+def test_pickled_model_and_optimizer_take_the_released_step(name, tolerance):
+    model, optimizer = torch.load(STORED / f"{name}.pt", weights_only=False)
+    before, after = torch.load(STORED / f"{name}_logits.pt")
+    torch.testing.assert_close(model(models.TOKENS), before)
+    torch.testing.assert_close(models.step(model, optimizer), after, atol=tolerance, rtol=0)
+    assert (after - before).abs().max() > 10 * tolerance
+
+
+def test_pickled_model_keeps_its_plan_and_saves_a_plain_model(tmp_path):
+    decoder, _ = torch.load(STORED / "decoder.pt", weights_only=False)
+    assert mupkit.plan_of(decoder) == mupkit.Plan.load(STORED / "plan.json")
+    encoder, _ = torch.load(STORED / "encoder.pt", weights_only=False)
+    encoder.save_pretrained(tmp_path)
+    plain = models.Encoder(8)
+    plain.load_state_dict(torch.load(tmp_path / "weights.pt"))
+    torch.testing.assert_close(plain(models.TOKENS), encoder(models.TOKENS))
+
+
+def test_pickled_meta_model_still_waits_for_its_init():
+    model = pickle.loads((STORED / "meta.pickle").read_bytes()).to_empty(device="cpu")
+    with pytest.warns(mupkit.MupkitWarning, match="rescale_init"):
+        mupkit.make_optimizer(model)
