@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from mupkit.errors import MupkitError, MupkitWarning
 
 if TYPE_CHECKING:
+    from mupkit.adapters.deepspeed import deepspeed_initialize as deepspeed_initialize
     from mupkit.check.api import coord_check as coord_check
     from mupkit.check.doctor import doctor as doctor
     from mupkit.check.findings import Finding as Finding
     from mupkit.check.report import Report as Report
-    from mupkit.engines.deepspeed_setup import deepspeed_initialize as deepspeed_initialize
     from mupkit.scaling.export import export_state_dict as export_state_dict
     from mupkit.scaling.groups import param_groups as param_groups
     from mupkit.scaling.optimizers import make_optimizer as make_optimizer
@@ -29,7 +29,7 @@ _HOMES = {
     "Report": "check.report",
     "apply_plan": "scaling.parametrize",
     "coord_check": "check.api",
-    "deepspeed_initialize": "engines.deepspeed_setup",
+    "deepspeed_initialize": "adapters.deepspeed",
     "doctor": "check.doctor",
     "export_state_dict": "scaling.export",
     "make_optimizer": "scaling.optimizers",

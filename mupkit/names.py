@@ -9,17 +9,11 @@ from fnmatch import fnmatchcase
 from mupkit.errors import MupkitError
 
 _INDEX = re.compile(r"(?<![^.])\d+(?=\.)")
-_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)(\.|$)")
 
 
 def fold(name: str) -> str:
     """`layers.3.mlp.weight` -> `layers.*.mlp.weight`."""
     return _INDEX.sub("*", name)
-
-
-def unwrap(name: str) -> str:
-    """The name without the segments that `torch.compile` and checkpoint wrappers insert."""
-    return _WRAPPER.sub("", name).rstrip(".")
 
 
 def owner(parameter: str) -> str:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from mupkit.engines.half import quick_products
+from mupkit.engines.half import fp32_matmul_on_cpu
 from mupkit.trace.tape import Tape
 
 
@@ -19,7 +19,7 @@ from mupkit.trace.tape import Tape
 def test_half_products_go_through_float32_and_keep_their_result(kind, precision, rerouted):
     a, b, c = torch.randn(3, 48, 48).bfloat16()
     optimizer = kind([torch.zeros(2, 2, requires_grad=True)])
-    with Tape(nn.Module()) as tape, quick_products(optimizer, precision):
+    with Tape(nn.Module()) as tape, fp32_matmul_on_cpu(optimizer, precision):
         found = torch.addmm(a, b, c, beta=3, alpha=-2)
     (product,) = (op for op in tape.ops if op.name == "addmm")
     assert (product.args[0].dtype == torch.float32) == rerouted

@@ -1,1 +1,1 @@
-"""What is peculiar to one ecosystem: Hugging Face, ZeRO, `mup`."""
+"""What is peculiar to one ecosystem: Hugging Face, DeepSpeed, `mup`."""

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from mupkit.adapters.hf_saving import given_plain_weights
 from mupkit.engines.deepspeed import refuse_unsafe, start_deepspeed
 from mupkit.errors import MupkitError, require
 from mupkit.scaling.export import export_state_dict
 from mupkit.scaling.optimizers import make_optimizer
+from mupkit.scaling.saving import given_plain_weights
 
 _Trainer: Any = require("transformers", "hf").Trainer
 

@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from mupkit import names
 from mupkit.check.findings import Finding
+from mupkit.compat import (
+    OperatorMode,
+    is_in_place,
+    operator_name,
+)
 from mupkit.engines.batches import Loss, place
-from mupkit.trace.state import forked_rng, undisturbed
-from mupkit.trace.tape import operator_name
+from mupkit.trace.state import forked_rng, preserve_model_state
 
 _LOW = (torch.float32, torch.float16, torch.bfloat16)
 _STEPS = (1e-6, 1e-7, 1e-5)  # the second and third dodge a kink that the first has crossed
@@ -29,25 +32,23 @@ def _grouped_product(left: Tensor, right: Tensor, ends: Tensor, *_: Any) -> Tens
     return result
 
 
-class _StayInDouble(TorchDispatchMode):
+class _StayInDouble(OperatorMode):
     """Hugging Face's norms and softmax drop to float32, whose rounding would drown the signal."""
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         def widen(item: Any) -> Any:
             if isinstance(item, list):
                 return [widen(inner) for inner in item]
-            if isinstance(item, Tensor) and item.dtype in _LOW and not func._schema.is_mutable:
+            if isinstance(item, Tensor) and item.dtype in _LOW and not is_in_place(operator):
                 return item.double()
             return torch.float64 if isinstance(item, torch.dtype) and item in _LOW else item
 
-        if operator_name(func) == "_grouped_mm":
+        if operator_name(operator) == "_grouped_mm":
             return _grouped_product(*map(widen, args))
-        if operator_name(func) == "embedding_dense_backward":
+        if operator_name(operator) == "embedding_dense_backward":
             args = (*args[:3], -1, False)  # a padding row is denied its gradient on purpose
-        result = func(*map(widen, args), **{k: widen(v) for k, v in (kwargs or {}).items()})
-        fresh = isinstance(result, Tensor) and not func._schema.is_mutable
+        result = operator(*map(widen, args), **{k: widen(v) for k, v in kwargs.items()})
+        fresh = isinstance(result, Tensor) and not is_in_place(operator)
         return widen(result) if fresh else result
 
 
@@ -87,7 +88,7 @@ def check_gradients(model: nn.Module, batch: Any, loss: Loss, *, each: bool) -> 
 
     def run() -> Tensor:
         # The same dropout every time, and no cache carried over.
-        with undisturbed(model), _StayInDouble():
+        with preserve_model_state(model), _StayInDouble():
             return loss(model.train(training), batch)
 
     with forked_rng(0), torch.no_grad():

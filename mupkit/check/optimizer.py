@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mupkit.engines.half import quick_products
+from mupkit.engines.half import fp32_matmul_on_cpu
 from mupkit.engines.local import MakeOptimizer
 from mupkit.errors import MupkitError
 from mupkit.trace.state import forked_rng
@@ -68,7 +68,7 @@ def _step(
         for name, parameter in parameters.items():
             parameter.fill_(weight)
             parameter.grad = gradients[name] * size
-        with quick_products(optimizer, "fp32"):
+        with fp32_matmul_on_cpu(optimizer, "fp32"):
             optimizer.step()
     return {name: (parameter - weight).float() for name, parameter in parameters.items()}
 

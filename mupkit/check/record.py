@@ -9,12 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from mupkit.check.outputs import is_mask, leaves, why_skipped
+from mupkit.compat import (
+    OperatorMode,
+    argument_names,
+    in_backward,
+    operator_name,
+)
 from mupkit.trace.attention import SOFTMAXES, is_fused_attention
 from mupkit.trace.state import hookable_modules
-from mupkit.trace.tape import operator_name
 
 ROOT = "(model)"
 LOGITS = ":logits"
@@ -32,13 +36,8 @@ def add_up(rows: Iterable[tuple[str, tuple[float, float]]]) -> Totals:
     return totals
 
 
-def _recomputing() -> bool:
-    """Checkpointing runs forward hooks again, inside the backward pass."""
-    return torch._C._current_graph_task_id() != -1
-
-
 def _fused_logits(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
-    given = dict(zip((a.name for a in function._schema.arguments), args, strict=False)) | kwargs
+    given = dict(zip(argument_names(function), args, strict=False)) | kwargs
     query, key = given["query"], given["key"]
     rows = query.shape[-2]
     key = key.repeat_interleave(query.shape[-3] // key.shape[-3], dim=-3)
@@ -53,20 +52,17 @@ def _fused_logits(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
     return logits
 
 
-class _LogitSpy(TorchDispatchMode):
+class _LogitSpy(OperatorMode):
     def __init__(self, recorder: "Recorder", label: str, normalizer: str) -> None:
         super().__init__()
         self.recorder, self.label, self.normalizer = recorder, label, normalizer
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if is_fused_attention(func):
-            self.recorder.add_logits(self.label, _fused_logits(func, args, kwargs))
-        elif operator_name(func) in (*SOFTMAXES, self.normalizer) and args[0].ndim > 2:
+    def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if is_fused_attention(operator):
+            self.recorder.add_logits(self.label, _fused_logits(operator, args, kwargs))
+        elif operator_name(operator) in (*SOFTMAXES, self.normalizer) and args[0].ndim > 2:
             self.recorder.add_logits(self.label, args[0][..., -_QUERIES:, :])
-        return func(*args, **kwargs)
+        return operator(*args, **kwargs)
 
 
 class Recorder:
@@ -92,7 +88,7 @@ class Recorder:
         self._pending.append((self._numbered(label), None, torch.stack([total, count, count])))
 
     def _on_output(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
-        if _recomputing():
+        if in_backward():
             return
         label, measured = self._numbered(name), []
         for path, leaf in leaves(output):
@@ -107,7 +103,7 @@ class Recorder:
 
     def _start_spy(self, name: str, normalizer: str, *_: Any) -> None:
         # An inner attention module has its own spy; one is enough.
-        busy = _recomputing() or any(self._spies)
+        busy = in_backward() or any(self._spies)
         self._spies.append(None if busy else _LogitSpy(self, name + LOGITS, normalizer).__enter__())
 
     def _stop_spy(self, *_: Any) -> None:

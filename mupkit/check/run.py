@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from mupkit import names
-from mupkit.adapters.sharding import is_partitioned, outside_zero_init
 from mupkit.check import schedule
 from mupkit.check.findings import Finding
 from mupkit.check.given import new_model, trainable_model
@@ -21,6 +20,7 @@ from mupkit.check.record import Recorder, Totals, add_up
 from mupkit.check.stale import GraphWatch, StaleGraphError
 from mupkit.check.structure import Structure, read_structure
 from mupkit.check.updates import Update, UpdateMeter
+from mupkit.compat import is_partitioned, outside_zero_init
 from mupkit.engines.batches import Loss
 from mupkit.engines.local import Engine, MakeOptimizer, Session
 from mupkit.errors import MupkitError, describe

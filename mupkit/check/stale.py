@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from mupkit import names
 from mupkit.check.findings import Finding
-from mupkit.trace.state import hookable_modules, own_attributes
+from mupkit.compat import own_attributes
+from mupkit.trace.state import hookable_modules
 
 
 class StaleGraphError(Exception):
@@ -45,7 +46,7 @@ class GraphWatch:
         self.held = {}
         for name, module in hookable_modules(self.model):
             attributes = own_attributes(module)
-            for key, value in (attributes.pop("_buffers") | attributes).items():
+            for key, value in (attributes.pop("") | attributes).items():
                 self.held |= dict.fromkeys(_graphs(value), (name, key))
 
     def check(self, loss: Tensor) -> None:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from mupkit import names
-from mupkit.adapters.sharding import gathered
+from mupkit.compat import gathered
 from mupkit.engines.batches import Loss, first_rows, place
-from mupkit.trace.attention import Attention, find_attention, is_fused_attention, other_products
+from mupkit.trace.attention import Attention, find_attention, is_fused_attention, other_matmuls
 from mupkit.trace.flow import factor_of, lineage
 from mupkit.trace.residual import find_branches
 from mupkit.trace.tape import Op, Tape, record
@@ -169,7 +169,7 @@ def read_structure(
         structure = Structure(
             tensors,
             {key: _read_attention(site) for key, site in attention.items()},
-            other_products(tape, attention),
+            other_matmuls(tape, attention),
             _read_branches(tape, uses) if by_depth else {},
         )
     tape.release()

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from mupkit.compat import tree_leaves, tree_map_only
 from mupkit.errors import MupkitError
 
 Loss = Callable[[nn.Module, Any], Tensor]
@@ -28,7 +28,7 @@ def place(batch: Any, device: torch.device, dtype: torch.dtype | None = None) ->
     return map_tensors(batch, lambda t: t.to(device, dtype if t.is_floating_point() else None))
 
 
-def share(batch: Any, index: int, parts: int) -> Any:
+def micro_batch(batch: Any, index: int, parts: int) -> Any:
     """One of several equal parts of a batch, cut along its first axis."""
 
     def cut(tensor: Tensor) -> Tensor:

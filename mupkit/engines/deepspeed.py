@@ -1,31 +1,32 @@
 """Training steps on a DeepSpeed engine."""
 
 import copy
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.optim import Optimizer
 
-from mupkit.adapters.sharding import gathered
+from mupkit import compat
 from mupkit.engines import world
 from mupkit.engines.batches import Loss, place
 from mupkit.engines.local import DTYPES, Engine, MakeOptimizer, Session
 from mupkit.errors import MupkitError, require
+from mupkit.trace.state import preserve_environment
 
 ToPipeline = Callable[[nn.Module], nn.Module]
 
 
 def start_deepspeed() -> ModuleType:
     deepspeed = require("deepspeed", "deepspeed")
-    # On a CPU this op takes a compiler and a minute, and leaves files in /dev/shm, unused.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    world.join()
+    compat.disable_shared_memory_op(deepspeed)
+    if world.join()[1] == 1:
+        os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed needs it even without a launcher
     deepspeed.init_distributed(dist.get_backend())
     return deepspeed
 
@@ -89,20 +90,33 @@ def undo_empty_step(wrapper: Any) -> None:
 
     That step decays the fp32 copies of the weights, and shifts Adam's bias correction.
     """
-    if hasattr(wrapper, "fp32_groups"):
-        for halves, copies in zip(wrapper.fp16_groups, wrapper.fp32_groups, strict=True):
-            for half, full in zip(halves, copies, strict=True):
-                full.data.copy_(half)
+    if copies := list(compat.fp32_copies(wrapper)):
+        for half, full in copies:
+            full.data.copy_(half)
         wrapper.optimizer.state.clear()
 
 
 class DeepSpeedEngine(Engine):
-    """Under the `deepspeed` launcher. `config` gives ZeRO, precision and accumulation."""
+    """Run `coord_check`'s steps on DeepSpeed. Every rank passes the same, whole batch.
+
+    Args:
+        config: DeepSpeed's config, of which ZeRO, precision and accumulation are used.
+        clip: The gradient norm to clip to; 0 for none.
+        pipeline: model -> a `PipelineModule` made of that model's own modules.
+
+    Raises:
+        MupkitError: If DeepSpeed is missing, or would not take the optimizer's own steps.
+
+    Example:
+        >>> DeepSpeedEngine({"zero_optimization": {"stage": 3}}).describe()
+        'DeepSpeed ZeRO 3, 1 ranks, ..., fp32'
+    """
 
     def __init__(
         self, config: dict[str, Any], *, clip: float = 0.0, pipeline: ToPipeline | None = None
     ) -> None:
-        self.deepspeed = start_deepspeed()
+        with preserve_environment():
+            self.deepspeed = start_deepspeed()
         super().__init__(
             device=world.local_device(),
             precision=precision_of(config),
@@ -128,6 +142,7 @@ class DeepSpeedEngine(Engine):
     def start(self, model: nn.Module, optimizer: MakeOptimizer, loss: Loss) -> Session:
         from mupkit.engines.pipeline import PipelineSession
 
+        start_deepspeed()
         kind = PipelineSession if self.pipeline else DeepSpeedSession
         return kind(self, model, optimizer(model.to(self.device)), loss)
 
@@ -172,15 +187,13 @@ class DeepSpeedSession(Session):
 
     def weight(self, name: str) -> Tensor:
         parameter, wrapper = self.parameters[name], self.runner.optimizer
-        if hasattr(parameter, "_z3_optimizer") or hasattr(parameter, "_hp_mapping"):
+        if compat.has_sharded_fp32_copy(parameter):
             master: Tensor = self.engine.deepspeed.utils.safe_get_full_fp32_param(parameter)
             return master.detach()
-        # Without ZeRO, half precision keeps its fp32 copies in lists beside the groups.
-        for index, group in enumerate(getattr(wrapper, "fp16_groups", ())):
-            for at, member in enumerate(group):
-                if member is parameter and hasattr(wrapper, "fp32_groups"):
-                    return torch.detach(wrapper.fp32_groups[index][at])
-        with gathered([parameter]):
+        for half, full in compat.fp32_copies(wrapper):
+            if half is parameter:
+                return full.detach()
+        with compat.gathered([parameter]):
             return parameter.detach().clone()
 
     def gradient(self, name: str) -> Tensor | None:

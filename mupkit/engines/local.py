@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mupkit.engines.batches import Loss, place, share
-from mupkit.engines.half import quick_products
+from mupkit.engines.batches import Loss, micro_batch, place
+from mupkit.engines.half import fp32_matmul_on_cpu
 from mupkit.errors import MupkitError
 
 MakeOptimizer = Callable[[nn.Module], Optimizer]
@@ -22,7 +22,21 @@ def _nothing() -> None:
 
 
 class Engine:
-    """Where and how steps run. Every rank passes the same, whole batch."""
+    """Run `coord_check`'s steps in this process.
+
+    Args:
+        device: Where to train. By default a model stays where it was built.
+        precision: "fp32", or "bf16" or "fp16" under autocast.
+        accumulation: The number of micro-batches that a batch is cut into.
+        clip: The gradient norm to clip to; 0 for none.
+
+    Raises:
+        MupkitError: If the precision is unknown, or `accumulation` is no positive integer.
+
+    Example:
+        >>> Engine(precision="bf16").describe()
+        'one process, own device, bf16'
+    """
 
     rank = 0
 
@@ -34,7 +48,10 @@ class Engine:
         accumulation: int = 1,
         clip: float = 0.0,
     ) -> None:
-        """With no device, a model stays where it was built."""
+        if precision not in DTYPES:
+            raise MupkitError(f"precision must be one of {', '.join(DTYPES)}, not {precision!r}.")
+        if not hasattr(accumulation, "__index__") or accumulation < 1:
+            raise MupkitError(f"accumulation must be a positive integer, not {accumulation!r}.")
         self.device, self.precision = device, precision
         self.accumulation, self.clip = accumulation, clip
 
@@ -51,7 +68,7 @@ class Engine:
 
 
 def _fuse(optimizer: Optimizer) -> None:
-    """Take Adam's fused kernel, which does the same sums in a third of the time."""
+    """Take Adam's fused kernel, which is three times as fast, unless the user chose a kernel."""
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or optimizer.state:
         return
     for group in optimizer.param_groups:
@@ -59,8 +76,9 @@ def _fuse(optimizer: Optimizer) -> None:
             type(p) is nn.Parameter and p.dtype == torch.float32 and p.is_contiguous()
             for p in group["params"]
         )
-        if plain and not any(group[key] for key in ("foreach", "differentiable", "capturable")):
-            group["fused"] = group["fused"] is not False
+        unset = group["fused"] is None and group["foreach"] is None
+        if plain and unset and not (group["differentiable"] or group["capturable"]):
+            group["fused"] = True
 
 
 class Session:
@@ -75,6 +93,8 @@ class Session:
         self.before_backward: Callable[[Tensor], None] = lambda loss: None
         self.skipped = False
         """Whether fp16's loss scaling threw the last step away."""
+        self.upcast_matmuls = False
+        """Whether any half-precision matmul went through float32."""
         self._prepare()
 
     def _prepare(self) -> None:
@@ -83,19 +103,16 @@ class Session:
 
     def _micro_batches(self, batch: Any, rank: int = 0, ranks: int = 1) -> list[Any]:
         count = self.engine.accumulation
-        parts = (share(batch, rank * count + index, ranks * count) for index in range(count))
+        parts = (micro_batch(batch, rank * count + index, ranks * count) for index in range(count))
         return [place(part, self.device) for part in parts]
 
     def _parts(self, batch: Any) -> list[Any]:
         return self._micro_batches(batch)
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        precision = self.engine.precision
-        return (
-            nullcontext()
-            if precision == "fp32"
-            else torch.autocast(self.device.type, DTYPES[precision])
-        )
+        if self.engine.precision == "fp32":
+            return nullcontext()
+        return torch.autocast(self.device.type, DTYPES[self.engine.precision])
 
     def _forward(self, batch: Any) -> Tensor:
         self.before_forward()
@@ -115,8 +132,10 @@ class Session:
 
     def train(self, batch: Any, before_update: Callable[[], None] = _nothing) -> float:
         """One step. `before_update` runs once the gradients are complete."""
-        with quick_products(self.optimizer, self.engine.precision):
-            return self._train(batch, before_update)
+        with fp32_matmul_on_cpu(self.optimizer, self.engine.precision) as upcast:
+            loss = self._train(batch, before_update)
+        self.upcast_matmuls |= upcast is not None and upcast.used
+        return loss
 
     def _train(self, batch: Any, before_update: Callable[[], None]) -> float:
         self.model.zero_grad()
@@ -143,7 +162,7 @@ class Session:
     def gradient(self, name: str) -> Tensor | None:
         return self.parameters[name].grad
 
-    def reunite(self) -> None:
+    def gather_stages(self) -> None:
         """Bring `model` up to date with the layers that other ranks have trained."""
 
     def save(self, folder: Path) -> None:

@@ -4,15 +4,10 @@ import gc
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
 from torch import distributed as dist
 
+from mupkit import compat
 from mupkit.engines.deepspeed import DeepSpeedSession
-from mupkit.trace.tape import tensors_in
-
-
-def _groups() -> set[Any]:
-    return set(dist.distributed_c10d._world.pg_map)
 
 
 class PipelineSession(DeepSpeedSession):
@@ -20,10 +15,10 @@ class PipelineSession(DeepSpeedSession):
 
     def _prepare(self) -> None:
         gc.collect()  # earlier pipeline engines are cycles, which would otherwise pile up
-        before = _groups()
+        before = compat.process_groups()
         super()._prepare()
         # DeepSpeed never frees a pipeline's process groups, with their sockets and threads.
-        self._own_groups = list(_groups() - before)
+        self._own_groups = list(compat.process_groups() - before)
         self.runner.module.register_forward_pre_hook(lambda *_: self.before_forward())
 
     def _parts(self, batch: Any) -> list[Any]:
@@ -40,21 +35,12 @@ class PipelineSession(DeepSpeedSession):
 
     def _train(self, batch: Any, before_update: Callable[[], None]) -> float:
         runner, skipped = self.runner, self.runner.skipped_steps
-        update = type(runner)._take_model_step
-
-        def observed_update(*args: Any, **kwargs: Any) -> None:
-            before_update()
-            update(runner, *args, **kwargs)
-
-        runner._take_model_step = observed_update
-        try:
+        with compat.before_pipeline_update(runner, before_update):
             loss = float(runner.train_batch(iter(self._parts(batch))))
-        finally:
-            del runner._take_model_step
         self.skipped = runner.skipped_steps > skipped
         return loss
 
-    def reunite(self) -> None:
+    def gather_stages(self) -> None:
         everything = dict(self.model.named_parameters())
         for stage in self.engine.gather({n: p.detach().cpu() for n, p in self.parameters.items()}):
             for name, tensor in stage.items():
@@ -62,15 +48,8 @@ class PipelineSession(DeepSpeedSession):
 
     def close(self) -> None:
         super().close()
-        # Hooks on these tensors point back at the engine, in a cycle that Python cannot see.
-        for key, value in vars(self.runner).items():
-            if key == "pipe_buffers" or tensors_in(
-                value if isinstance(value, Tensor | tuple) else ()
-            ):
-                vars(self.runner)[key] = None
+        compat.release_pipeline(self.runner)
         dist.barrier()
         for group in self._own_groups:
             dist.destroy_process_group(group)
         self._own_groups.clear()
-        # DeepSpeed keeps the grid in a global, where it would break the next plain engine.
-        self.engine.deepspeed.utils.groups.mpu = None

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 from torch import distributed as dist
 
-from mupkit.adapters.sharding import whole
+from mupkit.compat import full_tensor
 from mupkit.engines import world
 from mupkit.engines.batches import Loss
 from mupkit.engines.local import Engine, MakeOptimizer, Session
@@ -26,14 +26,27 @@ def _shard(model: nn.Module, device_type: str) -> None:
 
 
 class TorchEngine(Engine):
-    """Under `torchrun`."""
+    """Run `coord_check`'s steps under `torchrun`. Every rank passes the same, whole batch.
+
+    Args:
+        strategy: "ddp" or "fsdp2".
+        **options: `Engine`'s `precision`, `accumulation` and `clip`.
+
+    Raises:
+        MupkitError: If the strategy is unknown, or is FSDP2 in fp16.
+
+    Example:
+        >>> TorchEngine("fsdp2", precision="bf16").describe()
+        'fsdp2, 1 ranks, ..., bf16'
+    """
 
     def __init__(self, strategy: Literal["ddp", "fsdp2"] = "ddp", **options: Any) -> None:
-        world.join()
+        if strategy not in ("ddp", "fsdp2"):
+            raise MupkitError(f"strategy must be ddp or fsdp2, not {strategy!r}.")
         super().__init__(device=world.local_device(), **options)
         if strategy == "fsdp2" and self.precision == "fp16":
             raise MupkitError("mupkit runs FSDP2 in fp32 or bf16, not fp16.")
-        self.strategy, self.rank = strategy, dist.get_rank()
+        self.strategy, self.rank = strategy, world.join()[0]
 
     def describe(self) -> str:
         assert self.device
@@ -60,11 +73,11 @@ class _TorchSession(Session):
         return self._micro_batches(batch, dist.get_rank(), dist.get_world_size())
 
     def weight(self, name: str) -> Tensor:
-        return whole(self.parameters[name].detach())
+        return full_tensor(self.parameters[name].detach())
 
     def gradient(self, name: str) -> Tensor | None:
         gradient = self.parameters[name].grad
-        return None if gradient is None else whole(gradient)
+        return None if gradient is None else full_tensor(gradient)
 
     def _state(self) -> dict[str, Any]:
         from torch.distributed.checkpoint.state_dict import get_state_dict

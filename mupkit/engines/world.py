@@ -37,7 +37,6 @@ def join() -> tuple[int, int]:
         if launched():
             dist.init_process_group(backend)
         else:
-            os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         atexit.register(_leave)
     return dist.get_rank(), dist.get_world_size()

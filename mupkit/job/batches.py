@@ -14,7 +14,7 @@ from mupkit.job.subject import Subject
 from mupkit.neox.settings import Training
 from mupkit.scaling.example import trace_with_a_guess
 from mupkit.trace.flow import origin
-from mupkit.trace.state import undisturbed
+from mupkit.trace.state import preserve_model_state
 from mupkit.trace.uses import find_uses
 
 _MASK_EVERY = 4
@@ -68,7 +68,7 @@ def longest_input(model: nn.Module, length: int) -> int:
     """A user's model may have fewer positions than was asked for."""
     for shorter in (length, 32, 16, 8):
         try:
-            with undisturbed(model), torch.no_grad():
+            with preserve_model_state(model), torch.no_grad():
                 model(torch.zeros(2, min(shorter, length), dtype=torch.long))
         except (IndexError, RuntimeError, AssertionError, ValueError):
             continue
@@ -86,7 +86,7 @@ def random_batches(model: nn.Module, rows: int, count: int) -> list[Any]:
         ) from error
     first = tape.calls[0].first_input
     assert first
-    with undisturbed(model), torch.no_grad():
+    with preserve_model_state(model), torch.no_grad():
         shape = logits_of(run(model)).shape
     noise = torch.Generator().manual_seed(0)
     teacher = torch.randn(first.tensor[0].numel(), shape[1:].numel(), generator=noise)

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor, nn
 
-from mupkit.adapters.sharding import gathered
+from mupkit.compat import gathered
 from mupkit.neox.settings import Architecture
 
 _BRANCH_OUTPUTS = ("attention.dense.weight", "mlp.dense_4h_to_h.weight")

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from mupkit.compat import count_in_gradient_norm
 from mupkit.engines.batches import prediction_loss
 from mupkit.engines.deepspeed import start_deepspeed
 from mupkit.errors import MupkitError
@@ -65,7 +66,6 @@ def as_pipeline(model: nn.Module, stages: int) -> Any:
         activation_checkpoint_interval=int(model.checkpoint_activations),
         checkpointable_layers=[_Block.__name__],
     )
-    # DeepSpeed takes all of a tied layer for a copy, and would leave its norm out when clipping.
     for parameter in model.final_layer_norm.parameters():
-        vars(parameter)["ds_pipe_replicated"] = False
+        count_in_gradient_norm(parameter)
     return module

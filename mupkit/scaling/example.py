@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from mupkit.compat import tree_map_only
 from mupkit.errors import MupkitError, describe
 from mupkit.trace.tape import Tape, UntraceableError, record
 

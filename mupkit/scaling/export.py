@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from mupkit import names
-from mupkit.adapters.sharding import gathered, whole
+from mupkit import compat
+from mupkit.compat import full_tensor, gathered
 from mupkit.errors import MupkitError
 from mupkit.scaling.parts import scale_part
 from mupkit.scaling.patch import patched_root, plan_of
@@ -28,16 +28,16 @@ def export_state_dict(model: nn.Module) -> dict[str, Tensor]:
         for part in multiplier.folds:
             folds.setdefault(part.parameter, []).append((part, multiplier.factor**part.power))
 
-    parameters = {names.unwrap(n): p for n, p in root.named_parameters(remove_duplicate=False)}
+    parameters = {compat.unwrap(n): p for n, p in root.named_parameters(remove_duplicate=False)}
     folded: dict[int, Tensor] = {}
     for name, parameter in parameters.items():
         if id(parameter) not in folded:
             with gathered([parameter]):
-                tensor = whole(parameter.detach()).clone()
+                tensor = full_tensor(parameter.detach()).clone()
             for part, factor in folds.get(name, ()):
                 precise = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
                 tensor = scale_part(precise, part, factor).to(tensor.dtype)
             folded[id(parameter)] = tensor
-    state = {names.unwrap(key): value for key, value in root.state_dict().items()}
+    state = {compat.unwrap(key): value for key, value in root.state_dict().items()}
     # Tied names share one tensor, as in the model.
     return {k: folded[id(parameters[k])] if k in parameters else v for k, v in state.items()}

@@ -6,19 +6,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from mupkit.adapters.sharding import gathered, outside_zero_init, whole
+from mupkit.compat import (
+    OperatorMode,
+    full_tensor,
+    gathered,
+    is_in_place,
+    operator_name,
+    outside_zero_init,
+)
 from mupkit.scaling.parts import scale_part
 from mupkit.scaling.plan import Plan, TensorPlan
 from mupkit.trace.state import forked_rng
-from mupkit.trace.tape import is_constant, operator_name
+from mupkit.trace.tape import is_constant
 
 _SMALL = 1 << 14
 _ENOUGH = 1 << 18
 
 
-class _ExactDraws(TorchDispatchMode):
+class _ExactDraws(OperatorMode):
     """Give small random tensors their nominal spread, and build meta tensors on the CPU.
 
     Ten random numbers cannot tell 1 from 1/sqrt(2), and a readout's bias may have no more.
@@ -26,16 +32,13 @@ class _ExactDraws(TorchDispatchMode):
 
     was_meta = False
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
+    def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if kwargs.get("device") == torch.device("meta"):
             kwargs, self.was_meta = kwargs | {"device": torch.device("cpu")}, True
-        result, name = func(*args, **kwargs), operator_name(func)
+        result, name = operator(*args, **kwargs), operator_name(operator)
         if name not in ("uniform", "rand", "normal", "randn") or not 0 < result.numel() <= _SMALL:
             return result
-        in_place = func._schema.is_mutable
+        in_place = is_in_place(operator)
         first, second = [*args[1:3], *(0.0, 1.0)[len(args[1:3]) :]] if in_place else (0.0, 1.0)
         count = result.numel()
         if name in ("uniform", "rand"):
@@ -58,7 +61,7 @@ def build_probe(build: Callable[[], nn.Module]) -> nn.Module:
 
 
 def _center_and_spread(parameter: Tensor) -> tuple[float, float]:
-    flat = whole(parameter.detach()).flatten()
+    flat = full_tensor(parameter.detach()).flatten()
     sample = flat[:: flat.numel() // _ENOUGH | 1].double()
     if sample.numel() == 0:
         return 0.0, 0.0

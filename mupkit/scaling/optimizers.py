@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from mupkit.compat import step_pre_hooks
 from mupkit.scaling.groups import Group, OptimizerKind, base_rate_groups, resolve
 
 
@@ -78,7 +79,7 @@ def divide_during_step(optimizer: Optimizer) -> Optimizer:
 
 
 def divides_during_step(optimizer: Optimizer) -> bool:
-    hooks = optimizer._optimizer_step_pre_hooks.values()
+    hooks = step_pre_hooks(optimizer)
     return any(isinstance(getattr(hook, "__self__", None), _DivideDuringStep) for hook in hooks)
 
 

@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 from torch import nn
 
 from mupkit import names
-from mupkit.adapters.hf_saving import guard_save_pretrained
 from mupkit.errors import MupkitError
 from mupkit.files import PathLike
 from mupkit.scaling import init, patch
 from mupkit.scaling.plan import Plan
 from mupkit.scaling.planner import Request, call_build, make_plan
 from mupkit.scaling.rules import Role
+from mupkit.scaling.saving import guard_save_pretrained
 from mupkit.scaling.survey import shapes_of
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mupkit import names
+from mupkit import compat, names
 from mupkit.errors import MupkitError
 from mupkit.scaling.parts import scale_columns, scale_part
 from mupkit.scaling.plan import Multiplier, Plan
@@ -63,10 +63,10 @@ class _RevealParameters(_Hook):
 
 def hook_modules(model: nn.Module, plan: Plan) -> None:
     """Hook each module that lacks its hook. Tensor parallelism replaces modules, and loses them."""
-    modules = {names.unwrap(name): module for name, module in model.named_modules()}
+    modules = {compat.unwrap(name): module for name, module in model.named_modules()}
     for multiplier in plan.multipliers:
         module = modules[multiplier.module]
-        present = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        present = compat.forward_hooks(module)
         if any(isinstance(hook, _Hook) and hook.multiplier == multiplier for hook in present):
             continue
         if multiplier.site == "input":
@@ -129,7 +129,7 @@ def plan_of(model: nn.Module) -> Plan:
 def planned_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """The model's parameters under the plan's names. One that the plan lacks is an error."""
     root, plan = patched_root(model), plan_of(model)
-    found = {names.unwrap(name): p for name, p in root.named_parameters()}
+    found = {compat.unwrap(name): p for name, p in root.named_parameters()}
     known = {id(p) for name, p in found.items() if name in plan.tensors}
     strays = [n for n, p in model.named_parameters() if id(p) not in known and p.requires_grad]
     if strays:

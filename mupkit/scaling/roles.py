@@ -13,7 +13,7 @@ from mupkit.scaling.rules import Role
 from mupkit.scaling.survey import Survey
 from mupkit.trace.attention import SOFTMAXES
 from mupkit.trace.flow import downstream
-from mupkit.trace.tape import PRODUCTS, Op
+from mupkit.trace.tape import MATMULS, Op
 from mupkit.trace.uses import Use, last_layers
 
 _INPUT_LAST = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase, nn.RNNCellBase)
@@ -81,7 +81,7 @@ class _Classifier:
         return None
 
     def _routes(self, use: Use) -> bool:
-        reached = downstream(use.op.outputs[0], lambda op: op.name in PRODUCTS or op.name == "add")
+        reached = downstream(use.op.outputs[0], lambda op: op.name in MATMULS or op.name == "add")
         scores = {site.op for site in self.wide.attention.values()}
         choices = {"topk", "argmax", "sort", *SOFTMAXES}
         return not reached & scores and any(op.name in choices for op in reached)

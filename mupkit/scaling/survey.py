@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from mupkit.adapters.sharding import full_shape, gathered, is_partitioned
+from mupkit.compat import full_shape, gathered, is_partitioned
 from mupkit.errors import MupkitError, describe
 from mupkit.scaling import init
 from mupkit.scaling.example import Example, may_attend, trace_with_a_guess
-from mupkit.trace.attention import Attention, find_attention, other_products
+from mupkit.trace.attention import Attention, find_attention, other_matmuls
 from mupkit.trace.state import require_module
 from mupkit.trace.tape import Tape, record
 from mupkit.trace.uses import Use, find_uses
@@ -33,7 +33,7 @@ class Survey:
         if self.tape:
             self.uses = find_uses(self.tape)
             self.attention = find_attention(self.tape, self.uses)
-            self.products = other_products(self.tape, self.attention)
+            self.products = other_matmuls(self.tape, self.attention)
         for use in self.uses:
             self._by_name.setdefault(use.parameter, []).append(use)
 

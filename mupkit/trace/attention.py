@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mupkit.compat import operator_name
 from mupkit.trace.flow import downstream, factor_of, lineage, origin, passage, upstream
 from mupkit.trace.replay import gain, is_proportional, replay
-from mupkit.trace.tape import PRODUCTS, Op, Tape, Value, operator_name
+from mupkit.trace.tape import MATMULS, Op, Tape, Value
 from mupkit.trace.uses import Use
 
 SOFTMAXES = {"_softmax", "_safe_softmax"}
@@ -81,8 +82,8 @@ class Attention:
 
 def _between_activations(op: Op) -> tuple[Value, Value, int] | None:
     """The factors of a product of two activations, and the length that it sums over."""
-    if op.name in PRODUCTS and op.name != "convolution":
-        left, right = (op.arg(position) for position in PRODUCTS[op.name])
+    if op.name in MATMULS and op.name != "convolution":
+        left, right = (op.arg(position) for position in MATMULS[op.name])
         if left and right and left.active and right.active:
             return left, right, left.tensor.shape[-1]
     return None
@@ -117,7 +118,7 @@ def _weighing_logits(op: Op) -> tuple[Op, float] | None:
     if op.name in SOFTMAXES:
         return _logits_from(op.inputs[0])
     if op.name in _EXPONENTIALS and (logits := _logits_from(op.inputs[0])):
-        reached = downstream(op.outputs[0], lambda later: later.name in PRODUCTS)
+        reached = downstream(op.outputs[0], lambda later: later.name in MATMULS)
         return logits if any(map(_between_activations, reached)) else None
     return None
 
@@ -165,7 +166,7 @@ def find_attention(tape: Tape, uses: list[Use]) -> dict[str, Attention]:
     return found
 
 
-def other_products(tape: Tape, attention: dict[str, Attention]) -> dict[str, list[int]]:
+def other_matmuls(tape: Tape, attention: dict[str, Attention]) -> dict[str, list[int]]:
     """By module, the summed lengths of products of activations that feed no softmax."""
     known = {site.op for site in attention.values()}
     lengths: dict[str, list[int]] = {}

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mupkit.compat import base_of, is_in_place
 from mupkit.trace.flow import upstream
 from mupkit.trace.tape import Op, Value, tensors_in
 
@@ -12,7 +13,7 @@ from mupkit.trace.tape import Op, Value, tensors_in
 def _stand_in_for_destination(op: Op, shadows: dict[int, Tensor]) -> None:
     """Send a write to a copy: the original may be the model's own cache."""
     target = op.args[0]
-    base = target if target._base is None else target._base
+    base = base_of(target)
     if id(base) not in shadows:
         shadows[id(base)] = torch.zeros_like(base)
     if target is not base:
@@ -20,14 +21,14 @@ def _stand_in_for_destination(op: Op, shadows: dict[int, Tensor]) -> None:
         shadows[id(target)] = shadows[id(base)].as_strided(*layout)
 
 
-def replay(start: Value, end: Value, probe: Tensor) -> Tensor:
-    """What `end` would be if `start` were `probe` and no bias were added on the way."""
-    shadows = {id(start.tensor): probe.clone()}
+def replay(start: Value, end: Value, signal: Tensor) -> Tensor:
+    """What `end` would be if `start` were `signal` and no bias were added on the way."""
+    shadows = {id(start.tensor): signal.clone()}
     since = start.producer.index + 1 if start.producer else 0
     for op in sorted(upstream(end, since), key=lambda op: op.index):
         if not any(id(tensor) in shadows for tensor in tensors_in(op.args)):
             continue
-        if op.function._schema.is_mutable and id(op.args[0]) not in shadows:
+        if is_in_place(op.function) and id(op.args[0]) not in shadows:
             _stand_in_for_destination(op, shadows)
         biases = {id(value.tensor) for value in op.inputs if value.weight and op.name == "add"}
 
@@ -69,9 +70,9 @@ def is_proportional(start: Value, end: Value) -> bool:
 def columns_read(start: Value, end: Value) -> Tensor:
     """Which entries along the last axis of `start` reach `end`."""
     with torch.enable_grad():
-        probe = _signs(start.tensor).requires_grad_()
-        result = replay(start, end, probe)
+        signal = _signs(start.tensor).requires_grad_()
+        result = replay(start, end, signal)
         noise = torch.Generator().manual_seed(0)
         weights = torch.randn(result.shape, generator=noise, device="cpu").to(result)
-        (gradient,) = torch.autograd.grad(result, probe, weights)
+        (gradient,) = torch.autograd.grad(result, signal, weights)
     return (gradient != 0).reshape(-1, gradient.shape[-1]).any(0).cpu()

@@ -1,16 +1,17 @@
-"""Run a model for measurement without leaving a mark on it."""
+"""Run a model for measurement without leaving a mark on it, or on the caller's process."""
 
-from collections.abc import Callable, Iterator
+import os
+import random
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
+from mupkit import compat
 from mupkit.errors import MupkitError
-
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_buffers"}
 
 
 def require_module(built: Any) -> nn.Module:
@@ -24,13 +25,10 @@ def hookable_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(n, m) for n, m in model.named_modules() if not isinstance(m, torch.jit.ScriptModule)]
 
 
-def own_attributes(module: nn.Module) -> dict[str, Any]:
-    """What a module keeps beside its parameters, children and hooks."""
-    return {key: value for key, value in vars(module).items() if key not in _MODULE_INTERNALS}
-
-
 def reseed(seed: int) -> None:
-    """`torch.manual_seed`, for the devices in use only, which is far quicker."""
+    """Seed Python, NumPy and torch. `torch.manual_seed` would take long over unused devices."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
@@ -38,46 +36,54 @@ def reseed(seed: int) -> None:
 
 @contextmanager
 def forked_rng(seed: int | None = None) -> Iterator[None]:
-    """Give the block its own random stream."""
+    """Give the block its own random streams, in Python, NumPy and torch."""
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices=devices):
+    with torch.random.fork_rng(devices=devices), ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state(legacy=False))
         if seed is not None:
             reseed(seed)
         yield
 
 
-def _refill(mapping: dict[Any, Any], content: dict[Any, Any]) -> None:
+def _refill(mapping: MutableMapping[Any, Any], content: dict[Any, Any]) -> None:
     for key in mapping.keys() - content.keys():
         del mapping[key]
     mapping.update(content)
 
 
+@contextmanager
+def preserve_environment() -> Iterator[None]:
+    """Put `os.environ` back afterwards: torch and DeepSpeed write to it on first use."""
+    with ExitStack() as stack:
+        stack.callback(_refill, os.environ, dict(os.environ))
+        yield
+
+
 def _snapshot(value: Any, depth: int, undo: Callable[..., Any]) -> None:
     children: Any = ()
     if isinstance(value, dict):
-        undo(partial(_refill, value, dict(value)))
+        undo(_refill, value, dict(value))
         children = value.values()
     elif isinstance(value, list):
-        undo(partial(value.__setitem__, slice(None), list(value)))
+        undo(value.__setitem__, slice(None), list(value))
         children = value
     elif hasattr(value, "__dict__") and not (callable(value) or torch.is_tensor(value)):
         children = [vars(value)]
-    for child in children if depth else ():
-        _snapshot(child, depth - 1, undo)
+    if depth:
+        for child in children:
+            _snapshot(child, depth - 1, undo)
 
 
 @contextmanager
-def undisturbed(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, eagerly; afterwards modes, attributes and caches are put back."""
-    with ExitStack() as stack:
-        stack.enter_context(forked_rng(0))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        seen: set[int] = set()
+def preserve_model_state(model: nn.Module) -> Iterator[None]:
+    """Run eagerly in evaluation mode, and afterwards put modes, attributes and caches back."""
+    with forked_rng(0), torch.compiler.set_stance("force_eager"), ExitStack() as stack:
+        values: dict[int, Any] = {}
         for _, module in hookable_modules(model):
             _snapshot(vars(module), 0, stack.callback)
-            for value in own_attributes(module).values():
-                if id(value) not in seen:
-                    seen.add(id(value))
-                    _snapshot(value, 2, stack.callback)
+            values |= {id(value): value for value in compat.own_attributes(module).values()}
+        for value in values.values():
+            _snapshot(value, 2, stack.callback)
         model.eval()
         yield

@@ -10,13 +10,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from mupkit.compat import (
+    HigherOrderOperator,
+    OperatorMode,
+    base_of,
+    is_in_place,
+    operator_name,
+)
 from mupkit.errors import MupkitError
-from mupkit.trace.state import hookable_modules, undisturbed
+from mupkit.trace.state import hookable_modules, preserve_model_state
 
 # Operator -> positions of the two factors.
-PRODUCTS = {
+MATMULS = {
     "mm": (0, 1), "bmm": (0, 1), "mv": (0, 1), "dot": (0, 1), "_grouped_mm": (0, 1),
     "grouped_mm_fallback": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "addmv": (1, 2),
     "convolution": (0, 1),
@@ -79,11 +85,6 @@ class Op:
         return next((value for value in self.inputs if value.tensor is wanted), None)
 
 
-def operator_name(function: Any) -> str:
-    """`aten.mul_.Tensor` -> `mul`."""
-    return str(function._opname).rstrip("_")
-
-
 def is_constant(parameter: Tensor) -> bool:
     """A frozen number is a multiplier, though it is stored as a parameter."""
     return parameter.numel() == 1 and not parameter.requires_grad
@@ -98,7 +99,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [tensor for item in items for tensor in tensors_in(item)]
 
 
-class Tape(TorchDispatchMode):
+class Tape(OperatorMode):
     """The operators and module calls of a forward pass, in order."""
 
     supports_higher_order_operators = True  # so that they reach the error below
@@ -121,24 +122,21 @@ class Tape(TorchDispatchMode):
             self._values[id(tensor)] = Value(tensor)
         return self._values[id(tensor)]
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if isinstance(func, torch._ops.HigherOrderOperator):
+    def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if isinstance(operator, HigherOrderOperator):
             raise UntraceableError(
-                f"{self._running.name or 'The model'} calls {func.name()}, which cannot be traced. "
-                "Check or parametrize a build with SDPA or eager attention; apply_plan carries "
-                "its plan over."
+                f"{self._running.name or 'The model'} calls {operator.name()}, which cannot be "
+                "traced. Check or parametrize a build with SDPA or eager attention; "
+                "apply_plan carries its plan over."
             )
-        kwargs = kwargs or {}
         read = tensors_in((args, kwargs))
-        result = func(*args, **kwargs)
+        result = operator(*args, **kwargs)
         written = tensors_in(result)
-        if func._schema.is_mutable:
-            bases = [tensor._base for tensor in written if tensor._base is not None]
+        if is_in_place(operator):
+            bases = [base_of(tensor) for tensor in written if base_of(tensor) is not tensor]
             read, written = read + bases, written + bases
         inputs = list(dict.fromkeys(self._value(tensor) for tensor in read))
-        op = Op(len(self.ops), func, args, kwargs, inputs, self._running)
+        op = Op(len(self.ops), operator, args, kwargs, inputs, self._running)
         self.ops.append(op)
         # These take only a shape from their argument, so no data flows through them.
         if op.name.endswith("_like") or op.name.startswith("new_"):
@@ -197,7 +195,7 @@ def record(model: nn.Module, run: Callable[[], Any]) -> Tape:
     """Record `run()` in evaluation mode, leaving the model and the random stream as they were."""
     tape = Tape(model)
     with ExitStack() as stack:
-        stack.enter_context(undisturbed(model))
+        stack.enter_context(preserve_model_state(model))
         for name, module in hookable_modules(model):
             stack.enter_context(module.register_forward_pre_hook(partial(tape._enter, name)))
             # First in line, so that what other hooks do counts as outside the module.

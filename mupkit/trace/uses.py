@@ -6,7 +6,7 @@ from typing import Literal
 from torch import Tensor
 
 from mupkit.trace.flow import factor_of, lineage, origin, passage, scalar
-from mupkit.trace.tape import INDEXING, LOOKUPS, PRODUCTS, Op, Tape, Value
+from mupkit.trace.tape import INDEXING, LOOKUPS, MATMULS, Op, Tape, Value
 
 Kind = Literal["product", "lookup", "bias", "gain", "opaque"]
 
@@ -78,7 +78,7 @@ def _contraction(op: Op, weight: Value, parameter: Tensor) -> tuple[int, int | N
     if op.name == "convolution":
         axis = 0 if op.args[6] else 1  # transposed
         return tensor.numel() // tensor.shape[1 - axis], axis
-    on_right = weight is op.arg(PRODUCTS[op.name][1])
+    on_right = weight is op.arg(MATMULS[op.name][1])
     dim = -2 if on_right and tensor.ndim > 1 else -1
     axes = [axis for axis, size in enumerate(parameter.shape) if size == tensor.shape[dim]]
     if len(axes) > 1:
@@ -87,7 +87,7 @@ def _contraction(op: Op, weight: Value, parameter: Tensor) -> tuple[int, int | N
 
 
 def _use(op: Op, weight: Value, name: str, parameter: Tensor) -> Use:
-    factors = [op.arg(position) for position in PRODUCTS.get(op.name, ())]
+    factors = [op.arg(position) for position in MATMULS.get(op.name, ())]
     if weight in factors:
         operand = factors[1 - factors.index(weight)]
         return Use(name, "product", op, weight, operand, *_contraction(op, weight, parameter))

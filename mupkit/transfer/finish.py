@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mupkit import files
-from mupkit.adapters.sharding import gathered, whole
+from mupkit.compat import full_tensor, gathered
 from mupkit.engines.local import Session
 from mupkit.errors import MupkitError
 from mupkit.neox.model import GPTNeoX
@@ -17,11 +17,11 @@ from mupkit.scaling.patch import is_patched
 
 def _plain_weights(session: Session) -> dict[str, Tensor]:
     model = session.model
-    session.reunite()
+    session.gather_stages()
     if is_patched(model):
         return {key: value.cpu() for key, value in export_state_dict(model).items()}
     with gathered(model.parameters()):
-        return {key: whole(value).cpu().clone() for key, value in model.state_dict().items()}
+        return {key: full_tensor(value).cpu().clone() for key, value in model.state_dict().items()}
 
 
 def export_run(session: Session, folder: Path) -> list[str]:

@@ -18,7 +18,7 @@ import torch
 import mupkit
 from mupkit.cli.main import main
 from mupkit.engines import DeepSpeedEngine, TorchEngine, world
-from mupkit.engines.batches import default_loss, share
+from mupkit.engines.batches import default_loss, micro_batch
 from mupkit.engines.deepspeed import start_deepspeed
 from mupkit.neox.pipeline import as_pipeline
 from tests.helpers import causes, check_patched, distance, hf, neox, seeded, text_batches
@@ -111,7 +111,7 @@ def weights(
         engine, *_ = mupkit.deepspeed_initialize(model, config, optimizer=optimizer)
     for batch in text_batches():
         for index in range(accumulate):
-            part = batch if split else share(batch, rank * accumulate + index, 2 * accumulate)
+            part = batch if split else micro_batch(batch, rank * accumulate + index, 2 * accumulate)
             engine.backward(default_loss(engine, part))
             engine.step()
     start, expected = mupkit.export_state_dict(reference), _alone(reference, kind, scheduler, clip)
@@ -146,7 +146,7 @@ def pipeline_weights(build, stage, arrange=None, batches=None):
     arrange = arrange or partial(as_pipeline, stages=2)
     engine, *_ = mupkit.deepspeed_initialize(model, config, pipeline=arrange)
     for batch in batches:
-        engine.train_batch(iter([share(batch, index, 2) for index in range(2)]))
+        engine.train_batch(iter([micro_batch(batch, index, 2) for index in range(2)]))
     start_deepspeed().utils.groups.mpu = None  # or the next engine finds this one's grid
     _alone(reference, "sgd", None, clip, batches)
     held = {id(p) for p in engine.parameters()}

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from mupkit.adapters.sharding import is_partitioned
+from mupkit.compat import is_partitioned
 from mupkit.engines.deepspeed import (
     keep_only,
     precision_of,

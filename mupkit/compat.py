@@ -1,0 +1,174 @@
+"""Every private name of torch and DeepSpeed that mupkit uses. Look here first after an upgrade."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+from torch._ops import HigherOrderOperator as HigherOrderOperator
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)(\.|$)")
+
+# torch
+
+
+class OperatorMode(TorchDispatchMode):
+    """While it is entered, every ATen operator goes through `call`."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.call(func, args, kwargs or {})
+
+    def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+def operator_name(operator: Any) -> str:
+    """`aten.mul_.Tensor` -> `mul`."""
+    return str(operator._opname).rstrip("_")
+
+
+def is_in_place(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that a view looks into, or else the tensor itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def unwrap(name: str) -> str:
+    """A dotted name without the segments that `torch.compile` and checkpoint wrappers insert."""
+    return _WRAPPER.sub("", name).rstrip(".")
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """A module's plain attributes, and the dict of its buffers under the empty name."""
+    attributes = {key: value for key, value in vars(module).items() if key not in _MODULE_INTERNALS}
+    return {"": module._buffers} | attributes
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def step_pre_hooks(optimizer: Optimizer) -> list[Any]:
+    return list(optimizer._optimizer_step_pre_hooks.values())
+
+
+def chained_schedulers(scheduler: Any) -> tuple[list[Any], list[int]]:
+    """The parts of a `SequentialLR` or `ChainedScheduler`, and the steps at which they switch."""
+    return getattr(scheduler, "_schedulers", []), getattr(scheduler, "_milestones", [])
+
+
+def process_groups() -> set[Any]:
+    return set(dist.distributed_c10d._world.pg_map)
+
+
+# Parameters that ZeRO 3 or FSDP2 have cut into shards
+
+
+def is_partitioned(parameter: Tensor) -> bool:
+    return hasattr(parameter, "ds_shape")
+
+
+def full_shape(parameter: Tensor) -> tuple[int, ...]:
+    """Under ZeRO 3 a parameter looks empty, and keeps its shape elsewhere."""
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def full_tensor(tensor: Tensor) -> Tensor:
+    """The full value of a `DTensor`; any other tensor as it is."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+@contextmanager
+def gathered(parameters: Iterable[Tensor], *, write: bool = False) -> Iterator[None]:
+    """Make partitioned parameters whole for the block. Every rank must enter."""
+    shards = [parameter for parameter in parameters if is_partitioned(parameter)]
+    if not shards:
+        yield
+        return
+    zero = sys.modules["deepspeed"].zero
+    with zero.GatheredParameters(shards, modifier_rank=0 if write else None):
+        yield
+
+
+@contextmanager
+def outside_zero_init() -> Iterator[None]:
+    """Suspend an enclosing `deepspeed.zero.Init`, so that a narrow model is built whole."""
+    partition = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
+    if partition is None:
+        yield
+        return
+    partition.shutdown_init_context()
+    try:
+        yield
+    finally:
+        partition.restore_init_context()
+
+
+# DeepSpeed
+
+
+def disable_shared_memory_op(deepspeed: Any) -> None:
+    """On a CPU this op takes a compiler and a minute, and leaves files in /dev/shm, unused."""
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def fp32_copies(wrapper: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """Without ZeRO, half precision keeps each parameter's fp32 copy in the optimizer's wrapper."""
+    if hasattr(wrapper, "fp32_groups"):
+        for halves, copies in zip(wrapper.fp16_groups, wrapper.fp32_groups, strict=True):
+            yield from zip(halves, copies, strict=True)
+
+
+def has_sharded_fp32_copy(parameter: Tensor) -> bool:
+    return hasattr(parameter, "_z3_optimizer") or hasattr(parameter, "_hp_mapping")
+
+
+def count_in_gradient_norm(parameter: Tensor) -> None:
+    """A pipeline takes all of a tied layer for a copy, and would leave it out when clipping."""
+    vars(parameter)["ds_pipe_replicated"] = False
+
+
+@contextmanager
+def before_pipeline_update(engine: Any, callback: Callable[[], None]) -> Iterator[None]:
+    """Call back between the backward pass and the update, which `train_batch` runs as one."""
+
+    def update(*args: Any, **kwargs: Any) -> None:
+        callback()
+        type(engine)._take_model_step(engine, *args, **kwargs)
+
+    engine._take_model_step = update
+    try:
+        yield
+    finally:
+        del engine._take_model_step
+
+
+def release_pipeline(engine: Any) -> None:
+    """Free what a pipeline engine's own `destroy` leaves behind."""
+    # Hooks on these tensors point back at the engine, in a cycle that Python cannot see.
+    for key, value in vars(engine).items():
+        members = tree_leaves(value) if isinstance(value, tuple) else [value]
+        if key == "pipe_buffers" or any(map(torch.is_tensor, members)):
+            vars(engine)[key] = None
+    # The grid is kept in a global, where it would break the next plain engine.
+    sys.modules["deepspeed"].utils.groups.mpu = None
