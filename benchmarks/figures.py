@@ -4,8 +4,8 @@ import shutil
 import tempfile
 
 from mupkit.cli.main import main
-from tests.zoo import cases
-from tests.zoo.models import Dials, Transformer
+from zoo import cases
+from zoo.models import Dials, Transformer
 
 CHECKS = {
     "coord_check": ["--widths", "64", "128", "256", "512"],

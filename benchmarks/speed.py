@@ -20,9 +20,9 @@ from mup.coord_check import get_coord_data
 import mupkit
 from mupkit.data.corpus import load_corpus
 from mupkit.engines.batches import default_loss
-from tests.helpers import neox, text_batches
-from tests.test_mup_package import transformer_by_hand
-from tests.zoo.plain import NanoGPT
+from zoo.builtin import neox, text_batches
+from zoo.plain import NanoGPT
+from zoo.with_mup import transformer_by_hand
 
 WIDTHS = [128, 256, 512, 1024, 2048]
 BUILDS = 8

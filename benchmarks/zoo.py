@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 
-from tests.zoo import cases
+from zoo import cases
 
 
 def main(sets: int) -> int:

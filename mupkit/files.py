@@ -133,26 +133,6 @@ def to_json(value: Any, indent: int | None = 1) -> bytes:
     return (json.dumps(_finite(value), indent=indent) + "\n").encode()
 
 
-def stamp(kind: str, version: int) -> dict[str, Any]:
-    """The two keys that open every stored format."""
-    return {"format": f"mupkit-{kind}", "version": version}
-
-
-def unstamp(content: Any, kind: str, version: int, source: PathLike) -> dict[str, Any]:
-    """Check a stored format's stamp and return the rest."""
-    if not isinstance(content, dict) or content.get("format") != f"mupkit-{kind}":
-        raise MupkitError(f"{source} is not a mupkit {kind}.")
-    found = content.get("version")
-    if not isinstance(found, int) or found < 1:
-        raise MupkitError(f"{source} has no valid format version: {found!r}.")
-    if found > version:
-        raise MupkitError(
-            f"{source} has format version {found}, newer than this mupkit's {version}. "
-            "Upgrade mupkit."
-        )
-    return {key: value for key, value in content.items() if key not in ("format", "version")}
-
-
 def read_json(path: PathLike) -> Any:
     """Read one of mupkit's own JSON files."""
     with open_text(path) as file:

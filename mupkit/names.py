@@ -1,4 +1,4 @@
-"""Dotted module and parameter names: folding, matching and listing them."""
+"""Dotted module and parameter names: abbreviating, matching and listing them."""
 
 import difflib
 import re
@@ -11,8 +11,8 @@ from mupkit.errors import MupkitError
 _INDEX = re.compile(r"(?<![^.])\d+(?=\.)")
 
 
-def fold(name: str) -> str:
-    """`layers.3.mlp.weight` -> `layers.*.mlp.weight`."""
+def abbreviate(name: str) -> str:
+    """`layers.3.mlp.weight` -> `layers.*.mlp.weight`. For display only: unlike layers collide."""
     return _INDEX.sub("*", name)
 
 
@@ -21,29 +21,25 @@ def owner(parameter: str) -> str:
     return parameter.rpartition(".")[0]
 
 
-def counterparts(names: Iterable[str], others: Collection[str]) -> dict[str, str]:
-    """Pair names with those of a model that may have fewer layers. Strays are left out."""
-    last = {fold(other): other for other in others}
-    pairs = {name: name if name in others else last.get(fold(name)) for name in names}
-    return {name: other for name, other in pairs.items() if other is not None}
-
-
-def select(pattern: str, names: Collection[str], option: str) -> list[str]:
-    """The names that a glob matches, whole or after a dot. No match is an error."""
-    found = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"*.{pattern}")]
-    if not found:
-        close = difflib.get_close_matches(pattern, sorted({fold(n) for n in names}), 1)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise MupkitError(f"{option}: the pattern {pattern!r} matches nothing.{hint}")
-    return found
+def select(patterns: str | Iterable[str], names: Collection[str], option: str) -> list[str]:
+    """The names that any glob matches, whole or after a dot. A glob with no match is an error."""
+    selected = []
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        matches = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"*.{pattern}")]
+        if not matches:
+            close = difflib.get_close_matches(pattern, sorted({abbreviate(n) for n in names}), 1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise MupkitError(f"{option}: the pattern {pattern!r} matches nothing.{hint}")
+        selected += matches
+    return selected
 
 
 def summarize(names: Iterable[str], among: Iterable[str] = (), limit: int = 4) -> str:
-    """A short list for a message. Layers fold into `*` only if none of `among` is spared."""
+    """A short list for a message. Numbers become `*` only if none of `among` is spared."""
     groups: dict[str, list[str]] = defaultdict(list)
     for name in dict.fromkeys(names):
-        groups[fold(name)].append(name)
-    spared = {fold(name) for name in among if name not in groups.get(fold(name), ())}
+        groups[abbreviate(name)].append(name)
+    spared = {abbreviate(name) for name in among if name not in groups.get(abbreviate(name), ())}
     shown: list[str] = []
     for pattern, group in groups.items():
         shown += [pattern] if len(group) > 1 and pattern not in spared else group

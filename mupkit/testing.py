@@ -10,7 +10,23 @@ from mupkit.check.report import Report
 
 
 def assert_mup(build: Callable[..., nn.Module], widths: Sequence[int], **options: Any) -> Report:
-    """Run `coord_check`, and fail with its diagnosis unless it passes."""
+    """Run `coord_check`, and fail the test unless it passes.
+
+    Args:
+        build, widths, **options: As for `coord_check`.
+
+    Returns:
+        The report of the pass.
+
+    Raises:
+        AssertionError: With the diagnosis, if the check fails or is inconclusive.
+
+    Example:
+        >>> assert_mup(build, [32, 128], data=batches, optimizer=adamw)
+        Traceback (most recent call last):
+        AssertionError: Verdict: fail
+        ...
+    """
     __tracebackhide__ = True
     report = coord_check(build, widths, **options)
     if report.verdict != "pass":

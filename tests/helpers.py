@@ -1,4 +1,3 @@
-import functools
 import os
 import subprocess
 import sys
@@ -8,27 +7,11 @@ import torch
 
 import mupkit
 from mupkit.adapters.huggingface import HuggingFaceBuilder, load_config
-from mupkit.data.corpus import load_corpus
 from mupkit.engines.batches import default_loss
-from mupkit.neox.config import DEFAULT_MODEL
-from mupkit.neox.resize import NeoXBuilder
-from mupkit.neox.settings import Architecture
+from zoo.builtin import WIDTHS, text_batches
 
 ROOT = Path(__file__).parent.parent
-WIDTHS = [32, 64, 128, 256]
 TOKENS = torch.arange(24).view(2, 12) * 7 % 256
-
-
-@functools.cache
-def text_batches(rows=4, length=32):
-    corpus = load_corpus(None)
-    windows = [corpus.windows(rows, length, 256, index) for index in range(4)]
-    return [(w[:, :-1].contiguous(), w[:, 1:].contiguous()) for w in windows]
-
-
-def neox(head_size=None, **settings):
-    config = Architecture(**DEFAULT_MODEL | settings)
-    return NeoXBuilder(config, heads=None if head_size else 4, head_size=head_size)
 
 
 def hf(family, head_size=None, attention=None):

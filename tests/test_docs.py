@@ -3,7 +3,8 @@ import re
 import pytest
 
 import mupkit
-from tests.helpers import ROOT, neox, text_batches
+from tests.helpers import ROOT
+from zoo.builtin import neox, text_batches
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

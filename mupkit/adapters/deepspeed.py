@@ -19,7 +19,7 @@ from mupkit.engines.deepspeed import (
 )
 from mupkit.errors import MupkitError
 from mupkit.files import PathLike
-from mupkit.scaling.groups import base_rate_groups
+from mupkit.scaling.groups import base_lr_groups
 from mupkit.scaling.optimizers import divide_during_step, divides_during_step
 from mupkit.scaling.patch import hook_modules, patched_root, plan_of
 from mupkit.yaml_file import read_mapping
@@ -38,9 +38,9 @@ def _groups_for_config(
             params["torch_adam"] = True  # the fused kernel's empty first step is not undone
     else:
         section["type"] = "SGD"
-    settings = {"lr": 1e-3, "weight_decay": 0.0}
+    settings: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.0}
     settings |= {key: params[key] for key in ("lr", "eps", "weight_decay") if key in params}
-    return base_rate_groups(model, kind, **settings, **options)  # type: ignore[arg-type]
+    return base_lr_groups(model, kind, **settings, **options)
 
 
 def deepspeed_initialize(
@@ -54,7 +54,7 @@ def deepspeed_initialize(
     mpu: Any = None,
     **group_options: Any,
 ) -> tuple[Any, Any, Any, Any]:
-    """`deepspeed.initialize` for a patched model, with the same four results.
+    """Call `deepspeed.initialize` for a patched model, and keep its per-group learning rates.
 
     Args:
         model: From `parametrize`, or `apply_plan`.
@@ -66,6 +66,18 @@ def deepspeed_initialize(
         mpu: As for DeepSpeed.
         **group_options: `make_optimizer`'s `groups`, `no_decay`, `decay_exponent` and
             `scale_eps`, for an optimizer that the config names.
+
+    Returns:
+        DeepSpeed's own four results: engine, optimizer, data loader and scheduler.
+
+    Raises:
+        MupkitError: If DeepSpeed would lose the scaling in this set-up. The message says why.
+
+    Example:
+        >>> config = {"train_batch_size": 8, "optimizer": {"type": "AdamW"}}
+        >>> engine, optimizer, _, _ = deepspeed_initialize(parametrize(build, 128, 32), config)
+        >>> max(group["width_mult"] for group in optimizer.param_groups)
+        4.0
     """
     plan, root = plan_of(model), patched_root(model)
     config = copy.deepcopy(config) if isinstance(config, dict) else read_mapping(config)

@@ -1,1 +1,1 @@
-"""Record -> fit -> diagnose -> report. Judges a model by what it does, never by a plan."""
+"""Observe -> records -> diagnose -> render. Judges a model by what it does, never by a plan."""

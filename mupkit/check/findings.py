@@ -22,7 +22,22 @@ Verdict = Literal["pass", "fail", "inconclusive"]
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault. `measured` and `expected` are exponents of the width, or of the depth."""
+    """One fault, as listed in `Report.findings`.
+
+    Args:
+        cause: The kind of fault; docs/reports.md lists them.
+        modules: Where it is.
+        symptom: What was measured.
+        mend: How to fix it.
+        tensors: The parameters concerned.
+        measured: The exponent of the width or the depth that was found, if there is one.
+        expected: The exponent that muP asks for.
+
+    Example:
+        >>> finding = coord_check(build, [32, 128], data=batches, optimizer=adamw).findings[-1]
+        >>> finding.cause, finding.modules, round(finding.measured, 1)
+        ('learning-rate', ('2',), 1.0)
+    """
 
     cause: Cause
     modules: tuple[str, ...]
@@ -34,6 +49,7 @@ class Finding:
 
     @property
     def message(self) -> str:
+        """The cause, the symptom and the fix, on one line."""
         return f"{self.cause}: {self.symptom} {self.mend}"
 
     def __str__(self) -> str:

@@ -1,43 +1,100 @@
 """The result of a check, and its stored form."""
 
 import io
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
+from pydantic import ConfigDict, SerializerFunctionWrapHandler, field_serializer
 
-from mupkit import files
+from mupkit import __version__, files
 from mupkit.check.diagnose.bands import Share
+from mupkit.check.diagnose.summary import Summary
 from mupkit.check.findings import Finding, Verdict
+from mupkit.check.thresholds import THRESHOLDS
 from mupkit.errors import MupkitError, describe
+from mupkit.stored import Data, Versioned
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-VERSION = 1
+
+class _Content(Data):
+    model_config = ConfigDict(extra="ignore", from_attributes=True)
+
+    verdict: Verdict
+    findings: list[Finding]
+    doubts: list[str]
+    notes: list[str]
+    shares: list[Share]
+    skipped: dict[str, str]
+    settings: dict[str, Any]
+    control: "_Content | None"
+    # Version 1 has none of these.
+    evidence: Summary | None = None
+    thresholds: dict[str, Any] | None = None
+    mupkit_version: str | None = None
+
+    @field_serializer("findings", mode="wrap")
+    def _with_messages(self, findings: list[Finding], dump: SerializerFunctionWrapHandler) -> Any:
+        pairs = zip(dump(findings), findings, strict=True)
+        return [fields | {"message": finding.message} for fields, finding in pairs]
+
+
+class _ReportFile(Versioned, _Content):
+    FORMAT = "report"
+    VERSION = 2
+    model_config = _Content.model_config
+
+
+def provenance() -> dict[str, Any]:
+    """The fields that say what reached a new report's verdict."""
+    return {"thresholds": THRESHOLDS.to_dict(), "mupkit_version": __version__}
 
 
 @dataclass(repr=False, eq=False)
 class Report:
-    """See docs/reports.md."""
+    """What `coord_check` or `doctor` found. Printing it gives the verdict and the reasons.
+
+    Args:
+        findings: One for each cause, the root cause first.
+        doubts: Why the evidence falls short, and what to raise.
+        notes: What was left out, assumed or not examined.
+        frame: Mean absolute activations: one row for each width, seed, t and module.
+        shares: Each tensor's share of the loss change, with its accepted band.
+        skipped: Module outputs that were not measured, each with the reason.
+        settings: The sizes, seeds, steps and engine.
+        control: The same check of the plain model, where the command line ran one.
+        evidence: Each tensor's multiplier, init and learning-rate fits, and the schedule.
+        thresholds: The numbers that decided the verdict.
+        mupkit_version: The version that reached it.
+
+    Raises:
+        MupkitError: From `save`, `load` and `plot`, if there is nothing to write to, read or draw.
+
+    Example:
+        >>> coord_check(build, [32, 128], data=batches, optimizer=adamw).save("results")
+        >>> report = Report.load("results")
+        >>> report.verdict, round(report.evidence.tensors["2.weight"].init.exponent, 1)
+        ('fail', -0.5)
+    """
 
     findings: list[Finding]
-    """Root cause first."""
     doubts: list[str] = field(default_factory=list)
-    """Why the evidence falls short, and what to raise."""
     notes: list[str] = field(default_factory=list)
     frame: pd.DataFrame = field(default_factory=pd.DataFrame)
-    """One row per width, seed, t and module."""
     shares: list[Share] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
-    """Module outputs that were not measured, each with the reason."""
     settings: dict[str, Any] = field(default_factory=dict)
     control: "Report | None" = None
-    """The same check of the plain model, where the command line ran one."""
+    evidence: Summary | None = None
+    thresholds: dict[str, Any] | None = None
+    mupkit_version: str | None = None
 
     @property
     def verdict(self) -> Verdict:
+        """Whether the check passed, failed or was inconclusive."""
         return "fail" if self.findings else "inconclusive" if self.doubts else "pass"
 
     def __repr__(self) -> str:
@@ -47,31 +104,19 @@ class Report:
         )
 
     def plot(self) -> "Figure":
-        """The curves, and each tensor's exponent against its band."""
-        from mupkit.check.plot import draw
+        """Return a figure of the curves, and of each tensor's exponent against its band."""
+        from mupkit.check.render.figure import draw
 
         if self.frame.empty:
             raise MupkitError("This report has no curves to draw.")
         return draw(self)
-
-    def _to_dict(self) -> dict[str, Any]:
-        return {
-            "verdict": self.verdict,
-            "findings": [asdict(f) | {"message": f.message} for f in self.findings],
-            "doubts": self.doubts,
-            "notes": self.notes,
-            "shares": [asdict(share) for share in self.shares],
-            "skipped": self.skipped,
-            "settings": self.settings,
-            "control": self.control._to_dict() if self.control else None,
-        }
 
     def save(self, folder: files.PathLike) -> None:
         """Write `report.json`, `coords.csv` and `coord_check.png`: all of them, or none."""
         parts = {"mup": self.frame} | ({"sp": self.control.frame} if self.control else {})
         table = pd.concat(parts, names=["parametrization"]).reset_index(level=0)
         contents = {
-            "report.json": files.to_json(files.stamp("report", VERSION) | self._to_dict()),
+            "report.json": _ReportFile.model_validate(self).to_json(),
             "coords.csv": files.to_csv(table),
         }
         if not self.frame.empty:
@@ -82,27 +127,18 @@ class Report:
             (Path(folder) / "coord_check.png").unlink(missing_ok=True)
 
     @classmethod
-    def _from_dict(cls, content: dict[str, Any], table: pd.DataFrame, which: str) -> Self:
+    def _from_content(cls, content: _Content, table: pd.DataFrame, which: str) -> Self:
         rows = table[table["parametrization"] == which].drop(columns="parametrization")
-        findings = [
-            {k: tuple(v) if isinstance(v, list) else v for k, v in f.items() if k != "message"}
-            for f in content["findings"]
-        ]
-        return cls(
-            findings=[Finding(**finding) for finding in findings],  # type: ignore[arg-type]
-            frame=rows.reset_index(drop=True),
-            shares=[Share(**share) for share in content["shares"]],
-            control=content["control"] and cls._from_dict(content["control"], table, "sp"),
-            **{key: content[key] for key in ("doubts", "notes", "skipped", "settings")},
-        )
+        control = cls._from_content(content.control, table, "sp") if content.control else None
+        fields = {key: value for key, value in content if key not in ("verdict", "control")}
+        return cls(**fields, frame=rows.reset_index(drop=True), control=control)
 
     @classmethod
     def load(cls, folder: files.PathLike) -> Self:
-        """Read what `save` wrote."""
-        path = Path(folder) / "report.json"
-        content = files.unstamp(files.read_json(path), "report", VERSION, path)
+        """Return the report that `save` wrote to a folder."""
+        content = _ReportFile.load(Path(folder) / "report.json")
         try:
             table = files.read_csv(Path(folder) / "coords.csv", text=("module",))
-            return cls._from_dict(content, table, "mup")
-        except (KeyError, TypeError, pd.errors.ParserError, pd.errors.EmptyDataError) as error:
+            return cls._from_content(content, table, "mup")
+        except (KeyError, pd.errors.ParserError, pd.errors.EmptyDataError) as error:
             raise MupkitError(f"The report in {folder} is damaged ({describe(error)}).") from error

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mupkit import __version__
-
-OPTIMIZERS = ("adamw", "adam", "sgd", "muon")
+from mupkit.scaling.rules import OPTIMIZERS
 
 
 def _number(kind: Callable[[str], float], least: float, what: str) -> Callable[[str], Any]:
@@ -29,7 +28,7 @@ def _power_or_float(text: str) -> float:
 
 _count = _number(int, 1, "a positive integer")
 _whole = _number(int, 0, "an integer from 0 up")
-_rate = _number(_power_or_float, 1e-300, "a positive number")
+_lr = _number(_power_or_float, 1e-300, "a positive number")
 
 
 def _list_of(parse: Callable[[str], Any]) -> type[argparse.Action]:
@@ -66,7 +65,7 @@ def _model(parser: argparse.ArgumentParser) -> None:
     add("--grow", choices=("heads", "head-size"), type=str.lower, help="what grows with width")
     add("--vocab-size", type=_count, metavar="N", help="default: the tokenizer's")
     add("--optimizer", type=_optimizer, metavar="NAME", help=", ".join(OPTIMIZERS))
-    add("--lr", type=_rate, help="the base model's rate, as 0.004 or 2^-8")
+    add("--lr", type=_lr, help="the base model's learning rate, as 0.004 or 2^-8")
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
 
 
@@ -129,7 +128,7 @@ def build_parser() -> argparse.ArgumentParser:
         "plan": "print what each tensor gets",
         "doctor": "find faults that spoil training at any width",
         "train": "train one model, resuming if --out holds a checkpoint",
-        "sweep": "train over rates and widths, and write the target's config",
+        "sweep": "train over learning rates and widths, and write the target's config",
     }
     check, plan, doctor, train, sweep = (
         commands.add_parser(name, help=text, description=text, allow_abbrev=False)
@@ -164,13 +163,13 @@ def build_parser() -> argparse.ArgumentParser:
     train.add_argument("--seed", type=_whole)
     train.add_argument("--save-every", type=_count, metavar="N", help="steps between checkpoints")
     add = sweep.add_argument
-    add("--lrs", nargs="+", action=_list_of(_rate), metavar="RATE", help="default: 8 octaves")
+    add("--lrs", nargs="+", action=_list_of(_lr), metavar="RATE", help="default: 8 octaves")
     add(
         "--search",
         type=_count,
         default=0,
         metavar="N",
-        help="N Optuna trials over rate and multipliers",
+        help="N Optuna trials over lr and multipliers",
     )
     add("--target-width", type=_count, metavar="W", help="the width to write target.yml for")
     return parser

@@ -8,11 +8,8 @@ import warnings
 from collections.abc import Sequence
 
 from mupkit.cli.arguments import build_parser
+from mupkit.cli.status import BAD_INPUT, INTERRUPTED
 from mupkit.errors import MupkitError, describe
-
-BAD_INPUT = 2
-INTERRUPTED = 130
-STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 
 def _explain(error: Exception) -> str:

@@ -27,6 +27,10 @@ def say(*lines: str, style: str | None = None) -> None:
         _console().print(line, style=style, soft_wrap=True)
 
 
+def notes(lines: Iterable[str]) -> None:
+    say(*(f"note: {line}" for line in lines), style="dim")
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], title: str | None = None) -> None:
     grid = Table(box=box.SIMPLE_HEAD, title=title, title_justify="left", pad_edge=False)
     for index, name in enumerate(header):
@@ -37,7 +41,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], title: str | Non
 
 
 @contextmanager
-def progress(total: int, done: int = 0) -> Iterator[Callable[[str], None]]:
+def progress(total: int, done: int) -> Iterator[Callable[[str], None]]:
     """A bar on a terminal; in a log, a line for each tenth."""
     console = _console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
@@ -54,6 +58,6 @@ def progress(total: int, done: int = 0) -> Iterator[Callable[[str], None]]:
 
 
 def show_verdict(report: Report) -> None:
-    say(*(f"note: {note}" for note in report.notes), style="dim")
+    notes(report.notes)
     say(*(f"- {reason}" for reason in [f.message for f in report.findings] or report.doubts))
     say(f"Verdict: {report.verdict}", style=_STYLES[report.verdict])

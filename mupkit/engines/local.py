@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from mupkit.compat import full_tensor
 from mupkit.engines.batches import Loss, micro_batch, place
 from mupkit.engines.half import fp32_matmul_on_cpu
 from mupkit.errors import MupkitError
@@ -81,13 +82,28 @@ def _fuse(optimizer: Optimizer) -> None:
             group["fused"] = True
 
 
-class Session:
-    """One model in training. `parameters` holds those that this rank can read."""
+class Weights:
+    """Reads a model's weights and gradients. `parameters` holds those that this rank can read."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.parameters = model, dict(model.named_parameters())
+
+    def weight(self, name: str) -> Tensor:
+        """The whole tensor that the optimizer updates."""
+        return full_tensor(self.parameters[name].detach())
+
+    def gradient(self, name: str) -> Tensor | None:
+        gradient = self.parameters[name].grad
+        return None if gradient is None else full_tensor(gradient)
+
+
+class Session(Weights):
+    """One model in training."""
 
     def __init__(self, engine: Engine, model: nn.Module, optimizer: Optimizer, loss: Loss) -> None:
-        self.engine, self.model, self.optimizer, self.loss = engine, model, optimizer, loss
+        super().__init__(model)
+        self.engine, self.optimizer, self.loss = engine, optimizer, loss
         self.runner: Any = model
-        self.parameters = dict(model.named_parameters())
         self.device = next(model.parameters()).device
         self.before_forward: Callable[[], None] = _nothing
         self.before_backward: Callable[[Tensor], None] = lambda loss: None
@@ -154,13 +170,6 @@ class Session:
         self.scaler.update()
         self.skipped = self.scaler.get_scale() < scale
         return self._mean(losses)
-
-    def weight(self, name: str) -> Tensor:
-        """The whole tensor that the optimizer updates."""
-        return self.parameters[name].detach()
-
-    def gradient(self, name: str) -> Tensor | None:
-        return self.parameters[name].grad
 
     def gather_stages(self) -> None:
         """Bring `model` up to date with the layers that other ranks have trained."""

@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from torch import Tensor, nn
 from torch import distributed as dist
+from torch import nn
 
-from mupkit.compat import full_tensor
 from mupkit.engines import world
 from mupkit.engines.batches import Loss
 from mupkit.engines.local import Engine, MakeOptimizer, Session
@@ -71,13 +70,6 @@ class TorchEngine(Engine):
 class _TorchSession(Session):
     def _parts(self, batch: Any) -> list[Any]:
         return self._micro_batches(batch, dist.get_rank(), dist.get_world_size())
-
-    def weight(self, name: str) -> Tensor:
-        return full_tensor(self.parameters[name].detach())
-
-    def gradient(self, name: str) -> Tensor | None:
-        gradient = self.parameters[name].grad
-        return None if gradient is None else full_tensor(gradient)
 
     def _state(self) -> dict[str, Any]:
         from torch.distributed.checkpoint.state_dict import get_state_dict

@@ -1,7 +1,7 @@
-"""Merge GPT-NeoX config files into settings, refusing what the built-in model cannot be."""
+"""Merge GPT-NeoX config files and validate them, refusing what the built-in model cannot be."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -9,11 +9,10 @@ from pydantic import BaseModel, ValidationError
 
 from mupkit.errors import MupkitError
 from mupkit.files import PathLike
-from mupkit.neox.settings import Architecture, Training
+from mupkit.neox.settings import Architecture
 from mupkit.yaml_file import read_mapping
 
-VERSION = 1
-Settings = TypeVar("Settings", bound=BaseModel)
+Model = TypeVar("Model", bound=BaseModel)
 
 # The model used when no config describes one; configs/tiny.yml spells out the same.
 DEFAULT_MODEL: dict[str, Any] = {
@@ -40,14 +39,15 @@ _NOT_TYPOS = {
 
 
 @dataclass(frozen=True)
-class Config:
+class NeoXConfig:
     """Merged files: `values` as written, with the file that each key came from."""
 
     values: dict[str, Any] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
 
-    def _validated(self, kind: type[Settings], values: dict[str, Any]) -> Settings:
+    def validate(self, kind: type[Model], values: dict[str, Any]) -> Model:
+        """Make settings of values. An error names the file that the key came from."""
         try:
             return kind.model_validate({k: v for k, v in values.items() if v is not None})
         except ValidationError as error:
@@ -59,24 +59,19 @@ class Config:
             if first["type"] == "missing":
                 hints = " ".join(self.notes)
                 raise MupkitError(f"{source}: {key} is missing. {hints}".strip()) from error
-            found = f"{key} = {first['input']!r:.80} is not supported: " if key else ""
-            raise MupkitError(f"{source}: {found}{message}.") from error
+            prefix = f"{key} = {first['input']!r:.80} is not supported: " if key else ""
+            raise MupkitError(f"{source}: {prefix}{message}.") from error
 
-    @property
-    def training(self) -> Training:
-        return self._validated(Training, self.values)
-
-    @property
-    def architecture(self) -> Architecture:
+    def architecture(self, changes: dict[str, Any]) -> Architecture:
         if feature := _unsupported_feature(self.values):
             key, name = feature
             raise MupkitError(
                 f"{self.sources[key]}: {key} asks for {name}, which the built-in model does not "
                 "support. Check your own implementation with --model."
             )
-        return self._validated(Architecture, self.with_default_model().values)
+        return self.validate(Architecture, self.values | changes)
 
-    def with_default_model(self) -> "Config":
+    def with_default_model(self) -> "NeoXConfig":
         """A config that gives no size describes the default model."""
         described = any(key in self.values for key in _SIZES)
         return self if described else replace(self, values=DEFAULT_MODEL | self.values)
@@ -99,8 +94,7 @@ def _unsupported_feature(values: dict[str, Any]) -> tuple[str, str] | None:
     return next(((k, name) for k, name in _UNSUPPORTED_SWITCHES.items() if values.get(k)), None)
 
 
-def _typo_notes(sources: dict[str, str]) -> list[str]:
-    known = [*Architecture.model_fields, *Training.model_fields]
+def _typo_notes(sources: dict[str, str], known: list[str]) -> list[str]:
     notes = []
     for key in sources.keys() - set(known) - _NOT_TYPOS:
         if close := difflib.get_close_matches(key, known, 1, cutoff=0.85):
@@ -108,8 +102,11 @@ def _typo_notes(sources: dict[str, str]) -> list[str]:
     return sorted(notes)
 
 
-def read_config(paths: Sequence[PathLike]) -> Config:
-    """Merge files as NeoX does. A key may repeat only with the same value."""
+def read_neox(paths: Sequence[PathLike], known: Iterable[str]) -> NeoXConfig:
+    """Merge files as NeoX does. A key may repeat only with the same value.
+
+    `known` are the keys that the caller reads, beside the built-in model's.
+    """
     values: dict[str, Any] = {}
     sources: dict[str, str] = {}
     for path in paths:
@@ -120,10 +117,5 @@ def read_config(paths: Sequence[PathLike]) -> Config:
                     f"in {path}."
                 )
             sources.setdefault(key, str(path))
-    config = Config(values, sources, tuple(_typo_notes(sources)))
-    if (version := config.training.mupkit_version) > VERSION:
-        raise MupkitError(
-            f"{sources['mupkit_version']} has format version {version}, newer than this "
-            f"mupkit's {VERSION}. Upgrade mupkit."
-        )
-    return config
+    notes = _typo_notes(sources, [*Architecture.model_fields, *known])
+    return NeoXConfig(values, sources, tuple(notes))

@@ -11,12 +11,13 @@ from mupkit import names
 from mupkit.errors import MupkitError
 from mupkit.scaling import placement
 from mupkit.scaling.init import snapped_exponent
+from mupkit.scaling.model_trace import ModelTrace, trace_model
 from mupkit.scaling.parts import describe_columns
 from mupkit.scaling.plan import Columns, Multiplier, Part
-from mupkit.scaling.rules import attention_scale
-from mupkit.scaling.survey import Survey, survey
+from mupkit.scaling.rules import attention_multiplier
 from mupkit.trace.attention import Attention
 from mupkit.trace.flow import upstream
+from mupkit.trace.identity import Pairing
 from mupkit.trace.replay import columns_read, is_proportional
 from mupkit.trace.tape import Value
 
@@ -27,7 +28,7 @@ _SCALING_ATTRIBUTE_IN = ("transformers.", "mupkit.")
 def _cannot(module: str, why: str) -> MupkitError:
     return MupkitError(
         f"Cannot give {module or 'the model'} 1/d attention: {why}. Keep the head size fixed, or "
-        f"scale it in the model and pass keep_attention=[{names.fold(module)!r}]."
+        f"scale it in the model and pass keep_attention=[{names.abbreviate(module)!r}]."
     )
 
 
@@ -42,25 +43,25 @@ def _columns(module: str, start: Value, end: Value) -> Columns | None:
 
 @dataclass
 class AttentionPlanner:
-    """Reads `seen`, which is the target itself unless that cannot be run."""
+    """Reads `wide`, which is the target itself unless that cannot be run."""
 
-    base: Survey
-    seen: Survey
+    base: ModelTrace
+    wide: ModelTrace
     target: nn.Module
     width: int
     _honoured: dict[str, bool] = field(default_factory=dict)
 
-    def _at_target(self, module: str, at_base: int, at_seen: int) -> int:
+    def _at_target(self, module: str, at_base: int, at_wide: int) -> int:
         """Carry a size from the two narrow builds to the target, in a straight line."""
-        reach = Fraction(self.width - self.base.width, self.seen.width - self.base.width)
-        size = at_base + (at_seen - at_base) * reach
+        reach = Fraction(self.width - self.base.width, self.wide.width - self.base.width)
+        size = at_base + (at_wide - at_base) * reach
         if size.denominator != 1:
             raise _cannot(module, "its sizes at the target do not follow from narrower builds")
         return int(size)
 
     def _head_size(self, before: Attention, site: Attention) -> int:
         size = self._at_target(site.module, before.head_size, site.head_size)
-        if self.seen.model is not self.target:
+        if self.wide.model is not self.target:
             # The target was never run, so let its own attributes confirm the extrapolation.
             actual = vars(self.target.get_submodule(site.module))
             for key, value in vars(site.op.call.module).items():
@@ -73,11 +74,11 @@ class AttentionPlanner:
     def _factor(self, before: Attention, site: Attention) -> float:
         size = self._head_size(before, site)
         if site.head_size != before.head_size:
-            seen, target = site.head_size / before.head_size, size / before.head_size
+            wide_ratio, ratio = site.head_size / before.head_size, size / before.head_size
         else:
-            seen, target = self.seen.width / self.base.width, self.width / self.base.width
-        own = target ** snapped_exponent(site.scale / before.scale, seen) if before.scale else 1.0
-        return float(attention_scale(1.0, before.head_size, size) / own)
+            wide_ratio, ratio = self.wide.width / self.base.width, self.width / self.base.width
+        exponent = snapped_exponent(site.scale / before.scale, wide_ratio) if before.scale else 0.0
+        return float(attention_multiplier(before.head_size, size) / ratio**exponent)
 
     def _honours_attribute(self, key: str) -> bool:
         """Try it: an attribute can be set and then ignored by the kernel."""
@@ -92,45 +93,45 @@ class AttentionPlanner:
             if modules:
                 for module, value in modules.items():
                     vars(module)["scaling"] = 2 * value
-                doubled = survey(self.base.model, 0, self.base.example, guess=False)
+                doubled = trace_model(self.base.model, 0, self.base.example)
             for name, site in self.base.attention.items():
                 ratio = doubled.attention[name].scale / site.scale if site.scale else 0.0
                 self._honoured[name] = math.isclose(ratio, 2, rel_tol=0.02)
         return self._honoured[key]
 
-    def _projection(self, found: Survey, site: Attention) -> tuple[Part, ...]:
+    def _projection(self, traced: ModelTrace, site: Attention) -> tuple[Part, ...]:
         """The weights and bias that make the queries."""
         source = site.query.source
         if source is None:
             raise _cannot(site.module, "its queries come from no weight")
         start = source.op.outputs[0]
         columns = _columns(site.module, start, site.query.value)
-        rows = found.shapes[source.parameter][1 - (source.in_axis or 0)]
+        rows = traced.shapes[source.parameter][1 - (source.in_axis or 0)]
         if columns is None and rows != start.tensor.shape[-1]:
             length = start.tensor.shape[-1]  # one block of a packed weight
             first = int(source.weight.tensor.storage_offset()) // source.fan_in
             columns = Columns(size=rows, period=rows, start=first, length=length)
         path = upstream(site.query.value, source.op.index)
         layer = names.owner(source.parameter)
-        biases = [u for u in found.uses if u.kind == "bias" and u.op in path]
+        biases = [u for u in traced.uses if u.kind == "bias" and u.op in path]
         biases = [use for use in biases if names.owner(use.parameter) == layer]
         return tuple(placement.part_of(use, columns) for use in [source, *biases])
 
-    def _on_queries(self, found: Survey, site: Attention, factor: float) -> Multiplier | None:
+    def _on_queries(self, traced: ModelTrace, site: Attention, factor: float) -> Multiplier | None:
         """Scale the last module output that the queries are proportional to."""
         source, query = site.query.source, site.query.value
         path = upstream(query, source.op.index) if source else set()
         values = [v for op in sorted(path, key=lambda op: -op.index) for v in op.outputs]
         for value in (value for value in values if value.active and value.returned_by):
             call = value.returned_by[0]
-            if placement.uses_within(found, call) and is_proportional(value, query):
+            if placement.uses_within(traced, call) and is_proportional(value, query):
                 columns = _columns(site.module, value, query)
                 # One norm for both queries and keys applies the factor twice.
                 shared = any(
                     other.module is call.module
                     and other is not call
                     and other.parent is call.parent
-                    for other in (found.tape.calls if found.tape else ())
+                    for other in (traced.tape.calls if traced.tape else ())
                 )
                 return Multiplier(
                     reason="attention",
@@ -138,68 +139,77 @@ class AttentionPlanner:
                     site="output",
                     factor=math.sqrt(factor) if shared else factor,
                     columns=columns,
-                    folds=placement.output_parts(found, call, value, columns),
+                    folds=placement.output_parts(traced, call, value, columns),
                 )
         if source and site.query.proportional:
-            parts = self._projection(found, site)
-            return placement.on_parameters(found, source, parts, reason="attention", factor=factor)
+            parts = self._projection(traced, site)
+            return placement.on_parameters(traced, source, parts, reason="attention", factor=factor)
         return None
 
-    def _stretch(self, module: str, before: Columns | None, seen: Columns | None) -> Columns | None:
-        if before is None or seen is None or self.seen.model is self.target:
-            return seen
-        return Columns(**{k: self._at_target(module, getattr(before, k), v) for k, v in seen})
+    def _stretch(self, module: str, before: Columns | None, wide: Columns | None) -> Columns | None:
+        if before is None or wide is None or self.wide.model is self.target:
+            return wide
+        return Columns(**{k: self._at_target(module, getattr(before, k), v) for k, v in wide})
 
     def _stretch_parts(
-        self, module: str, before: Sequence[Part], seen: Sequence[Part]
+        self, module: str, before: Sequence[Part], wide: Sequence[Part]
     ) -> tuple[Part, ...]:
         return tuple(
             b.model_copy(update={"columns": self._stretch(module, a.columns, b.columns)})
-            for a, b in zip(before, seen, strict=True)
+            for a, b in zip(before, wide, strict=True)
         )
 
-    def _multiplier(self, twin: str, site: Attention, factor: float) -> Multiplier:
-        found = self._on_queries(self.seen, site, factor)
-        if found and self.seen.model is not self.target:
-            before = self._on_queries(self.base, self.base.attention[twin], factor) or found
-            columns = self._stretch(site.module, before.columns, found.columns)
-            folds = self._stretch_parts(site.module, before.folds, found.folds)
-            found = found.model_copy(update={"columns": columns, "folds": folds})
-        if self._honours_attribute(twin) and (found is None or found.factor == factor):
+    def _multiplier(self, base_name: str, site: Attention, factor: float) -> Multiplier:
+        multiplier = self._on_queries(self.wide, site, factor)
+        if multiplier and self.wide.model is not self.target:
+            before = (
+                self._on_queries(self.base, self.base.attention[base_name], factor) or multiplier
+            )
+            columns = self._stretch(site.module, before.columns, multiplier.columns)
+            folds = self._stretch_parts(site.module, before.folds, multiplier.folds)
+            multiplier = multiplier.model_copy(update={"columns": columns, "folds": folds})
+        if self._honours_attribute(base_name) and (
+            multiplier is None or multiplier.factor == factor
+        ):
             return Multiplier(
                 reason="attention",
                 module=site.module,
                 site="attribute",
                 attribute="scaling",
                 factor=factor,
-                folds=found.folds if found else (),
+                folds=multiplier.folds if multiplier else (),
             )
-        if found is None:
+        if multiplier is None:
             raise _cannot(site.module, "its queries are normalized with no gain that can be scaled")
-        return found
+        return multiplier
 
     def plan(
         self, mult: float, zero_query: bool, keep: Sequence[str]
     ) -> tuple[list[Multiplier], list[Part]]:
         """The multipliers that give 1/d attention, and the parts that a zero query clears."""
-        modules = [name for name, _ in self.seen.model.named_modules()]
-        kept = {name for p in keep for name in names.select(p, modules, "keep_attention")}
-        for name, twin in names.counterparts(self.seen.products, self.base.products).items():
-            if name not in kept and set(self.seen.products[name]) != set(self.base.products[twin]):
+        modules = [name for name, _ in self.wide.model.named_modules()]
+        kept = names.select(keep, modules, "keep_attention")
+        pairing = Pairing(self.wide.shapes, self.base.shapes)
+        for name, base_name in pairing.modules(self.wide.matmuls, self.base.matmuls).items():
+            if name not in kept and set(self.wide.matmuls[name]) != set(
+                self.base.matmuls[base_name]
+            ):
                 raise _cannot(name, "it sums products of activations over the width, no softmax")
-        sites = {key: s for key, s in self.seen.attention.items() if s.module not in kept}
+        sites = {key: s for key, s in self.wide.attention.items() if s.module not in kept}
         if not sites and (mult != 1 or zero_query):
-            raise MupkitError("attention_mult and zero_query need attention, and none was found.")
+            raise MupkitError(
+                "attention_mult and zero_query need attention, and none was multiplier."
+            )
         multipliers: list[Multiplier] = []
         zeroed: list[Part] = []
-        for key, twin in names.counterparts(sites, self.base.attention).items():
-            site, before = sites[key], self.base.attention[twin]
+        for key, base_name in pairing.modules(sites, self.base.attention).items():
+            site, before = sites[key], self.base.attention[base_name]
             factor = self._factor(before, site) * mult
             if not math.isclose(factor, 1):
-                multipliers.append(self._multiplier(twin, site, factor))
+                multipliers.append(self._multiplier(base_name, site, factor))
             if zero_query:
                 if not site.query.proportional:
                     raise MupkitError(f"zero_query: {site.module} normalizes its queries.")
-                parts = self._projection(self.base, before), self._projection(self.seen, site)
+                parts = self._projection(self.base, before), self._projection(self.wide, site)
                 zeroed += self._stretch_parts(site.module, *parts)
         return multipliers, zeroed

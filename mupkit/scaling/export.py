@@ -13,9 +13,22 @@ from mupkit.scaling.plan import Part
 
 @torch.no_grad()
 def export_state_dict(model: nn.Module) -> dict[str, Tensor]:
-    """Weights with which the plain, unpatched model gives this model's logits.
+    """Fold the multipliers into a copy of the weights. Under ZeRO 3 or FSDP2, call on every rank.
 
-    The model is not changed. Under ZeRO 3 or FSDP2 every rank must call this.
+    Args:
+        model: From `parametrize` or `apply_plan`; it may be wrapped or sharded.
+
+    Returns:
+        A `state_dict` with which the plain, unpatched model gives this model's logits.
+
+    Raises:
+        MupkitError: If no weight can absorb one of the multipliers.
+
+    Example:
+        >>> model, plain, x = parametrize(build, 128, 32), build(128), torch.randn(4, 12)
+        >>> _ = plain.load_state_dict(export_state_dict(model))
+        >>> torch.allclose(plain(x), model(x), atol=1e-6)
+        True
     """
     root, plan = patched_root(model), plan_of(model)
     folds: dict[str, list[tuple[Part, float]]] = {}

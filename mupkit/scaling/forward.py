@@ -8,33 +8,33 @@ from mupkit import names
 from mupkit.errors import MupkitError
 from mupkit.scaling import placement
 from mupkit.scaling.init import snapped_exponent
+from mupkit.scaling.model_trace import ModelTrace
 from mupkit.scaling.plan import Multiplier, Part, TensorPlan
-from mupkit.scaling.rules import RULES
-from mupkit.scaling.survey import Survey
+from mupkit.scaling.rules import Scale, readout_multiplier
 from mupkit.trace.residual import find_branches
 from mupkit.trace.uses import Use
 
 
 @dataclass
 class ForwardPlanner:
-    """Reads `seen`, which is the target itself unless that cannot be run."""
+    """Reads `wide`, which is the target itself unless that cannot be run."""
 
-    base: Survey
-    seen: Survey
+    base: ModelTrace
+    wide: ModelTrace
     tensors: dict[str, TensorPlan]
     width: int
 
-    def _own(self, use: Use) -> float:
+    def _native_factor(self, use: Use) -> float:
         """How much the model's own constants here grow from the base, as Gemma's does."""
-        twins = self.base.uses_of(use.parameter, use.kind)
-        ratio = use.multiplier / twins[0].multiplier if twins else 1.0
-        exponent = snapped_exponent(ratio, self.seen.width / self.base.width)
+        base_uses = self.base.uses_of(use.parameter, use.kind)
+        ratio = use.multiplier / base_uses[0].multiplier if base_uses else 1.0
+        exponent = snapped_exponent(ratio, self.wide.width / self.base.width)
         return float((self.width / self.base.width) ** exponent)
 
     def _named(self, *roles: str) -> list[str]:
         return [name for name, tensor in self.tensors.items() if tensor.role in roles]
 
-    def _own_module(self, name: str, **fields: object) -> Multiplier:
+    def _on_holder(self, name: str, **fields: object) -> Multiplier:
         """For a tensor that no forward pass reached: trust its module to be the layer."""
         holder = names.owner(name)
         if not holder:
@@ -46,24 +46,30 @@ class ForwardPlanner:
     def embeddings(self, mult: float) -> list[Multiplier]:
         tables = self._named("embedding") or self._named("input")[:1]
         if mult != 1 and not tables:
-            raise MupkitError("embedding_mult needs an embedding or input layer; none was found.")
-        found = []
+            raise MupkitError(
+                "embedding_mult needs an embedding or input layer; none was multipliers."
+            )
+        multipliers = []
         for name in tables:
-            kind = "lookup" if self.tensors[name].role == "embedding" else "product"
-            uses = self.seen.uses_of(name, kind)
+            kind = "lookup" if self.tensors[name].role == "embedding" else "matmul"
+            uses = self.wide.uses_of(name, kind)
             if not uses and mult != 1:
-                found.append(self._own_module(name, reason="embedding", site="output", factor=mult))
+                multipliers.append(
+                    self._on_holder(name, reason="embedding", site="output", factor=mult)
+                )
             for use in uses:
-                if not math.isclose(factor := mult / self._own(use), 1):
-                    made = placement.on_lookup(self.seen, use, reason="embedding", factor=factor)
-                    found.append(self._undo_in_readout(made, name))
-        return found
+                if not math.isclose(factor := mult / self._native_factor(use), 1):
+                    made = placement.on_lookup(self.wide, use, reason="embedding", factor=factor)
+                    multipliers.append(self._undo_in_readout(made, name))
+        return multipliers
 
     def _undo_in_readout(self, multiplier: Multiplier, name: str) -> Multiplier:
         """Folded into a tied table, a factor would reach the readout too."""
+        if not self.tensors[name].tied_readout:
+            return multiplier
         folds = list(multiplier.folds)
-        for use in self.seen.uses_of(name, "product") if self.tensors[name].tied_readout else ():
-            feeder = placement.on_product(self.seen, use, reason="readout", factor=1.0).folds
+        for use in self.wide.uses_of(name, "matmul"):
+            feeder = placement.on_matmul(self.wide, use, reason="readout", factor=1.0).folds
             if not feeder:
                 return multiplier.model_copy(update={"folds": ()})
             folds += [part.model_copy(update={"power": -1.0}) for part in feeder]
@@ -72,37 +78,39 @@ class ForwardPlanner:
     def readouts(self, mult: float) -> list[Multiplier]:
         heads = self._named("readout") + [n for n, t in self.tensors.items() if t.tied_readout]
         if mult != 1 and not heads:
-            raise MupkitError("output_mult needs a readout, and none was found.")
-        found = []
+            raise MupkitError("output_mult needs a readout, and none was multipliers.")
+        multipliers = []
         for name in heads + self._named("router"):
             tensor = self.tensors[name]
             reason, tuned = ("readout", mult) if name in heads else ("router", 1.0)
-            rule = RULES["readout"].forward.at(tensor.m_in * tensor.m_out, 1.0) * tuned
-            uses = self.seen.uses_of(name, "product")
+            rule = readout_multiplier(Scale(tensor.m_in, tensor.m_out)) * tuned
+            uses = self.wide.uses_of(name, "matmul")
             if not uses and rule != 1:
-                found.append(self._own_module(name, reason=reason, site="input", factor=rule))
+                multipliers.append(self._on_holder(name, reason=reason, site="input", factor=rule))
             for use in uses:
-                if not math.isclose(factor := rule / self._own(use), 1):
-                    found.append(placement.on_product(self.seen, use, reason=reason, factor=factor))
+                if not math.isclose(factor := rule / self._native_factor(use), 1):
+                    multipliers.append(
+                        placement.on_matmul(self.wide, use, reason=reason, factor=factor)
+                    )
                 if tuned != 1:
-                    found += self._on_bias(use, tuned)
-        return found
+                    multipliers += self._on_bias(use, tuned)
+        return multipliers
 
     def _on_bias(self, layer: Use, factor: float) -> list[Multiplier]:
         """`output_mult` scales the logits whole, so unlike 1/m it covers the bias."""
         ops = {layer.op, *layer.after}
         return [
             placement.on_parameters(
-                self.seen, use, (placement.part_of(use),), reason="readout", factor=factor
+                self.wide, use, (placement.part_of(use),), reason="readout", factor=factor
             )
-            for use in self.seen.uses
+            for use in self.wide.uses
             if use.kind == "bias" and use.op in ops
         ]
 
     def on_modules(self, factors: Mapping[str, float], reason: str) -> list[Multiplier]:
         """Factors on the outputs of modules that the user named."""
-        modules = [name for name, _ in self.seen.model.named_modules()]
-        ops = self.seen.tape.ops if self.seen.tape else []
+        modules = [name for name, _ in self.wide.model.named_modules()]
+        ops = self.wide.tape.ops if self.wide.tape else []
         outputs = {
             call.name: (call, value)
             for op in reversed(ops)
@@ -110,23 +118,28 @@ class ForwardPlanner:
             for call in value.returned_by
             if value.active
         }
-        found = []
+        multipliers = []
         for pattern, factor in factors.items():
             for name in names.select(pattern, modules, f"{reason} multiplier"):
-                folds = placement.output_parts(self.seen, *outputs[name]) if name in outputs else ()
+                folds = placement.output_parts(self.wide, *outputs[name]) if name in outputs else ()
                 fields = {"reason": reason, "module": name, "site": "output", "factor": factor}
-                found.append(Multiplier.model_validate(fields | {"folds": folds}))
-        return [multiplier for multiplier in found if multiplier.factor != 1]
+                multipliers.append(Multiplier.model_validate(fields | {"folds": folds}))
+        return [multiplier for multiplier in multipliers if multiplier.factor != 1]
 
-    def branches(self, factor: float, given: Sequence[str]) -> list[Multiplier]:
+    def branches(self, factor: float, given: str | Sequence[str]) -> list[Multiplier]:
         if given:
-            return self.on_modules(dict.fromkeys(given, factor), "branch")
-        values = find_branches(self.seen.tape, self.seen.uses) if self.seen.tape else []
-        found = [placement.on_output(self.seen, v, reason="branch", factor=factor) for v in values]
-        if not found or None in found:
+            patterns = [given] if isinstance(given, str) else given
+            return self.on_modules(dict.fromkeys(patterns, factor), "branch")
+        values = find_branches(self.wide.tape, self.wide.uses) if self.wide.tape else []
+        multipliers = [
+            placement.on_output(self.wide, v, reason="branch", factor=factor) for v in values
+        ]
+        if not multipliers or None in multipliers:
             raise MupkitError(
                 "Cannot find the model's residual branches. Name the modules whose outputs are "
                 "added to the stream, as in branches=['layers.*.attn', 'layers.*.mlp']."
             )
         deep = {name for name, tensor in self.tensors.items() if tensor.m_depth != 1}
-        return [m for m in found if m and any(name.startswith(f"{m.module}.") for name in deep)]
+        return [
+            m for m in multipliers if m and any(name.startswith(f"{m.module}.") for name in deep)
+        ]

@@ -1,9 +1,9 @@
 """Split parameters into optimizer groups by the plan's factors."""
 
 import inspect
+import pkgutil
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,65 +11,52 @@ from torch import Tensor, nn
 
 from mupkit import names
 from mupkit.errors import MupkitError, MupkitWarning
-from mupkit.scaling.muon import MuonWithAdamW, takes_muon
 from mupkit.scaling.patch import init_is_pending, plan_of, planned_parameters
 from mupkit.scaling.plan import Plan
-from mupkit.scaling.rules import Family, decay_factor
+from mupkit.scaling.rules import OPTIMIZERS, OptimizerRule
 
 Group = dict[str, Any]
 OptimizerKind = str | type[torch.optim.Optimizer]
 
-_KNOWN: dict[str, tuple[type[torch.optim.Optimizer], Family]] = {
-    "adamw": (torch.optim.AdamW, "adam"),
-    "adam": (torch.optim.Adam, "adam"),
-    "sgd": (torch.optim.SGD, "sgd"),
-    "muon": (MuonWithAdamW, "muon"),
-}
+_L2_DECAY = (torch.optim.Adam, torch.optim.RMSprop, torch.optim.Adagrad)
 
 
-def resolve(kind: OptimizerKind, family: str | None) -> tuple[type[torch.optim.Optimizer], Family]:
-    """An optimizer's class, and the column of the rule table that it follows."""
+def resolve(kind: OptimizerKind, family: str | None = None) -> tuple[Any, OptimizerRule]:
+    """Return an optimizer's class and its rule."""
     if isinstance(kind, str):
-        if kind.lower() not in _KNOWN:
+        if kind.lower() not in OPTIMIZERS:
             raise MupkitError(
-                f"Unknown optimizer {kind!r}. Use one of {', '.join(_KNOWN)}, or pass its class "
-                "with family='adam' or family='sgd'."
+                f"Unknown optimizer {kind!r}. Use one of {', '.join(OPTIMIZERS)}, or pass its "
+                "class with family='adam' or family='sgd'."
             )
-        return _KNOWN[kind.lower()]
-    if family in ("adam", "sgd"):
-        return kind, _KNOWN[family][1]
-    for known in _KNOWN.values():
-        if known[0] is kind and family is None:
-            return known
+        rule = OPTIMIZERS[kind.lower()]
+        return pkgutil.resolve_name(rule.class_path), rule
+    for rule in OPTIMIZERS.values():
+        if family is None and pkgutil.resolve_name(rule.class_path) is kind:
+            return kind, rule
+        # Another class would not know the keys that some optimizers need in their groups.
+        if family == rule.family and rule.group_keys is None:
+            return kind, rule
     raise MupkitError(
         f"Name the family of {kind.__name__}: family='adam' if its step ignores the gradient's "
         f"size, family='sgd' if it is proportional to it (got {family!r})."
     )
 
 
-@dataclass(frozen=True)
-class Scaler:
-    """Turns the base model's optimizer settings into one tensor's."""
-
-    plan: Plan
-    family: Family
-    decay_exponent: float = 1.0
-    scale_eps: bool = True
-
-    def settings(self, name: str, base: Group) -> Group:
-        """`lr` is left as it is, to be divided by `width_mult`."""
-        family, extra = self.family, {}
-        if family == "muon":
-            extra = {"use_muon": takes_muon(name, self.plan.tensors[name])}
-            family = "muon" if extra["use_muon"] else "adam"
-        rate = self.plan.factor(name, family, base.get("adjust_lr_fn"))
-        scaled: Group = {"width_mult": float(f"{1 / rate:.14g}"), **extra}
-        if "weight_decay" in base:
-            decay = decay_factor(1 / scaled["width_mult"], self.decay_exponent)
-            scaled["weight_decay"] = base["weight_decay"] * decay
-        if family == "adam" and self.scale_eps and isinstance(base.get("eps"), float):
-            scaled["eps"] = base["eps"] * self.plan.factor(name, "eps")
-        return scaled
+def _scaled_settings(
+    plan: Plan, name: str, rule: OptimizerRule, base: Group, decay_exponent: float, scale_eps: bool
+) -> Group:
+    """One tensor's settings, from the base model's. `lr` stays, to be divided by `width_mult`."""
+    tensor = plan.tensors[name]
+    scaled = rule.group_keys(name, tensor.role, tensor.shape) if rule.group_keys else {}
+    # Rounded, so that factors that differ in the last bit share a group.
+    scaled["width_mult"] = float(f"{1 / plan.lr_factor(name, rule, base):.14g}")
+    if "weight_decay" in base:
+        scaled["weight_decay"] = base["weight_decay"] * scaled["width_mult"] ** decay_exponent
+    eps_factor = tensor.factors[rule.family].eps
+    if scale_eps and eps_factor and isinstance(base.get("eps"), float):
+        scaled["eps"] = base["eps"] * eps_factor
+    return scaled
 
 
 def _named_groups(
@@ -97,10 +84,9 @@ def _named_groups(
     return result
 
 
-def base_rate_groups(
+def base_lr_groups(
     model: nn.Module,
     optimizer: OptimizerKind,
-    *,
     family: str | None = None,
     groups: Iterable[Group] | None = None,
     no_decay: Sequence[str] = (),
@@ -108,22 +94,22 @@ def base_rate_groups(
     scale_eps: bool = True,
     **options: Any,
 ) -> list[Group]:
-    """Groups with scaled decay and eps, whose `lr` is still the base rate."""
-    kind, column = resolve(optimizer, family)
-    parameters = planned_parameters(model)
-    scaler = Scaler(plan_of(model), column, decay_exponent, scale_eps)
-    patterns = [no_decay] if isinstance(no_decay, str) else no_decay
-    undecayed = {name for p in patterns for name in names.select(p, parameters, "no_decay")}
+    """Groups with scaled decay and eps, whose `lr` is still the base model's."""
+    kind, rule = resolve(optimizer, family)
+    parameters, plan = planned_parameters(model), plan_of(model)
+    undecayed = names.select(no_decay, parameters, "no_decay")
     signature = inspect.signature(kind).parameters
     defaults = {k: signature[k].default for k in ("eps", "weight_decay") if k in signature}
 
     result: dict[Any, Group] = {}
-    for index, (members, own) in enumerate(_named_groups(parameters, groups)):
-        if "width_mult" in own:
+    for index, (members, settings) in enumerate(_named_groups(parameters, groups)):
+        if "width_mult" in settings:
             raise MupkitError("groups already have a width_mult, and would be scaled twice.")
         for name in members:
-            base = defaults | options | own | ({"weight_decay": 0.0} if name in undecayed else {})
-            scaled = scaler.settings(name, base)
+            base = (
+                defaults | options | settings | ({"weight_decay": 0.0} if name in undecayed else {})
+            )
+            scaled = _scaled_settings(plan, name, rule, base, decay_exponent, scale_eps)
             group = result.setdefault((index, *scaled.items()), {"params": [], **base, **scaled})
             group["params"].append(parameters[name])
     if not result:
@@ -131,9 +117,8 @@ def base_rate_groups(
     if init_is_pending(model):
         message = "This model was built on meta: load a checkpoint, or call mupkit.rescale_init."
         warnings.warn(message, MupkitWarning, stacklevel=3)
-    coupled = kind in (torch.optim.Adam, torch.optim.RMSprop, torch.optim.Adagrad)
     decays = any(group.get("weight_decay") for group in result.values())
-    if coupled and decays and not options.get("decoupled_weight_decay"):
+    if kind in _L2_DECAY and decays and not options.get("decoupled_weight_decay"):
         message = f"{kind.__name__}'s L2 weight decay does not transfer across width. Use AdamW."
         warnings.warn(message, MupkitWarning, stacklevel=3)
     return list(result.values())
@@ -142,10 +127,22 @@ def base_rate_groups(
 def param_groups(
     model: nn.Module, optimizer: OptimizerKind = "adamw", lr: float = 1e-3, **options: Any
 ) -> list[Group]:
-    """Groups for a framework that builds its own optimizer; options as for `make_optimizer`.
+    """Make parameter groups, for a framework that builds its own optimizer.
 
-    Each `lr` is already divided by the group's `width_mult`, so the scheduler must keep the
-    ratios between groups, or divide by `width_mult` itself.
+    Args:
+        model, optimizer, lr, **options: As for `make_optimizer`.
+
+    Returns:
+        Groups whose `lr` is already divided by their `width_mult`. A scheduler must keep the ratios
+        between them, or divide by `width_mult` itself.
+
+    Raises:
+        MupkitError: As `make_optimizer` does.
+
+    Example:
+        >>> model = parametrize(build, width=128, base_width=32)
+        >>> sorted({group["lr"] for group in param_groups(model, "adamw", lr=0.004)})
+        [0.001, 0.004]
     """
-    groups = base_rate_groups(model, optimizer, lr=lr, **options)
+    groups = base_lr_groups(model, optimizer, lr=lr, **options)
     return [group | {"lr": group["lr"] / group["width_mult"]} for group in groups]

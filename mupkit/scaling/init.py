@@ -25,7 +25,7 @@ _ENOUGH = 1 << 18
 
 
 class _ExactDraws(OperatorMode):
-    """Give small random tensors their nominal spread, and build meta tensors on the CPU.
+    """Give small random tensors their nominal std, and build meta tensors on the CPU.
 
     Ten random numbers cannot tell 1 from 1/sqrt(2), and a readout's bias may have no more.
     """
@@ -50,7 +50,7 @@ class _ExactDraws(OperatorMode):
         return result
 
 
-def build_probe(build: Callable[[], nn.Module]) -> nn.Module:
+def build_to_measure(build: Callable[[], nn.Module]) -> nn.Module:
     """Build a narrow model to be measured, without touching the caller's random stream."""
     with forked_rng(0), outside_zero_init(), torch.device("cpu"), _ExactDraws() as draws:
         model = build()
@@ -60,7 +60,7 @@ def build_probe(build: Callable[[], nn.Module]) -> nn.Module:
     return model
 
 
-def _center_and_spread(parameter: Tensor) -> tuple[float, float]:
+def _center_and_std(parameter: Tensor) -> tuple[float, float]:
     flat = full_tensor(parameter.detach()).flatten()
     sample = flat[:: flat.numel() // _ENOUGH | 1].double()
     if sample.numel() == 0:
@@ -72,9 +72,9 @@ def _center_and_spread(parameter: Tensor) -> tuple[float, float]:
     return 0.0, math.hypot(mean, std)
 
 
-def spread(parameter: Tensor) -> float:
+def std_of(parameter: Tensor) -> float:
     """A tensor's std; 0 for a constant."""
-    return 0.0 if is_constant(parameter) else _center_and_spread(parameter)[1]
+    return 0.0 if is_constant(parameter) else _center_and_std(parameter)[1]
 
 
 def snapped_exponent(ratio: float, base: float) -> float:
@@ -84,9 +84,9 @@ def snapped_exponent(ratio: float, base: float) -> float:
     return round(2 * math.log(ratio) / math.log(base)) / 2
 
 
-def _correction(tensor: TensorPlan, found: float) -> float:
+def _correction(tensor: TensorPlan, measured_std: float) -> float:
     """The plan's factor, unless the tensor itself shows that its init follows another law."""
-    needed = tensor.std / found
+    needed = tensor.std / measured_std
     count = min(math.prod(tensor.base_shape), math.prod(tensor.shape))
     noise = max(0.02, 5 / math.sqrt(count))
     # An MLP rounded up to a multiple of 256 scales by its own fan-in, and Xavier by a sum.
@@ -98,22 +98,30 @@ def _correction(tensor: TensorPlan, found: float) -> float:
 
 
 @torch.no_grad()
-def rescale(parameters: dict[str, nn.Parameter], plan: Plan) -> None:
-    """Turn freshly initialized weights into the plan's."""
+def rescale(
+    parameters: dict[str, nn.Parameter], plan: Plan, stds: dict[str, float]
+) -> dict[str, float]:
+    """Turn freshly initialized weights into the plan's, and return their stds.
+
+    `stds` is what an earlier call returned. A tensor that still has its std is left alone.
+    """
     at_base = plan.width == plan.base_width and plan.depth == plan.base_depth
+    rescaled = {}
     for name, tensor in plan.tensors.items():
-        if tensor.std == 0:
-            continue
         parameter = parameters[name]
+        zeroed = [part for part in plan.zeroed if part.parameter == name]
+        if not (tensor.std or zeroed):
+            continue
         with gathered([parameter], write=True):
-            center, found = _center_and_spread(parameter)
-            factor = 1.0 if at_base or found == 0 else _correction(tensor, found)
-            factor *= plan.init_scale
-            if factor != 1 and center:
-                parameter.sub_(center).mul_(factor).add_(center)
-            elif factor != 1:
-                parameter.mul_(factor)
-    for part in plan.zeroed:
-        parameter = parameters[part.parameter]
-        with gathered([parameter], write=True):
-            parameter.copy_(scale_part(parameter, part, 0.0))
+            center, std = _center_and_std(parameter)
+            # The tolerance allows for a cast to half precision since that call.
+            if tensor.std and std and not math.isclose(std, stds.get(name, 0.0), rel_tol=0.01):
+                factor = plan.init_scale * (1.0 if at_base else _correction(tensor, std))
+                if factor != 1 and center:
+                    parameter.sub_(center).mul_(factor).add_(center)
+                elif factor != 1:
+                    parameter.mul_(factor)
+            for part in zeroed:
+                parameter.copy_(scale_part(parameter, part, 0.0))
+            rescaled[name] = std_of(parameter)
+    return rescaled

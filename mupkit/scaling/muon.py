@@ -6,16 +6,6 @@ from typing import Any
 import torch
 
 from mupkit.errors import MupkitError
-from mupkit.scaling.plan import TensorPlan
-
-
-def takes_muon(name: str, tensor: TensorPlan) -> bool:
-    if tensor.role == "hidden" and len(tensor.shape) != 2:
-        raise MupkitError(
-            f"Muon orthogonalizes one matrix at a time, and {name} has shape {tensor.shape} "
-            "(fused experts, or a convolution). Use AdamW for this model."
-        )
-    return tensor.role == "hidden"
 
 
 class MuonWithAdamW(torch.optim.Optimizer):
@@ -33,8 +23,6 @@ class MuonWithAdamW(torch.optim.Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
     ) -> None:
-        if not hasattr(torch.optim, "Muon"):
-            raise MupkitError(f"Muon needs torch 2.9 or later; this is {torch.__version__}.")
         if adjust_lr_fn not in (None, "original", "match_rms_adamw"):
             raise MupkitError(f"adjust_lr_fn {adjust_lr_fn!r} is not original or match_rms_adamw.")
         defaults = {

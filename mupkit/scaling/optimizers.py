@@ -1,6 +1,6 @@
-"""Optimizers whose per-group rates survive any scheduler.
+"""Optimizers whose per-group learning rates survive any scheduler.
 
-A group's `lr` always holds the base rate, which is what schedulers read and write. It is
+A group's `lr` always holds the base model's, which is what schedulers read and write. It is
 divided by the group's `width_mult` only while `step()` runs.
 """
 
@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from mupkit.compat import step_pre_hooks
-from mupkit.scaling.groups import Group, OptimizerKind, base_rate_groups, resolve
+from mupkit.scaling.groups import Group, OptimizerKind, base_lr_groups, resolve
 
 
 def _uniform(values: list[float]) -> bool:
@@ -31,7 +31,7 @@ class _DivideDuringStep:
         self.groups = list(optimizer.param_groups)
 
     def _scheduler_divides(self) -> bool:
-        """GPT-NeoX's scheduler writes `rate / width_mult` itself; that must not happen twice."""
+        """GPT-NeoX's scheduler writes `lr / width_mult` itself; that must not happen twice."""
         groups = [g for g in self.groups if g.get("base_lr") and "width_mult" in g]
         divided = _uniform([float(g["lr"]) * g["width_mult"] for g in groups])
         as_built = _uniform([float(g["lr"]) / g["base_lr"] for g in groups])
@@ -41,14 +41,14 @@ class _DivideDuringStep:
         self.restore()  # a step that raised never reached its post-hook
         if not self._scheduler_divides():
             for group in optimizer.param_groups:
-                rate = group["lr"]
-                group["lr"] = rate / group.get("width_mult", 1.0)
-                self.changed.append((group, rate, group["lr"]))
+                lr = group["lr"]
+                group["lr"] = lr / group.get("width_mult", 1.0)
+                self.changed.append((group, lr, group["lr"]))
 
     def restore(self, *_: Any) -> None:
-        for group, rate, divided in self.changed:
+        for group, lr, divided in self.changed:
             if group["lr"] is divided:
-                group["lr"] = rate
+                group["lr"] = lr
         self.changed.clear()
 
 
@@ -95,30 +95,35 @@ def make_optimizer(
     scale_eps: bool = True,
     **options: Any,
 ) -> Optimizer:
-    """An optimizer for a patched model, given the settings tuned at the base width.
+    """Make an optimizer for a patched model, given the settings tuned at the base width.
 
     Args:
         model: From `parametrize` or `apply_plan`; it may be wrapped or sharded.
         optimizer: "adamw", "adam", "sgd", "muon", or any optimizer class with `family`.
-        lr: The base model's rate.
+        lr: The base model's learning lr.
         family: "adam" or "sgd", the rule that another optimizer class follows.
         groups: Your own parameter groups. Each is split further and keeps its settings.
         no_decay: Name patterns of parameters that take no weight decay.
         decay_exponent: Decay is multiplied by `width_mult` to this power.
         scale_eps: Shrink Adam's eps along with the gradients. `mup` does not.
         **options: Passed to the optimizer, as `weight_decay`, `betas` or `momentum`.
+
+    Returns:
+        The optimizer. Each group's `lr` holds the base value, and is divided by the group's
+        `width_mult` only while `step()` runs, so any scheduler is safe.
+
+    Raises:
+        MupkitError: If the model has no plan, the optimizer has no rule, or `groups` leaves out a
+            trainable tensor.
+
+    Example:
+        >>> model = parametrize(build, width=128, base_width=32)
+        >>> optimizer = make_optimizer(model, "adamw", lr=0.004, weight_decay=0.1)
+        >>> sorted({(group["lr"], group["width_mult"]) for group in optimizer.param_groups})
+        [(0.004, 1.0), (0.004, 4.0)]
     """
     kind, _ = resolve(optimizer, family)
-    refined = base_rate_groups(
-        model,
-        optimizer,
-        family=family,
-        groups=groups,
-        no_decay=no_decay,
-        decay_exponent=decay_exponent,
-        scale_eps=scale_eps,
-        lr=lr,
-        **options,
+    refined = base_lr_groups(
+        model, optimizer, family, groups, no_decay, decay_exponent, scale_eps, lr=lr, **options
     )
-    construct: Any = kind
-    return divide_during_step(construct(refined, lr=lr, **options))
+    return divide_during_step(kind(refined, lr=lr, **options))

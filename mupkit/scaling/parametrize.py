@@ -9,12 +9,14 @@ from mupkit import names
 from mupkit.errors import MupkitError
 from mupkit.files import PathLike
 from mupkit.scaling import init, patch
+from mupkit.scaling.model_trace import shapes_of
 from mupkit.scaling.plan import Plan
 from mupkit.scaling.planner import Request, call_build, make_plan
 from mupkit.scaling.rules import Role
 from mupkit.scaling.saving import guard_save_pretrained
-from mupkit.scaling.survey import shapes_of
+from mupkit.trace.state import preserve_environment
 
+_RESCALED = "_mupkit_rescaled_stds"
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -38,9 +40,7 @@ def parametrize(
     keep_attention: Sequence[str] = (),
     example: Any = None,
 ) -> nn.Module:
-    """Return `build(width)` with muP's init, multipliers and 1/d attention.
-
-    At `base_width`, with the default constants, this is the plain model bit for bit.
+    """Build a model with muP's init, multipliers and 1/d attention.
 
     Args:
         build: width -> model, or (width, depth) -> model when a depth is given.
@@ -61,6 +61,18 @@ def parametrize(
         keep_attention: Patterns of attention modules to leave as they are.
         example: An input, if the model takes neither token ids, vectors nor images: a tensor,
             a tuple of arguments, a dict of keywords, or a function that runs the model.
+
+    Returns:
+        `build(width)`, patched. At `base_width`, with the default constants, it is the plain model
+        bit for bit. The random streams advance as for that one build.
+
+    Raises:
+        MupkitError: If a layer cannot be scaled. The message names it, and the override to pass.
+
+    Example:
+        >>> model = parametrize(build, width=128, base_width=32)
+        >>> [(m.module, m.factor) for m in plan_of(model).multipliers]
+        [('4', 0.25)]
     """
     request = Request(
         width=width,
@@ -80,8 +92,9 @@ def parametrize(
         keep_attention=keep_attention,
         example=example,
     )
-    model = call_build(build, width, depth)
-    apply_plan(model, make_plan(build, model, request))
+    with preserve_environment():
+        model = call_build(build, width, depth)
+        apply_plan(model, make_plan(build, model, request))
     if any(parameter.is_meta for parameter in model.parameters()):
         patch.set_init_pending(model, True)
     else:
@@ -90,7 +103,23 @@ def parametrize(
 
 
 def apply_plan(model: Model, plan: Plan | PathLike) -> Model:
-    """Patch a plain model with a saved plan, leaving its weights alone: a checkpoint follows."""
+    """Patch a plain model with a saved plan, and leave its weights for a checkpoint to fill.
+
+    Args:
+        model: The plain model, at the plan's size.
+        plan: A plan, or the path of a saved one.
+
+    Returns:
+        The same model.
+
+    Raises:
+        MupkitError: If the plan does not fit the model, or the model has one already.
+
+    Example:
+        >>> trained = parametrize(build, width=128, base_width=32)
+        >>> apply_plan(build(128), plan_of(trained)).load_state_dict(trained.state_dict())
+        <All keys matched successfully>
+    """
     plan = plan if isinstance(plan, Plan) else Plan.load(plan)
     if patch.is_patched(model):
         raise MupkitError("This model is already in muP; a second plan would scale it twice.")
@@ -107,9 +136,28 @@ def apply_plan(model: Model, plan: Plan | PathLike) -> Model:
 
 
 def rescale_init(model: nn.Module) -> None:
-    """Rescale a patched model's fresh init, after a meta-device build has been given weights."""
+    """Rescale a patched model's fresh init in place, as after a build on the meta device.
+
+    A second call changes only the tensors that were initialized again in between.
+
+    Args:
+        model: From `parametrize` or `apply_plan`, after its own init has run.
+
+    Raises:
+        MupkitError: If the model has no plan, or is still on the meta device.
+
+    Example:
+        >>> with torch.device("meta"):
+        ...     model = parametrize(build, width=128, base_width=32)
+        >>> for layer in model.to_empty(device="cpu")[::2]:
+        ...     layer.reset_parameters()
+        >>> rescale_init(model)
+    """
     parameters = patch.planned_parameters(model)
     if any(parameter.is_meta for parameter in parameters.values()):
         raise MupkitError("The model is still on the meta device. Initialize its weights first.")
-    init.rescale(parameters, patch.plan_of(model))
+    attributes = vars(patch.patched_root(model))
+    attributes[_RESCALED] = init.rescale(
+        parameters, patch.plan_of(model), attributes.get(_RESCALED, {})
+    )
     patch.set_init_pending(model, False)

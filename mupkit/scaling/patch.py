@@ -47,7 +47,7 @@ class _ScaleOutput(_Hook):
 
 
 class _ShadowParameters(_Hook):
-    """An instance attribute is found before a registered parameter of the same name."""
+    """An instance attribute is parameters before a registered parameter of the same name."""
 
     def __call__(self, module: nn.Module, args: Any) -> None:
         for part in self.multiplier.folds:
@@ -121,7 +121,21 @@ def patched_root(model: nn.Module) -> nn.Module:
 
 
 def plan_of(model: nn.Module) -> Plan:
-    """The plan that a model was patched with."""
+    """Look up the plan that a model was patched with.
+
+    Args:
+        model: From `parametrize` or `apply_plan`; it may be wrapped or sharded.
+
+    Returns:
+        The plan.
+
+    Raises:
+        MupkitError: If the model has none.
+
+    Example:
+        >>> plan_of(parametrize(build, width=128, base_width=32)).tensors["2.weight"].role
+        'hidden'
+    """
     plan: Plan = vars(patched_root(model))[_PLAN]
     return plan
 
@@ -129,12 +143,12 @@ def plan_of(model: nn.Module) -> Plan:
 def planned_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """The model's parameters under the plan's names. One that the plan lacks is an error."""
     root, plan = patched_root(model), plan_of(model)
-    found = {compat.unwrap(name): p for name, p in root.named_parameters()}
-    known = {id(p) for name, p in found.items() if name in plan.tensors}
+    parameters = {compat.unwrap(name): p for name, p in root.named_parameters()}
+    known = {id(p) for name, p in parameters.items() if name in plan.tensors}
     strays = [n for n, p in model.named_parameters() if id(p) not in known and p.requires_grad]
     if strays:
         raise MupkitError(
             f"{names.summarize(strays)} came after the model was parametrized, or lost a tie, and "
             "has no rule. Make that change inside build, or tie the weights again."
         )
-    return found
+    return parameters

@@ -1,22 +1,14 @@
 """The plan: every scaling fact about one model, as plain data keyed by name."""
 
-from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
+from pydantic import PositiveFloat, PositiveInt
 
-from mupkit import files
-from mupkit.errors import MupkitError
-from mupkit.scaling.rules import RULES, Role, depth_factor, muon_adjustment
-
-VERSION = 1
+from mupkit.scaling.rules import OPTIMIZERS, Factors, OptimizerRule, Role, Scale
+from mupkit.stored import Data, Versioned
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class Columns(_Record):
+class Columns(Data):
     """Entries `start` to `start + length` of every run of `period`, along an axis of `size`."""
 
     size: int
@@ -25,7 +17,7 @@ class Columns(_Record):
     length: int
 
 
-class Part(_Record):
+class Part(Data):
     """A parameter, or some of its output columns."""
 
     parameter: str
@@ -37,7 +29,7 @@ class Part(_Record):
     """The power of a multiplier that this part takes when the multiplier is folded away."""
 
 
-class Multiplier(_Record):
+class Multiplier(Data):
     """A constant factor in the forward pass."""
 
     reason: Literal["embedding", "readout", "router", "attention", "branch", "custom"]
@@ -50,7 +42,7 @@ class Multiplier(_Record):
     """The weights that can absorb the factor; empty if none can."""
 
 
-class TensorPlan(_Record):
+class TensorPlan(Data):
     """What one parameter is, and how it differs from the base model's."""
 
     role: Role
@@ -65,10 +57,36 @@ class TensorPlan(_Record):
     init_factor: float
     """What the model's own init is expected to need to reach `std`."""
     tied_readout: bool = False
+    factors: dict[str, Factors] = {}
+    """By optimizer family, as the rules gave them when the plan was made."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state["__dict__"].setdefault("factors", {})  # pickled at version 1
+        super().__setstate__(state)
 
 
-class Plan(_Record):
-    """How one model is scaled from its base. See docs/formats.md."""
+class Plan(Versioned):
+    """How one model is scaled from its base. `plan_of` returns it, and `Plan.load` reads it.
+
+    Args:
+        width, base_width, depth, base_depth, depth_alpha, init_scale: As for `parametrize`.
+        tensors: By parameter name: its role, its ratios to the base, and its factors.
+        multipliers: The constants in the forward pass.
+        zeroed: The weights that start at zero.
+        notes: What a reader should know, such as dimensions that stayed fixed.
+
+    Raises:
+        MupkitError: From `load` and `from_dict`, if the plan is damaged or from a newer mupkit.
+
+    Example:
+        >>> plan = plan_of(parametrize(build, width=128, base_width=32))
+        >>> plan.save("plan.json")
+        >>> Plan.load("plan.json").factor("2.weight", "adam")
+        0.25
+    """
+
+    FORMAT = "plan"
+    VERSION = 2
 
     width: PositiveInt
     base_width: PositiveInt
@@ -81,31 +99,38 @@ class Plan(_Record):
     zeroed: tuple[Part, ...] = ()
     notes: tuple[str, ...] = ()
 
-    def factor(self, name: str, quantity: str, muon_adjust: str | None = None) -> float:
-        """The rule table's factor on one tensor's `adam`, `sgd` or `muon` rate, or its `eps`."""
+    def model_post_init(self, context: Any) -> None:
+        """Resolve the factors that the plan lacks. Version 1 stored none."""
+        for name, tensor in self.tensors.items():
+            scale = Scale(tensor.m_in, tensor.m_out, tensor.m_depth, self.depth_alpha)
+            rules = [rule for rule in OPTIMIZERS.values() if rule.family not in tensor.factors]
+            missing = {rule.family: rule.factors(tensor.role, scale) for rule in rules}
+            self.tensors[name] = tensor.model_copy(update={"factors": tensor.factors | missing})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.model_post_init(None)
+
+    def lr_factor(self, name: str, rule: OptimizerRule, options: dict[str, Any]) -> float:
+        """Return the factor on a tensor's learning rate, for an optimizer with these options."""
         tensor = self.tensors[name]
-        factor: float = getattr(RULES[tensor.role], quantity).at(tensor.m_in, tensor.m_out)
-        if quantity == "muon":
-            base = muon_adjustment(muon_adjust, tensor.base_shape)
-            factor *= base / muon_adjustment(muon_adjust, tensor.shape)
-        return factor * depth_factor(quantity, tensor.m_depth, self.depth_alpha)
+        at_base, at_target = (
+            rule.shape_factor(tensor.role, shape, options)
+            for shape in (tensor.base_shape, tensor.shape)
+        )
+        return tensor.factors[rule.family].lr * at_base / at_target
 
-    def to_dict(self) -> dict[str, Any]:
-        """The stored form: JSON types only, with a format version."""
-        return files.stamp("plan", VERSION) | self.model_dump(mode="json")
+    def factor(self, name: str, quantity: str, muon_adjust: str | None = None) -> float:
+        """Look up one factor on the base model's optimizer settings.
 
-    @classmethod
-    def from_dict(cls, content: dict[str, Any], source: files.PathLike = "The plan") -> Self:
-        try:
-            return cls.model_validate(files.unstamp(content, "plan", VERSION, source))
-        except ValidationError as error:
-            first = error.errors()[0]
-            place = ".".join(map(str, first["loc"]))
-            raise MupkitError(f"{source} is damaged at {place}: {first['msg']}.") from error
+        Args:
+            name: A parameter's name.
+            quantity: An optimizer's name, for its learning rate, or "eps" for Adam's eps.
+            muon_adjust: Muon's `adjust_lr_fn`.
 
-    def save(self, path: files.PathLike) -> None:
-        files.write_files(Path(path).parent, {Path(path).name: files.to_json(self.to_dict())})
-
-    @classmethod
-    def load(cls, path: files.PathLike) -> Self:
-        return cls.from_dict(files.read_json(path), path)
+        Returns:
+            The factor, which is 1 at the base size.
+        """
+        if quantity == "eps":
+            return self.tensors[name].factors["adam"].eps or 1.0
+        return self.lr_factor(name, OPTIMIZERS[quantity], {"adjust_lr_fn": muon_adjust})

@@ -9,12 +9,13 @@ from torch import nn
 
 from mupkit import names
 from mupkit.errors import MupkitError
+from mupkit.scaling.model_trace import ModelTrace
 from mupkit.scaling.rules import Role
-from mupkit.scaling.survey import Survey
 from mupkit.trace.attention import SOFTMAXES
 from mupkit.trace.flow import downstream
-from mupkit.trace.tape import MATMULS, Op
-from mupkit.trace.uses import Use, last_layers
+from mupkit.trace.identity import Pairing
+from mupkit.trace.tape import MATMULS
+from mupkit.trace.uses import Use, later_labels
 
 _INPUT_LAST = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase, nn.RNNCellBase)
 _INPUT_FIRST = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -33,16 +34,18 @@ class Classified:
 def _unknown(name: str, shapes: str, why: str) -> MupkitError:
     return MupkitError(
         f"Cannot tell the role of {name}, whose shape goes {shapes}: {why}. Name it with "
-        f"roles={{{names.fold(name)!r}: ...}}, one of {', '.join(get_args(Role))}."
+        f"roles={{{names.abbreviate(name)!r}: ...}}, one of {', '.join(get_args(Role))}."
     )
 
 
 class _Classifier:
-    def __init__(self, narrow: Survey, wide: Survey) -> None:
+    def __init__(self, narrow: ModelTrace, wide: ModelTrace) -> None:
         self.narrow, self.wide = narrow, wide
-        self.twin = names.counterparts(wide.shapes, narrow.shapes)
+        self.narrow_name = Pairing(wide.shapes, narrow.shapes).counterparts
         for name, shape in wide.shapes.items():
-            if name not in self.twin or len(shape) != len(narrow.shapes[self.twin[name]]):
+            if name not in self.narrow_name or len(shape) != len(
+                narrow.shapes[self.narrow_name[name]]
+            ):
                 raise MupkitError(
                     f"{name} exists at width {wide.width} but has no match at {narrow.width}. "
                     "build must give the same architecture at every width."
@@ -54,28 +57,29 @@ class _Classifier:
                 f"No parameter differs between build({narrow.width}) and build({wide.width}). "
                 "build must use the width that it is given."
             )
-        self.last: set[Op] = last_layers(wide.tape, wide.uses, growing) if wide.tape else set()
-        # An expert that the example never reaches is like those that it does.
-        self.sibling = {names.fold(use.parameter): use.parameter for use in wide.uses}
+        layers = {
+            use.op: 1 for use in wide.uses if use.kind == "matmul" and use.parameter in growing
+        }
+        self.later_layers = later_labels(wide.tape, layers) if wide.tape else {}
 
     def _growing_axes(self, name: str) -> tuple[int, ...]:
-        pairs = zip(self.narrow.shapes[self.twin[name]], self.wide.shapes[name], strict=True)
+        pairs = zip(self.narrow.shapes[self.narrow_name[name]], self.wide.shapes[name], strict=True)
         return tuple(axis for axis, (a, b) in enumerate(pairs) if a != b)
 
     def _uses(self, name: str) -> list[Use]:
-        return self.wide.uses_of(name) or self.wide.uses_of(self.sibling.get(names.fold(name), ""))
+        return self.wide.uses_of(self.wide.stand_ins.get(name, [name])[0])
 
     def _summed_axes(self, name: str) -> tuple[int, ...] | None:
         """The growing axes that the tensor's layer sums over; None if it is in no known layer."""
         module = self.wide.model.get_submodule(names.owner(name))
         axes, shape = self.axes[name], self.wide.shapes[name]
         for use in self._uses(name):
-            if use.kind == "product" and use.in_axis is not None:
+            if use.kind == "matmul" and use.in_axis is not None:
                 return tuple(axis for axis in axes if axis == use.in_axis)
-            if use.kind == "product":
-                twins = self.narrow.uses_of(self.twin[use.parameter], "product")
-                if twins:
-                    return axes[:1] if twins[0].fan_in != use.fan_in else ()
+            if use.kind == "matmul":
+                narrow_uses = self.narrow.uses_of(self.narrow_name[use.parameter], "matmul")
+                if narrow_uses:
+                    return axes[:1] if narrow_uses[0].fan_in != use.fan_in else ()
         if len(shape) > 1 and isinstance(module, _INPUT_LAST + _INPUT_FIRST):
             return tuple(a for a in axes if a == (0 if isinstance(module, _INPUT_FIRST) else 1))
         return None
@@ -88,11 +92,11 @@ class _Classifier:
 
     def _narrowing_role(self, name: str, shapes: str) -> Role:
         """For a layer from the width to a fixed size."""
-        products = [use for use in self._uses(name) if use.kind == "product"]
-        if products:
-            if all(use.op in self.last for use in products):
+        matmuls = [use for use in self._uses(name) if use.kind == "matmul"]
+        if matmuls:
+            if not any(self.later_layers[use.op] for use in matmuls):
                 return "readout"
-            return "router" if any(map(self._routes, products)) else "hidden"
+            return "router" if any(map(self._routes, matmuls)) else "hidden"
         matrices = [n for n, axes in self.axes.items() if axes and len(self.wide.shapes[n]) > 1]
         if self.wide.tape is None and name == matrices[-1]:
             return "readout"
@@ -100,7 +104,7 @@ class _Classifier:
 
     def classify(self, name: str, given: Role | None) -> Classified:
         axes, shape = self.axes[name], self.wide.shapes[name]
-        shapes = f"{self.narrow.shapes[self.twin[name]]} -> {shape}"
+        shapes = f"{self.narrow.shapes[self.narrow_name[name]]} -> {shape}"
         summed = self._summed_axes(name)
         if given:
             guess = axes[-1:] if summed is None else summed
@@ -115,13 +119,13 @@ class _Classifier:
         if len(axes) == 2:
             if summed:
                 return Classified("hidden", axes, summed)
-            base = self.narrow.shapes[self.twin[name]]
+            base = self.narrow.shapes[self.narrow_name[name]]
             alike = math.isclose(*(shape[axis] / base[axis] for axis in axes))
             if alike and len(shape) == 2 and kinds <= {"opaque"}:
                 return Classified("hidden", axes, axes[-1:])
             raise _unknown(name, shapes, "two dimensions grow, and no layer sums over either")
         if "lookup" in kinds or isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            return Classified("embedding", axes, tied_readout="product" in kinds)
+            return Classified("embedding", axes, tied_readout="matmul" in kinds)
         if summed:
             return Classified(self._narrowing_role(name, shapes), axes, summed)
         if summed is not None:
@@ -131,7 +135,9 @@ class _Classifier:
         raise _unknown(name, shapes, "it is in no known layer, and no forward pass shows its use")
 
 
-def classify(narrow: Survey, wide: Survey, given: Mapping[str, Role]) -> dict[str, Classified]:
+def classify(
+    narrow: ModelTrace, wide: ModelTrace, given: Mapping[str, Role]
+) -> dict[str, Classified]:
     """The role of every tensor of `wide`. `given` maps name patterns to roles."""
     chosen: dict[str, Role] = {}
     for pattern, role in given.items():

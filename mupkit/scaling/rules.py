@@ -1,88 +1,147 @@
-"""The scaling rules, as exponents: Table 8 of Tensor Programs V, CompleteP, and Muon."""
+"""The scaling rules: Table 8 of Tensor Programs V, CompleteP, and Muon. Imports no torch.
+
+Every rule gives a factor on the base model's own value. docs/rules.md has them as a table.
+"""
 
 import math
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from mupkit.errors import MupkitError
+from mupkit.stored import Data
 
 Role = Literal["embedding", "input", "vector", "hidden", "readout", "router", "fixed"]
-Family = Literal["adam", "sgd", "muon"]
+Shape = tuple[int, ...]
 
 
-class Power(NamedTuple):
-    """The factor m_in^fan_in * m_out^fan_out, where m is a dimension over its base size."""
+@dataclass(frozen=True)
+class Scale:
+    """Ratios to the base model, as one tensor has them. The width enters as fan-in and fan-out."""
 
-    fan_in: float = 0.0
-    fan_out: float = 0.0
+    fan_in: float = 1.0
+    fan_out: float = 1.0
+    depth: float = 1.0
+    """1 outside the blocks."""
+    depth_alpha: float = 1.0
 
-    def at(self, m_in: float, m_out: float) -> float:
-        return float(m_in**self.fan_in * m_out**self.fan_out)
+
+class Factors(Data):
+    """What an optimizer's rule makes of one tensor. Weight decay takes the inverse of `lr`."""
+
+    lr: float
+    eps: float | None = None
+    """None where the step has no eps to scale."""
 
 
-_ONE = Power()
+def init_std(role: Role, scale: Scale) -> float:
+    return float(scale.fan_in**-0.5) if role == "hidden" else 1.0
+
+
+def readout_multiplier(scale: Scale) -> float:
+    return float((scale.fan_in * scale.fan_out) ** -1)
+
+
+def branch_multiplier(scale: Scale) -> float:
+    return float(scale.depth**-scale.depth_alpha)
+
+
+def attention_multiplier(base_head_size: int, head_size: int) -> float:
+    """1/d attention, anchored at the base model's own scale."""
+    return base_head_size / head_size
+
+
+def _gradient(role: Role, scale: Scale) -> float:
+    """The size of a gradient's entries."""
+    width = {"readout": scale.fan_in, "router": scale.fan_in, "fixed": 1.0}.get(role, scale.fan_out)
+    return branch_multiplier(scale) / width
+
+
+def _adam(role: Role, scale: Scale) -> Factors:
+    """Entries step by `lr`. A hidden layer sums `fan_in` of them, and the blocks' changes add."""
+    lr = scale.depth ** (scale.depth_alpha - 1) / (scale.fan_in if role == "hidden" else 1.0)
+    return Factors(lr=lr, eps=_gradient(role, scale))
+
+
+def _sgd(role: Role, scale: Scale) -> Factors:
+    """Entries step by `lr` times the gradient, and should step as they do under Adam."""
+    return Factors(lr=_adam(role, scale).lr / _gradient(role, scale))
+
+
+def _muon(role: Role, scale: Scale) -> Factors:
+    """A hidden matrix's step has spectral norm `lr`. Other tensors take Adam's step."""
+    if role != "hidden":
+        return _adam(role, scale)
+    return Factors(
+        lr=math.sqrt(scale.fan_out / scale.fan_in) * scale.depth ** (scale.depth_alpha - 1)
+    )
+
+
+def _muon_group(name: str, role: Role, shape: Shape) -> dict[str, Any]:
+    if role == "hidden" and len(shape) != 2:
+        raise MupkitError(
+            f"Muon orthogonalizes one matrix at a time, and {name} has shape {shape} "
+            "(fused experts, or a convolution). Use AdamW for this model."
+        )
+    return {"use_muon": role == "hidden"}
+
+
+def _muon_shape_factor(role: Role, shape: Shape, options: dict[str, Any]) -> float:
+    """What `torch.optim.Muon` multiplies `lr` by."""
+    if role != "hidden":
+        return 1.0
+    rows, columns = shape
+    if options.get("adjust_lr_fn") == "match_rms_adamw":
+        return 0.2 * math.sqrt(max(rows, columns))
+    return math.sqrt(max(1, rows / columns))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rule:
-    """Factors on the base model's own values. Weight decay takes the rate's inverse."""
+class OptimizerRule:
+    """All that mupkit knows of one optimizer."""
 
-    std: Power = _ONE
-    forward: Power = _ONE
-    adam: Power = _ONE
-    eps: Power = _ONE
-    sgd: Power = _ONE
-    muon: Power = _ONE
-    """Before the optimizer's own shape adjustment is divided out."""
+    class_path: str
+    family: str
+    """The name under which plans store its factors. Optimizers that step alike share one."""
+    factors: Callable[[Role, Scale], Factors]
+    shape_factor: Callable[[Role, Shape, dict[str, Any]], float] = lambda role, shape, options: 1.0
+    """What the optimizer itself multiplies `lr` by. Its growth from the base is divided out."""
+    group_keys: Callable[[str, Role, Shape], dict[str, Any]] | None = None
+    """For an optimizer that treats tensors unlike: what it needs in a tensor's group."""
+    config_options: tuple[str, ...]
+    """The keywords that a config's `optimizer.params` may give it."""
+    default_lr: float
+    lowest_octave: int
+    """log2 of the learning rate at which a sweep's default grid starts."""
 
 
-_VECTOR = Rule(eps=Power(0, -1), sgd=Power(0, 1))
-_HIDDEN = Rule(
-    std=Power(-0.5, 0),
-    adam=Power(-1, 0),
-    eps=Power(0, -1),
-    sgd=Power(-1, 1),
-    muon=Power(-0.5, 0.5),
+_ADAMW = OptimizerRule(
+    class_path="torch.optim:AdamW",
+    family="adam",
+    factors=_adam,
+    config_options=("betas", "eps"),
+    default_lr=2e-3,
+    lowest_octave=-12,
 )
-_READOUT = Rule(forward=Power(-1, 0), eps=Power(-1, 0), sgd=Power(1, 0))
-
-RULES: dict[Role, Rule] = {
-    "embedding": _VECTOR,
-    "input": _VECTOR,
-    "vector": _VECTOR,
-    "hidden": _HIDDEN,
-    "readout": _READOUT,
-    "router": _READOUT,
-    "fixed": Rule(),
+OPTIMIZERS = {
+    "adamw": _ADAMW,
+    "adam": replace(_ADAMW, class_path="torch.optim:Adam"),
+    "sgd": OptimizerRule(
+        class_path="torch.optim:SGD",
+        family="sgd",
+        factors=_sgd,
+        config_options=("momentum",),
+        default_lr=0.05,
+        lowest_octave=-5,
+    ),
+    "muon": OptimizerRule(
+        class_path="mupkit.scaling.muon:MuonWithAdamW",
+        family="muon",
+        factors=_muon,
+        shape_factor=_muon_shape_factor,
+        group_keys=_muon_group,
+        config_options=("betas", "eps", "momentum", "adjust_lr_fn"),
+        default_lr=4e-3,
+        lowest_octave=-8,
+    ),
 }
-
-# Exponents of depth / base depth, as (constant, multiple of alpha). "branch" multiplies each
-# residual branch; the others apply to tensors inside blocks.
-DEPTH_RULES: dict[str, tuple[float, float]] = {
-    "branch": (0, -1),
-    "adam": (-1, 1),
-    "eps": (0, -1),
-    "sgd": (-1, 2),
-    "muon": (-1, 1),
-}
-
-
-def depth_factor(quantity: str, m_depth: float, alpha: float) -> float:
-    constant, slope = DEPTH_RULES[quantity]
-    return float(m_depth ** (constant + slope * alpha))
-
-
-def attention_scale(base_scale: float, base_head_size: int, head_size: int) -> float:
-    """1/d attention, anchored at the base model's own scale."""
-    return base_scale * base_head_size / head_size
-
-
-def decay_factor(rate_factor: float, exponent: float) -> float:
-    """With exponent 1, rate times decay is the same at every width."""
-    return float(rate_factor**-exponent)
-
-
-def muon_adjustment(name: str | None, shape: tuple[int, ...]) -> float:
-    """What `torch.optim.Muon` multiplies its rate by, for its `adjust_lr_fn` of this name."""
-    rows, columns = shape
-    if name == "match_rms_adamw":
-        return 0.2 * math.sqrt(max(rows, columns))
-    return math.sqrt(max(1, rows / columns))

@@ -23,7 +23,7 @@ def _terms(op: Op) -> list[Value]:
 
 def find_branches(tape: Tape, uses: list[Use]) -> list[Value]:
     """Each term of a sum that was computed, through some layer, from another of its terms."""
-    layers = {use.op for use in uses if use.kind == "product"}
+    layers = {use.op for use in uses if use.kind == "matmul"}
     branches: dict[Value, None] = {}
     for op in tape.ops:
         terms = [term for term in _terms(op) if term.active] if op.name == "add" else []

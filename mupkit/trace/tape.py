@@ -150,12 +150,12 @@ class Tape(OperatorMode):
             self._values[id(tensor)] = op.outputs[-1]
         return result
 
-    def _enter(self, name: str, module: nn.Module, args: tuple[Any, ...]) -> None:
+    def enter_module(self, name: str, module: nn.Module, args: tuple[Any, ...]) -> None:
         first = self._value(args[0]) if args and isinstance(args[0], Tensor) else None
         self._running = Call(name, module, self._running, first, len(self.ops))
         self.calls.append(self._running)
 
-    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+    def leave_module(self, module: nn.Module, args: Any, output: Any) -> None:
         call = self._running
         call.end = len(self.ops)
         for tensor in tensors_in(output):
@@ -197,10 +197,10 @@ def record(model: nn.Module, run: Callable[[], Any]) -> Tape:
     with ExitStack() as stack:
         stack.enter_context(preserve_model_state(model))
         for name, module in hookable_modules(model):
-            stack.enter_context(module.register_forward_pre_hook(partial(tape._enter, name)))
+            stack.enter_context(module.register_forward_pre_hook(partial(tape.enter_module, name)))
             # First in line, so that what other hooks do counts as outside the module.
             stack.enter_context(
-                module.register_forward_hook(tape._leave, prepend=True, always_call=True)
+                module.register_forward_hook(tape.leave_module, prepend=True, always_call=True)
             )
         # The fast path runs a whole layer as one opaque operator.
         fast = torch.backends.mha.get_fastpath_enabled()

@@ -1,5 +1,6 @@
 """Where each parameter meets data, and the constant factors around that place."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from mupkit.trace.flow import factor_of, lineage, origin, passage, scalar
 from mupkit.trace.tape import INDEXING, LOOKUPS, MATMULS, Op, Tape, Value
 
-Kind = Literal["product", "lookup", "bias", "gain", "opaque"]
+Kind = Literal["matmul", "lookup", "bias", "gain", "opaque"]
 
 # Operator -> what its parameters are, by argument position.
 _ELEMENTWISE: dict[str, dict[int, Kind]] = {
@@ -39,10 +40,10 @@ class Use:
     op: Op
     weight: Value
     operand: Value | None = None
-    """The data that a product multiplies."""
+    """The data that a matmul multiplies."""
     fan_in: int = 1
     in_axis: int | None = None
-    """The parameter's axis that a product sums over, where it is a single one."""
+    """The parameter's axis that a matmul sums over, where it is a single one."""
     before: list[Op] = field(default_factory=list)
     """The moves and constant factors that the data passes on its way in."""
     after: list[Op] = field(default_factory=list)
@@ -50,7 +51,7 @@ class Use:
 
     @property
     def is_layer(self) -> bool:
-        return self.kind in ("product", "lookup")
+        return self.kind in ("matmul", "lookup")
 
     @property
     def direct(self) -> bool:
@@ -73,7 +74,7 @@ class Use:
 
 
 def _contraction(op: Op, weight: Value, parameter: Tensor) -> tuple[int, int | None]:
-    """A product's fan-in, and the axis of the parameter that it runs along."""
+    """A matmul's fan-in, and the axis of the parameter that it runs along."""
     tensor = weight.tensor
     if op.name == "convolution":
         axis = 0 if op.args[6] else 1  # transposed
@@ -90,7 +91,7 @@ def _use(op: Op, weight: Value, name: str, parameter: Tensor) -> Use:
     factors = [op.arg(position) for position in MATMULS.get(op.name, ())]
     if weight in factors:
         operand = factors[1 - factors.index(weight)]
-        return Use(name, "product", op, weight, operand, *_contraction(op, weight, parameter))
+        return Use(name, "matmul", op, weight, operand, *_contraction(op, weight, parameter))
     if op.name in LOOKUPS | INDEXING:
         return Use(name, "lookup", op, weight)
     if op.name == "cat":  # a class token
@@ -115,7 +116,7 @@ def _onward(use: Use) -> list[Op]:
     return chain
 
 
-def _share_out_factors(uses: list[Use]) -> None:
+def _assign_factors(uses: list[Use]) -> None:
     """Give each constant factor between two layers to one of them."""
     layers = [use for use in uses if use.is_layer]
     for use in layers:
@@ -145,15 +146,16 @@ def find_uses(tape: Tape) -> list[Use]:
         for value in op.inputs
         if value.weight
     ]
-    _share_out_factors(uses)
+    _assign_factors(uses)
     return uses
 
 
-def last_layers(tape: Tape, uses: list[Use], among: set[str]) -> set[Op]:
-    """Operators on whose result no product with one of the parameters `among` depends."""
-    later = {use.op for use in uses if use.kind == "product" and use.parameter in among}
-    feeding: set[Op] = set()
+def later_labels(tape: Tape, labels: Mapping[Op, int]) -> dict[Op, frozenset[int]]:
+    """For each operator, the labels of the operators that depend on its result."""
+    later: dict[Op, frozenset[int]] = dict.fromkeys(tape.ops, frozenset())
     for op in reversed(tape.ops):
-        if op in later or op in feeding:
-            feeding.update(value.producer for value in op.inputs if value.producer)
-    return set(tape.ops) - feeding
+        reached = later[op] | {labels[op]} if op in labels else later[op]
+        for value in op.inputs:
+            if value.producer:
+                later[value.producer] |= reached
+    return later

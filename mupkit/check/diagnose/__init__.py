@@ -1,1 +1,1 @@
-"""From measurements to findings. `verdict` calls the other modules."""
+"""From records to findings: pure, and without torch. `verdict` calls the other modules."""

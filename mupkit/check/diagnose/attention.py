@@ -1,36 +1,45 @@
 """The attention scale in use."""
 
 from mupkit import names
+from mupkit.check.diagnose.evidence import Evidence
+from mupkit.check.diagnose.fit import Fit, fit, slope
 from mupkit.check.diagnose.layers import TOLERANCE, Layer
 from mupkit.check.diagnose.wording import correction, power
 from mupkit.check.findings import Finding
-from mupkit.check.fit import Evidence, slope
-from mupkit.check.record import ROOT
+from mupkit.check.records import ROOT
+
+
+def fit_attention(evidence: Evidence) -> dict[str, tuple[Fit | None, float]]:
+    """By attention of the largest model: its scale's fit, and its head size's exponent."""
+    largest, fits = evidence.runs[-1].structure.attention if evidence.runs else {}, {}
+    for key in largest:
+        sites = [
+            (size, s.attention[key])
+            for size, s in evidence.structures.items()
+            if key in s.attention
+        ]
+        head_growth = slope((size, site.head_size) for size, site in sites) or 0.0
+        fits[key] = fit((size, site.scale) for size, site in sites), head_growth
+    return fits
 
 
 def attention_scale(evidence: Evidence, layers: list[Layer]) -> tuple[Finding | None, set[str]]:
-    """Also returns the projections that carry the 1/d in their own init and rate, rightly."""
+    """Also returns the projections that rightly carry the 1/d in their own init and lr."""
     carried = {layer.tensor.name: layer.common_error for layer in layers}
+    sites = evidence.runs[-1].structure.attention
     wrong: dict[str, tuple[float, float]] = {}
     excused: set[str] = set()
-    structures = [(size, evidence.found.structures[size].attention) for size in evidence.sizes]
-    for key, site in structures[-1][1].items():
-        series = [(size, sites[key]) for size, sites in structures if key in sites]
-        measured = slope((size, reading.scale) for size, reading in series)
-        expected = -(slope((size, reading.head_size) for size, reading in series) or 0.0)
-        if measured is None or abs(measured - expected) < TOLERANCE:
+    for key, (scale, head_growth) in fit_attention(evidence).items():
+        if scale is None or abs(error := scale.exponent + head_growth) < TOLERANCE:
             continue
-        if (
-            abs(measured + sum(carried.get(n, 0.0) for n in site.projections) - expected)
-            < TOLERANCE
-        ):
-            excused.update(site.projections)
+        if abs(error + sum(carried.get(name, 0.0) for name in sites[key].projections)) < TOLERANCE:
+            excused.update(sites[key].projections)
         else:
-            wrong[site.module or ROOT] = measured, expected
+            wrong[sites[key].module or ROOT] = scale.exponent, -head_growth
     if not wrong:
         return None, excused
     measured, expected = next(iter(wrong.values()))
-    where = names.summarize(wrong, [site.module for site in structures[-1][1].values()])
+    where = names.summarize(wrong, [site.module for site in sites.values()])
     finding = Finding(
         "attention-scale",
         tuple(wrong),

@@ -2,13 +2,10 @@
 
 from dataclasses import dataclass
 
-from mupkit.check.fit import Evidence, TensorEvidence, slope
-
-# Under SGD a share goes as the gradient squared, which doubles its exponents and its noise.
-_POWER = {"adam": 1, "muon": 1, "sgd": 2}
-_MARGIN = {"adam": 0.3, "muon": 0.35, "sgd": 0.45}
-# A share varies by about this much from seed to seed. A few points can line up by chance.
-_LEAST_SCATTER = 0.25
+from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
+from mupkit.check.diagnose.fit import slope
+from mupkit.check.records import Axis
+from mupkit.check.thresholds import THRESHOLDS
 
 
 @dataclass(frozen=True)
@@ -30,37 +27,46 @@ class Share:
 
 def _bottleneck(tensor: TensorEvidence) -> bool:
     """An inner tensor whose outputs do not keep pace with the width, such as a router."""
-    reading = tensor.largest
-    products = [at for at, use in enumerate(reading.uses) if use.kind == "product"]
-    outputs = tensor.exponent(lambda r: r.size / (r.uses[products[0]].fan_in if products else 1))
-    return (outputs or 0.0) < 0.97 and not any(use.last for use in reading.uses)
+    matmuls = [at for at, use in enumerate(tensor.largest.uses) if use.kind == "matmul"]
+    outputs = tensor.exponent(lambda r: r.size / (r.uses[matmuls[0]].fan_in if matmuls else 1))
+    return (outputs or 0.0) < THRESHOLDS.bottleneck_exponent and not any(tensor.last)
 
 
-def _band(tensor: TensorEvidence, evidence: Evidence, head_growth: float) -> tuple[float, ...]:
-    power, margin = _POWER[tensor.behaviour.style], _MARGIN[tensor.behaviour.style]
-    if evidence.found.axis == "depth":
+def _band(tensor: TensorEvidence, axis: Axis, head_growth: float) -> tuple[float, float, float]:
+    """The expected exponent, the lowest and the highest.
+
+    Where the step is proportional to the gradient, a share goes as its square: `power` is 2.
+    """
+    power, slack = tensor.update_model.power, THRESHOLDS.attention_share_slack
+    margin = THRESHOLDS.wider_share_margins.get(
+        tensor.behaviour.update_model, THRESHOLDS.share_margin
+    )
+    if axis == "depth":
         # While the branches outweigh the embedding, the early stream shrinks with them, at most as
         # 1/depth, and the norms that read it magnify gradients by as much.
         return 0.0, -0.5 * power - margin, float(power)
     # At initialization a gradient is a sum of random terms, not aligned ones, wherever it is
     # summed over the width into something of fixed size, and in 1/d attention.
     expected = -0.5 * power * head_growth if tensor.largest.scores_only else 0.0
-    low = expected - 0.5 * power * _bottleneck(tensor)
+    low = expected - (0.5 * power if _bottleneck(tensor) else 0.0)
     if tensor.largest.scores_only:
-        low -= power * (0.15 + 0.5 * tensor.late)
+        low -= power * (slack + (0.5 if tensor.late else 0.0))
     if tensor.late:
-        return expected, low - 1.5 * margin, 1.5 * margin
-    return expected, low - margin, expected + margin + 0.15 * power * (expected < 0)
+        margin *= THRESHOLDS.late_margin_factor
+        return expected, low - margin, margin
+    return expected, low - margin, expected + margin + (slack * power if expected < 0 else 0.0)
 
 
 def judge_shares(evidence: Evidence) -> list[Share]:
-    structures = [(size, evidence.found.structures[size]) for size in evidence.sizes]
+    structures = evidence.structures.items()
     heads = [(size, site.head_size) for size, s in structures for site in s.attention.values()]
     head_growth = slope(heads) or 0.0
-    shares = []
-    for name, tensor in evidence.tensors.items():
-        if fit := tensor.share:
-            scatter = max(fit.scatter, _LEAST_SCATTER * _POWER[tensor.behaviour.style])
-            band = _band(tensor, evidence, head_growth)
-            shares.append(Share(name, fit.slope, scatter * fit.leverage, *band))
-    return shares
+    shares: dict[str, Share] = {}
+    for tensor in evidence.tensors.values():
+        if (line := tensor.share) and tensor.label not in shares:
+            error = line.leverage * max(
+                line.scatter, THRESHOLDS.min_scatter * tensor.update_model.power
+            )
+            band = _band(tensor, evidence.axis, head_growth)
+            shares[tensor.label] = Share(tensor.label, line.exponent, error, *band)
+    return list(shares.values())

@@ -1,44 +1,56 @@
 """Faults of scaling with depth.
 
-With the branch multiplier, the init and the rate going as depth^a, depth^b and depth^r, the
+With the branch multiplier, the init and the lr going as depth^a, depth^b and depth^r, the
 branches' sizes must go as depth^-1/2 to depth^-1, and each block's change as 1/depth.
 """
 
+import math
 from statistics import geometric_mean
 
 from mupkit import names
+from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
+from mupkit.check.diagnose.fit import Fit, fit
 from mupkit.check.diagnose.layers import TOLERANCE, Fault
 from mupkit.check.diagnose.wording import describe_faults, power
 from mupkit.check.findings import Finding
-from mupkit.check.fit import Evidence, slope
+from mupkit.check.thresholds import THRESHOLDS
+
+
+def fit_branches(evidence: Evidence) -> Fit | None:
+    branches = {size: structure.branches for size, structure in evidence.structures.items()}
+    return fit((size, geometric_mean(map(abs, b.values()))) for size, b in branches.items() if b)
+
+
+def _init_exponent(tensor: TensorEvidence) -> float:
+    """0 within the noise: the RMS of n random entries has a relative error of (2n)^-1/2."""
+    line = fit((size, reading.rms) for size, reading in tensor.readings.items())
+    noise = THRESHOLDS.init_noise_errors / math.sqrt(2 * max(tensor.largest.size, 1))
+    return line.exponent if line and abs(line.exponent) > noise * line.leverage else 0.0
 
 
 def depth_faults(evidence: Evidence) -> tuple[list[Finding], list[Fault]]:
-    """Findings about the forward pass, and the faults of the rates."""
-    branches = {size: evidence.found.structures[size].branches for size in evidence.sizes}
-    a = slope((size, geometric_mean(map(abs, b.values()))) for size, b in branches.items() if b)
-    blocks = [t for t in evidence.tensors.values() if len(set(t.copies.values())) > 1]
-    matrices = {
-        t.name: t.exponent(lambda r: r.rms) or 0.0 for t in blocks if t.largest.dimensions > 1
-    }
-    if a is None or not matrices:
+    """Findings about the forward pass, and the faults of the learning rates."""
+    multiplier = fit_branches(evidence)
+    matrices = [t for t in evidence.tensors.values() if t.id and len(t.largest.shape) > 1]
+    inits = {tensor: _init_exponent(tensor) for tensor in matrices}
+    if multiplier is None or not inits:
         return [], []
-    size = a + min(matrices.values())
+    a = multiplier.exponent
+    size = a + min(inits.values())
 
-    rates = []
-    for name, tensor in evidence.tensors.items():
+    lr_faults = []
+    for tensor in evidence.tensors.values():
         # Where the init does the multiplier's work, a bias's place in the branch is unknown.
-        known = name in matrices or abs(size - a) < TOLERANCE or tensor not in blocks
-        if known and tensor.rate is not None:
-            reach = (size - matrices.get(name, 0.0)) * (2 if tensor.behaviour.style == "sgd" else 1)
-            expected = -1 - reach if tensor in blocks else 0.0
-            if abs(tensor.rate - expected) > TOLERANCE:
-                rates.append(
-                    Fault("learning-rate", tensor, tensor.module, tensor.rate, expected, True)
-                )
+        known = tensor in inits or abs(size - a) < TOLERANCE or not tensor.id
+        if known and tensor.lr is not None:
+            reach = (size - inits.get(tensor, 0.0)) * tensor.update_model.power
+            expected = -1 - reach if tensor.id else 0.0
+            if abs(tensor.lr - expected) > TOLERANCE:
+                fault = Fault("learning-rate", tensor, tensor.module, tensor.lr, expected, True)
+                lr_faults.append(fault)
 
-    if a > -0.5 + TOLERANCE and (rates or size > -0.5 + TOLERANCE):
-        modules = tuple(branches[evidence.sizes[-1]])
+    if a > -0.5 + TOLERANCE and (lr_faults or size > -0.5 + TOLERANCE):
+        modules = tuple(evidence.runs[-1].structure.branches)
         finding = Finding(
             "multiplier",
             modules,
@@ -49,9 +61,11 @@ def depth_faults(evidence: Evidence) -> tuple[list[Finding], list[Fault]]:
             expected=-1.0,
         )
         return [finding], []
-    twice = [
-        Fault("init", evidence.tensors[name], names.owner(name), b, 0.0, True)
-        for name, b in matrices.items()
-        if b < -TOLERANCE and a < -TOLERANCE and (rates or size < -1 - TOLERANCE)
-    ]
-    return ([describe_faults(twice, evidence)], []) if twice else ([], rates)
+    if a < -TOLERANCE and (lr_faults or size < -1 - TOLERANCE):
+        # The multiplier already answers for the depth, so an init that does so too is wrong.
+        wrong = [
+            Fault("init", t, t.module, b, 0.0, True) for t, b in inits.items() if abs(b) > TOLERANCE
+        ]
+        if wrong:
+            return [describe_faults(wrong, evidence)], []
+    return [], lr_faults

@@ -1,23 +1,42 @@
-"""Runs that overflow, or in which too little happens to judge."""
+"""Runs that break, overflow, or in which too little happens to judge."""
 
-import re
+from collections.abc import Iterable, Sequence
 
-from mupkit.check.diagnose.optimizer import about
+from mupkit import names
+from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
+from mupkit.check.diagnose.wording import about
 from mupkit.check.findings import Finding
-from mupkit.check.fit import Evidence, TensorEvidence
-from mupkit.check.run import Measurements
-
-_LEAST_PROGRESS = 2e-5  # of the loss, in one step
-_LEAST_HIDDEN_PART = 1e-3  # of the fall in the loss
+from mupkit.check.records import Axis, GradientCheck, RunRecord, module_of
+from mupkit.check.thresholds import THRESHOLDS
 
 
-def module_of(label: str) -> str:
-    """A curve's label without its call number or its path in the output."""
-    return re.split(r"[\[#:]", label)[0]
+def stale_graph(holders: Sequence[tuple[str, str]]) -> Finding:
+    places = [f"{module}.{attribute}".lstrip(".") for module, attribute in holders]
+    return Finding(
+        "stale-graph",
+        tuple(dict.fromkeys(module or attribute for module, attribute in holders)),
+        f"{names.summarize(places)} holds a tensor from the previous step, graph and all, and "
+        "the next step reads it.",
+        "Turn the cache off in training, clear it between steps, or store detached tensors.",
+    )
 
 
-def non_finite(found: Measurements) -> Finding | None:
-    broken = [(run.size, *first) for run in found.runs if (first := run.first_non_finite)]
+def wrong_gradients(check: GradientCheck, tensors: Iterable[str]) -> Finding:
+    first, ratio = next(iter(check.wrong.items()))
+    return Finding(
+        "gradient",
+        tuple(dict.fromkeys(names.owner(name) or name for name in check.wrong)),
+        "the backward pass disagrees with finite differences for "
+        f"{names.summarize(check.wrong, tensors)}: the gradient of {first} is {ratio:.3g} times "
+        "the true one.",
+        "Look just after these for a multiplier under no_grad or on .data, a detach, or a wrong "
+        "custom backward.",
+        tensors=tuple(check.wrong),
+    )
+
+
+def non_finite(records: Sequence[RunRecord], axis: Axis) -> Finding | None:
+    broken = [(run.size(axis), *first) for run in records if (first := run.first_non_finite)]
     if not broken:
         return None
     _, t, label = broken[0]
@@ -25,53 +44,40 @@ def non_finite(found: Measurements) -> Finding | None:
     return Finding(
         "non-finite",
         (module_of(label),),
-        f"NaN or infinity at {found.axis} {sizes}, first in {label} at t = {t}. Those runs are "
+        f"NaN or infinity at {axis} {sizes}, first in {label} at t = {t}. Those runs are "
         "left out of the fits.",
-        "Mend any other finding first; then lower the rate or raise the precision.",
+        "Fix any other finding first; then lower the learning rate or raise the precision.",
     )
-
-
-def is_hidden(tensor: TensorEvidence) -> bool:
-    uses = tensor.largest.uses
-    grows = any(
-        tensor.readings[min(tensor.readings)].size != r.size for r in tensor.readings.values()
-    )
-    inner = any(use.kind == "product" and not use.last for use in uses)
-    fan_ins = {
-        use.fan_in for r in tensor.readings.values() for use in r.uses if use.kind == "product"
-    }
-    return inner and (len(fan_ins) > 1 or not grows)
 
 
 def _progress(evidence: Evidence, tensors: list[TensorEvidence]) -> float:
     """The largest first-order fall in the loss, as a fraction of it, that any size gets."""
+    falls = []
+    for size in evidence.sizes:
+        distinct = {tensor.names.get(size): tensor for tensor in tensors}.values()
+        falls.append(sum(abs(u.share) for t in distinct for at, u in t.updates if at == size))
     seeds = len(evidence.runs) / len(evidence.sizes)
-    shares = [
-        sum(abs(update.share) for t in tensors for at, update in t.updates if at == size) / seeds
-        for size in evidence.sizes
-    ]
-    return max(shares) / max(min(abs(run.losses[0]) for run in evidence.runs), 1e-30)
+    return max(falls) / seeds / max(min(abs(run.losses[0]) for run in evidence.runs), 1e-30)
 
 
 def not_learning(evidence: Evidence) -> Finding | None:
     trainable = [tensor for tensor in evidence.tensors.values() if tensor.largest.trainable]
-    hidden = [tensor for tensor in trainable if is_hidden(tensor)]
+    hidden = [tensor for tensor in trainable if tensor.is_hidden]
     total = _progress(evidence, trainable)
     flat = "Curves of weights that stand still are flat in any parametrization."
-    if total < _LEAST_PROGRESS:
+    if total < THRESHOLDS.min_progress:
         symptom = f"a step on {{}} changes the loss by only {total:.1e} of itself. {flat}"
         return about("not-learning", hidden or trainable, symptom, "Raise the learning rate.")
 
-    def given_no_rate(tensor: TensorEvidence) -> bool:
-        groups = evidence.found.groups[evidence.sizes[-1]]
-        group = groups.get(tensor.name.replace("*", "0"))
+    def given_no_lr(tensor: TensorEvidence) -> bool:
+        group = tensor.groups.get(evidence.sizes[-1])
         return bool(tensor.updates) and not tensor.moved and not (group and group.lr)
 
-    still = [tensor for tensor in trainable if given_no_rate(tensor)]
+    still = [tensor for tensor in trainable if given_no_lr(tensor)]
     # After a zero readout, hidden layers start late and slowly, and may not have started yet.
     started = any(t.updates for t in hidden) or len(evidence.runs[0].losses) > 2
     slow = started and not any(tensor.late for tensor in hidden)
-    if hidden and slow and _progress(evidence, hidden) < _LEAST_HIDDEN_PART * total:
+    if hidden and slow and _progress(evidence, hidden) < THRESHOLDS.min_hidden_progress * total:
         still = [*hidden, *(tensor for tensor in still if tensor not in hidden)]
     if not still:
         return None

@@ -1,81 +1,84 @@
 """Reach a verdict. docs/method.md explains the reasoning."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import get_args
 
-from mupkit import names
 from mupkit.check.diagnose import doubts, health, optimizer
 from mupkit.check.diagnose.bands import Share, judge_shares
 from mupkit.check.diagnose.depth import depth_faults
-from mupkit.check.diagnose.layers import read_layers
+from mupkit.check.diagnose.evidence import Evidence
+from mupkit.check.diagnose.layers import Layer, read_layers
+from mupkit.check.diagnose.summary import Summary, notes, summarize
 from mupkit.check.diagnose.width import growing_activation, may_grow, width_faults
 from mupkit.check.diagnose.wording import describe_faults
 from mupkit.check.findings import Cause, Finding
-from mupkit.check.fit import Evidence, gather_evidence
-from mupkit.check.run import Measurements
+from mupkit.check.records import Axis, RunRecord
 
 
-@dataclass
+@dataclass(frozen=True)
 class Diagnosis:
-    findings: list[Finding] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    shares: list[Share] = field(default_factory=list)
+    findings: list[Finding]
+    doubts: list[str]
+    notes: list[str]
+    shares: list[Share]
+    summary: Summary
 
 
-def _left_out(evidence: Evidence) -> Iterator[str]:
-    tensors = evidence.tensors
-    if unseen := [n for n, t in tensors.items() if t.largest.trainable and t.share is None]:
-        yield (
-            "Not judged, for want of a gradient or of an update above rounding: "
-            f"{names.summarize(unseen, tensors)}."
-        )
-    if frozen := [name for name, tensor in tensors.items() if not tensor.largest.trainable]:
-        yield f"Frozen: {names.summarize(frozen, tensors)}."
+def _broken_runs(records: Sequence[RunRecord], axis: Axis) -> list[Finding]:
+    """Faults that need no comparison between sizes."""
+    stale = [health.stale_graph(r.stale_graphs) for r in records if r.stale_graphs]
+    gradients = [
+        health.wrong_gradients(r.gradients, r.structure.tensors)
+        for r in records
+        if r.gradients and r.gradients.wrong
+    ]
+    return [*stale[:1], *gradients[:1], *filter(None, [health.non_finite(records, axis)])]
 
 
-def _scaling_findings(evidence: Evidence, result: Diagnosis) -> list[Finding | None]:
-    by_width = evidence.found.axis == "width"
-    layers = [x for t in evidence.tensors.values() for x in read_layers(t)] if by_width else []
-    forward, rates = (
-        width_faults(evidence, layers, result.shares) if by_width else depth_faults(evidence)
+def _wrong_constants(evidence: Evidence, layers: list[Layer], shares: list[Share]) -> list[Finding]:
+    """Faults of the multipliers, the init, the optimizer and its schedule."""
+    by_width = evidence.axis == "width"
+    forward, lr_faults = (
+        width_faults(evidence, layers, shares) if by_width else depth_faults(evidence)
     )
-    schedule = optimizer.scheduler(evidence, rates)
-    own = [f for f in rates if not (schedule and f.tensor.name in schedule.tensors)]
+    schedule = optimizer.scheduler(evidence, lr_faults)
+    in_groups = [f for f in lr_faults if not (schedule and f.tensor.name in schedule.tensors)]
+    damped = optimizer.epsilon(evidence, forward_is_wrong=bool(forward))
+    trained = all(len(run.losses) > 1 for run in evidence.runs)
     findings = [
         *forward,
         schedule,
-        describe_faults(own, evidence) if own else None,
-        optimizer.weight_decay(evidence, {fault.tensor.name for fault in rates}),
-        damped := optimizer.epsilon(evidence, forward_is_wrong=bool(forward)),
+        describe_faults(in_groups, evidence) if in_groups else None,
+        optimizer.weight_decay(evidence, {fault.tensor.name for fault in lr_faults}),
+        damped or (health.not_learning(evidence) if trained else None),
     ]
-    if len(evidence.runs[0].losses) > 1 and not damped:
-        findings.append(health.not_learning(evidence))
-    unread = list(doubts.unread_attention(evidence))
-    # Without its attention's scale, a share has no known band.
-    if not (any(findings) or result.findings or unread):
-        growing = growing_activation(evidence, layers) if by_width else None
-        findings.append(growing or optimizer.unexplained(evidence, result.shares))
-        result.doubts += may_grow(evidence, layers) if by_width and not growing else ()
-    result.doubts += [*doubts.untested(evidence), *unread]
-    # Shares that inherit a fault lie outside their bands too, and that is not noise.
-    if not (any(findings) or result.findings):
-        result.doubts += doubts.noisy(evidence, result.shares, layers)
-    result.doubts += doubts.unmeasured(evidence, result.shares)
-    return findings
+    return [finding for finding in findings if finding]
 
 
-def diagnose(found: Measurements) -> Diagnosis:
-    evidence = gather_evidence(found)
-    result = Diagnosis(list(found.findings), list(found.doubts), list(dict.fromkeys(found.notes)))
-    findings = [health.non_finite(found)]
-    if too_few := list(doubts.too_few_sizes(evidence)):
-        result.doubts += too_few
-    else:
-        result.shares = judge_shares(evidence)
-        findings += _scaling_findings(evidence, result)
-        result.notes += _left_out(evidence)
-    result.findings += filter(None, findings)
-    result.findings.sort(key=lambda finding: get_args(Cause).index(finding.cause))
-    return result
+def diagnose(records: Sequence[RunRecord], axis: Axis = "width") -> Diagnosis:
+    """Judge the records of runs at several widths or depths, whoever made them."""
+    evidence, findings = Evidence(records, axis), _broken_runs(records, axis)
+    reasons, shares = list(doubts.too_few_sizes(evidence)), []
+    if not reasons:
+        shares, layers = judge_shares(evidence), []
+        if axis == "width":
+            layers = [layer for t in evidence.tensors.values() for layer in read_layers(t)]
+        findings += _wrong_constants(evidence, layers, shares)
+        # Shares and outputs that inherit a fault say nothing new. An overflow explains none.
+        explained = any(finding.cause != "non-finite" for finding in findings)
+        # Without its attention's scale, a share has no known band.
+        unread = list(doubts.unread_attention(evidence))
+        if not (explained or unread):
+            growing = growing_activation(evidence, layers) if axis == "width" else None
+            if axis == "width" and not growing:
+                reasons += may_grow(evidence, layers)
+            if symptom := growing or optimizer.unexplained(evidence, shares):
+                findings.append(symptom)
+                explained = True
+        reasons += [*doubts.untested(evidence), *unread]
+        if not explained:
+            reasons += doubts.noisy(evidence, shares, layers)
+        reasons += doubts.unmeasured(evidence)
+    findings.sort(key=lambda finding: get_args(Cause).index(finding.cause))
+    return Diagnosis(findings, reasons, list(notes(records, evidence)), shares, summarize(evidence))

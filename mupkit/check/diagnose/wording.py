@@ -1,12 +1,12 @@
-"""Put faults of one cause into words."""
+"""Put faults into words."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
 from mupkit import names
+from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
 from mupkit.check.diagnose.layers import Fault
-from mupkit.check.findings import Finding
-from mupkit.check.fit import Evidence
+from mupkit.check.findings import Cause, Finding
 
 _SUBJECT = {"multiplier": "multiplier", "init": "initial std", "learning-rate": "learning rate"}
 
@@ -21,14 +21,25 @@ def correction(axis: str, excess: float) -> str:
     return f"{'divide' if excess > 0 else 'multiply'} it by {ratio}"
 
 
+def about(
+    cause: Cause, tensors: Sequence[TensorEvidence], symptom: str, fix: str, *exponents: float
+) -> Finding:
+    """A finding whose symptom names the tensors at `{}`."""
+    listed = tuple(tensor.name for tensor in tensors)
+    modules = tuple(dict.fromkeys(tensor.module for tensor in tensors))
+    return Finding(
+        cause, modules, symptom.replace("{}", names.summarize(listed)), fix, listed, *exponents
+    )
+
+
 def describe_faults(faults: Sequence[Fault], evidence: Evidence) -> Finding:
     """One finding, with a clause for each distinct error, the largest first."""
-    axis, cause = evidence.found.axis, faults[0].cause
+    axis, cause = evidence.axis, faults[0].cause
     alike: dict[tuple[int, int], list[Fault]] = defaultdict(list)
     for fault in faults:
         alike[round(2 * fault.measured), round(2 * fault.expected)].append(fault)
     groups = sorted(alike.values(), key=lambda group: -round(2 * abs(group[0].excess)))
-    symptoms, mends = [], []
+    symptoms, fixes = [], []
     for group in groups[:3]:
         first = group[0]
         shown = [
@@ -41,14 +52,14 @@ def describe_faults(faults: Sequence[Fault], evidence: Evidence) -> Finding:
             f"go as {power(axis, first.expected)}"
         )
         which = f"for {names.summarize(shown, evidence.tensors, 1)}, " if len(groups) > 1 else ""
-        mends.append(which + correction(axis, first.excess))
+        fixes.append(which + correction(axis, first.excess))
     if len(groups) > 3:
         symptoms.append(f"{sum(map(len, groups[3:]))} more tensors are off too")
     ordered = [fault for group in groups for fault in group]
-    lead, mend = ordered[0], "; ".join(mends)
+    lead, fix = ordered[0], "; ".join(fixes)
     measured, expected = lead.measured, lead.expected
     if cause == "learning-rate":
-        # Equivalent forms of muP have different rates, but the same effect.
+        # Equivalent forms of muP have different learning rates, but the same effect.
         measured, expected = lead.excess, 0.0
         verb = "grow" if measured > 0 else "shrink"
         symptoms[0] = (
@@ -58,7 +69,7 @@ def describe_faults(faults: Sequence[Fault], evidence: Evidence) -> Finding:
         cause,
         tuple(dict.fromkeys(fault.module for fault in ordered)),
         "; ".join(symptoms) + ".",
-        mend[0].upper() + mend[1:] + ".",
+        fix[0].upper() + fix[1:] + ".",
         tuple(dict.fromkeys(fault.tensor.name for fault in ordered)),
         measured,
         expected,

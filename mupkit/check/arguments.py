@@ -1,0 +1,84 @@
+"""Vet the check's arguments, and what the user's functions return."""
+
+import inspect
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from itertools import cycle, islice
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mupkit.engines.local import MakeOptimizer
+from mupkit.errors import MupkitError
+from mupkit.trace.state import forked_rng, require_module
+
+
+def integers(values: Any, what: str, *, least: int = 1, count: int = 1) -> list[int]:
+    """The different integers in a list or an array, in order. One integer is a list of one."""
+    several = isinstance(values, Iterable) and getattr(values, "ndim", None) != 0
+    listed = list(values) if several else [values]
+    with suppress(TypeError):
+        distinct = list(dict.fromkeys(map(operator.index, listed)))
+        if len(distinct) >= count and min(distinct) >= least:
+            return distinct
+    wanted = "a positive integer" if count == 1 else "two or more different positive integers"
+    raise MupkitError(
+        f"{what} must be {wanted if least > 0 else 'one or more integers'}, not {listed}."
+    )
+
+
+def take_batches(data: Iterable[Any], count: int) -> list[Any]:
+    """Drawn once, so that every width sees the same. A short source is repeated."""
+    if isinstance(data, Tensor | dict) or not isinstance(data, Iterable):
+        raise MupkitError("data must be an iterable of batches; put a single batch in a list.")
+    with forked_rng(0):
+        batches = list(islice(cycle(data), count))
+    if not batches:
+        raise MupkitError("data holds no batch.")
+    return batches
+
+
+class _Together(Optimizer):
+    """Several optimizers as one, as in Muon beside AdamW. It shares their groups."""
+
+    def __init__(self, parts: Sequence[Optimizer]) -> None:
+        super().__init__([group for part in parts for group in part.param_groups], {})
+        self.parts = parts
+
+    def step(self, closure: Any = None) -> Any:
+        for part in self.parts:
+            part.step()
+
+
+def one_optimizer(make: Callable[[nn.Module], Any]) -> MakeOptimizer:
+    def vetted(model: nn.Module) -> Optimizer:
+        made = make(model)
+        parts = list(made) if made and isinstance(made, list | tuple) else [made]
+        for part in parts:
+            name = type(part).__name__
+            if not hasattr(part, "param_groups"):
+                raise MupkitError(f"optimizer must return an optimizer or a list, not {name}.")
+            closure = inspect.signature(part.step).parameters.get("closure")
+            if closure and closure.default is closure.empty:
+                raise MupkitError(f"{name} needs a closure, and has no muP rule to be checked by.")
+        optimizer: Optimizer = parts[0] if len(parts) == 1 else _Together(parts)
+        return optimizer
+
+    return vetted
+
+
+def trainable_model(built: Any) -> nn.Module:
+    model = require_module(built)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise MupkitError("The model has no trainable parameter.")
+    return model
+
+
+def new_model(build: Callable[[int], Any], size: int) -> nn.Module:
+    """A model that may be spoiled: one that the user keeps would be overwritten."""
+    first, second = (trainable_model(build(size)) for _ in range(2))
+    if {id(p) for p in first.parameters() if p.requires_grad} & {*map(id, second.parameters())}:
+        raise MupkitError("build must make a new model on each call, with no shared parameter.")
+    return first

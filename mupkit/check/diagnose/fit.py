@@ -1,0 +1,36 @@
+"""Turn measurements into exponents: log-log slopes against the width or the depth."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from mupkit.check.thresholds import THRESHOLDS
+from mupkit.stored import Data
+
+
+class Fit(Data):
+    """log y = exponent * log size + c, by least squares."""
+
+    exponent: float
+    scatter: float
+    """The standard deviation of the logarithms about the line."""
+    leverage: float
+    """The exponent's standard error for each unit of scatter."""
+
+
+def fit(points: Iterable[tuple[float, float]]) -> Fit | None:
+    """None unless there are positive, finite values at two sizes or more."""
+    usable = [(math.log(x), math.log(y)) for x, y in points if 0 < y < math.inf]
+    if len({x for x, _ in usable}) < 2:
+        return None
+    x, y = (np.array(column) - np.mean(column) for column in zip(*usable, strict=True))
+    exponent, scatter = float(x @ y / (x @ x)), THRESHOLDS.two_point_scatter
+    if len(x) > 2:
+        scatter = math.sqrt(np.square(y - exponent * x).sum() / (len(x) - 2))
+    return Fit(exponent=exponent, scatter=scatter, leverage=1 / math.sqrt(x @ x))
+
+
+def slope(points: Iterable[tuple[float, float]]) -> float | None:
+    line = fit(points)
+    return line.exponent if line else None

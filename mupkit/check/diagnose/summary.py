@@ -1,0 +1,100 @@
+"""What a report keeps beside its verdict: the fits, the schedule, and what was not examined."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from mupkit import names
+from mupkit.check.diagnose.attention import fit_attention
+from mupkit.check.diagnose.depth import fit_branches
+from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
+from mupkit.check.diagnose.fit import Fit, fit
+from mupkit.check.records import RunRecord
+from mupkit.stored import Data, Measured
+
+_SCHEDULE_POINTS = 50
+
+
+class TensorFits(Data):
+    """One tensor's exponents. None is what could not be measured."""
+
+    multiplier: dict[str, Fit | None]
+    """By the module that uses it: a tied table has two."""
+    init: Fit | None
+    lr: Fit | None
+    share: Fit | None
+    update_model: str
+    groups: dict[int, int]
+    """By size, the index of its parameter group."""
+
+
+class Summary(Data):
+    tensors: dict[str, TensorFits]
+    attention: dict[str, Fit | None]
+    branches: Fit | None
+    schedule: dict[int, dict[int, list[Measured]]]
+    """By size and step, each group's learning rate. The steps are a sample of those audited."""
+
+
+def _tensor_fits(tensor: TensorEvidence) -> TensorFits:
+    uses = [(size, use) for size, reading in tensor.readings.items() for use in reading.uses]
+    return TensorFits(
+        multiplier={
+            use.module or tensor.name: fit(
+                (at, u.multiplier) for at, u in uses if u.kind == use.kind
+            )
+            for use in tensor.largest.uses
+        },
+        init=fit((size, reading.rms) for size, reading in tensor.readings.items()),
+        lr=tensor.lr_fit,
+        share=tensor.share,
+        update_model=tensor.behaviour.update_model,
+        groups={size: group.index for size, group in tensor.groups.items()},
+    )
+
+
+def summarize(evidence: Evidence) -> Summary:
+    schedule = {}
+    for size, audit in evidence.schedules.items():
+        # Geometric steps show the warm-up, and even ones the decay.
+        spacings = (
+            space(1, audit.steps, _SCHEDULE_POINTS) for space in (np.geomspace, np.linspace)
+        )
+        steps = sorted({0, *(round(step) for spacing in spacings for step in spacing)})
+        schedule[size] = {step: [series[step] for series in audit.lrs] for step in steps}
+    return Summary(
+        tensors={name: _tensor_fits(tensor) for name, tensor in evidence.tensors.items()},
+        attention={key: scale for key, (scale, _) in fit_attention(evidence).items()},
+        branches=fit_branches(evidence),
+        schedule=schedule,
+    )
+
+
+def notes(records: Sequence[RunRecord], evidence: Evidence) -> Iterator[str]:
+    tensors, audits = evidence.tensors, evidence.schedules.values()
+    for error in dict.fromkeys(r.gradients.error for r in records if r.gradients):
+        if error:
+            yield f"Gradients were not checked in float64 ({error})."
+    if unseen := [n for n, t in tensors.items() if t.largest.trainable and t.share is None]:
+        yield (
+            "Not judged, for want of a gradient or of an update above rounding: "
+            f"{names.summarize(unseen, tensors)}."
+        )
+    if frozen := [name for name, tensor in tensors.items() if not tensor.largest.trainable]:
+        yield f"Frozen: {names.summarize(frozen, tensors)}."
+    if len(audits) > 1:
+        yield f"The schedule was audited over {min(audit.steps for audit in audits)} steps."
+        if not all(audit.stated_steps for audit in audits):
+            yield "The scheduler states no length. If the run is longer, give schedule_steps."
+    if first_step := max((record.first_step for record in records), default=0):
+        yield f"Training began at the end of the warm-up, step {first_step}."
+    if any(record.upcast_matmuls for record in records):
+        yield "On this CPU, half-precision matmuls went through float32 and were rounded once."
+    examined = {
+        "the learning-rate schedule": len(audits) > 1,
+        "the backward pass": any(record.gradients for record in records),
+        "the kind of optimizer and its decay": all(record.behaviours for record in records),
+        "whether the loss falls": all(record.losses for record in evidence.runs),
+    }
+    if lacking := [what for what, present in examined.items() if not present]:
+        yield f"Not examined: {'; '.join(lacking)}."

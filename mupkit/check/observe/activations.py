@@ -1,0 +1,148 @@
+"""Hooks that measure each module's output and each attention's logits."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mupkit.check.observe.outputs import is_mask, leaves, why_skipped
+from mupkit.check.records import LOGITS, ROOT
+from mupkit.check.thresholds import THRESHOLDS
+from mupkit.compat import (
+    OperatorMode,
+    argument_names,
+    in_backward,
+    operator_name,
+)
+from mupkit.trace.attention import SOFTMAXES, is_fused_attention
+from mupkit.trace.state import hookable_modules
+
+_QUERIES = 128  # attention is measured on the last queries only, to bound its memory
+
+Totals = dict[str, tuple[float, float]]
+"""By label, the sum of absolute values and the count. These add over ranks and micro-batches."""
+
+
+def add_up(rows: Iterable[tuple[str, tuple[float, float]]]) -> Totals:
+    totals: Totals = {}
+    for label, (total, count) in rows:
+        before = totals.get(label, (0.0, 0.0))
+        totals[label] = before[0] + total, before[1] + count
+    return totals
+
+
+def _fused_logits(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    given = dict(zip(argument_names(function), args, strict=False)) | kwargs
+    query, key = given["query"], given["key"]
+    rows = query.shape[-2]
+    key = key.repeat_interleave(query.shape[-3] // key.shape[-3], dim=-3)
+    scale = given.get("scale") or 1 / math.sqrt(query.shape[-1])
+    logits = query[..., -_QUERIES:, :].float() @ key.float().mT * scale
+    mask = given.get("attn_mask", given.get("attn_bias"))
+    if mask is not None:
+        logits = logits + mask[..., -_QUERIES:, :]
+    if given.get("is_causal"):
+        seen = torch.ones_like(logits, dtype=torch.bool).tril(rows - logits.shape[-2])
+        logits = logits.masked_fill(~seen, -math.inf)
+    return logits
+
+
+class _LogitSpy(OperatorMode):
+    def __init__(self, recorder: "Recorder", label: str, normalizer: str) -> None:
+        super().__init__()
+        self.recorder, self.label, self.normalizer = recorder, label, normalizer
+
+    def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if is_fused_attention(operator):
+            self.recorder.add_logits(self.label, _fused_logits(operator, args, kwargs))
+        elif operator_name(operator) in (*SOFTMAXES, self.normalizer) and args[0].ndim > 2:
+            self.recorder.add_logits(self.label, args[0][..., -_QUERIES:, :])
+        return operator(*args, **kwargs)
+
+
+class Recorder:
+    """Statistics stay on the device until `collect`, so a GPU waits once a step."""
+
+    def __init__(self) -> None:
+        self.skipped: dict[str, str] = {}
+        self._pending: list[tuple[str, int | None, Tensor]] = []
+        self._calls: Counter[str] = Counter()
+        self._spies: list[_LogitSpy | None] = []
+
+    def new_pass(self) -> None:
+        self._calls.clear()
+
+    def _numbered(self, label: str) -> str:
+        self._calls[label] += 1
+        return label if self._calls[label] == 1 else f"{label}#{self._calls[label]}"
+
+    def add_logits(self, label: str, logits: Tensor) -> None:
+        logits = logits.detach().float()
+        masked = logits < THRESHOLDS.mask_level
+        total, count = logits.masked_fill(masked, 0).abs().sum(), (~masked).sum().float()
+        self._pending.append((self._numbered(label), None, torch.stack([total, count, count])))
+
+    def _on_output(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        if in_backward():
+            return
+        label, measured = self._numbered(name), []
+        for path, leaf in leaves(output):
+            if reason := why_skipped(leaf):
+                self.skipped[label + path] = reason
+            else:
+                measured.append((path, leaf.detach()))
+        for path, tensor in measured:
+            tensor = tensor.float()
+            statistics = torch.stack([tensor.abs().sum(), *tensor.aminmax()])
+            self._pending.append((label + path * (len(measured) > 1), tensor.numel(), statistics))
+
+    def _start_spy(self, name: str, normalizer: str, *_: Any) -> None:
+        # An inner attention module has its own spy; one is enough.
+        busy = in_backward() or any(self._spies)
+        self._spies.append(None if busy else _LogitSpy(self, name + LOGITS, normalizer).__enter__())
+
+    def _stop_spy(self, *_: Any) -> None:
+        if self._spies and (spy := self._spies.pop()):
+            spy.__exit__(None, None, None)
+
+    @contextmanager
+    def attached(self, model: nn.Module, attention: Mapping[str, str]) -> Iterator[None]:
+        """`attention` maps each attention module to the operator that takes its logits."""
+        with ExitStack() as stack:
+            for name, module in hookable_modules(model):
+                label = name or ROOT
+                if name in attention:
+                    start = partial(self._start_spy, label, attention[name])
+                    stack.enter_context(module.register_forward_pre_hook(start))
+                    stack.enter_context(
+                        module.register_forward_hook(self._stop_spy, always_call=True)
+                    )
+                stack.enter_context(module.register_forward_hook(partial(self._on_output, label)))
+            for name, module in model.named_modules():
+                if isinstance(module, torch.jit.ScriptModule):
+                    self.skipped[name or ROOT] = "TorchScript module"
+            try:
+                yield
+            finally:
+                while self._spies:  # Ctrl-C skips even `always_call` hooks
+                    self._stop_spy()
+
+    def collect(self) -> Totals:
+        """What was measured since the last call."""
+        pending, self._pending = self._pending, []
+        self.new_pass()
+        if not pending:
+            return {}
+        table = torch.stack([row.to(pending[0][2].device) for *_, row in pending]).tolist()
+        kept = []
+        for (label, count, _), (total, second, third) in zip(pending, table, strict=True):
+            if count is not None and is_mask(second, third):
+                self.skipped[label] = "additive mask"
+            else:
+                kept.append((label, (total, count or second)))
+        return add_up(kept)

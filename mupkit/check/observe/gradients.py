@@ -1,0 +1,125 @@
+"""Compare the backward pass with finite differences, in float64."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mupkit.check.records import GradientCheck
+from mupkit.check.thresholds import THRESHOLDS
+from mupkit.compat import (
+    OperatorMode,
+    is_in_place,
+    operator_name,
+)
+from mupkit.engines.batches import Loss, place
+from mupkit.errors import describe
+from mupkit.trace.state import forked_rng, preserve_model_state
+
+_LOW = (torch.float32, torch.float16, torch.bfloat16)
+_STEPS = (1e-6, 1e-7, 1e-5)  # the second and third dodge a kink that the first has crossed
+
+
+def _grouped_matmul(left: Tensor, right: Tensor, ends: Tensor, *_: Any) -> Tensor:
+    """The kernel of fused experts, which has no float64 form."""
+    spans = [slice(a, b) for a, b in pairwise([0, *ends.tolist()])]
+    if right.ndim == 2:  # the experts' own gradients
+        return torch.stack([left[:, span] @ right[span] for span in spans])
+    result = left.new_zeros(len(left), right.shape[-1])
+    for span, expert in zip(spans, right, strict=True):
+        result[span] = left[span] @ expert
+    return result
+
+
+class _StayInDouble(OperatorMode):
+    """Hugging Face's norms and softmax drop to float32, whose rounding would drown the signal."""
+
+    def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        def widen(item: Any) -> Any:
+            if isinstance(item, list):
+                return [widen(inner) for inner in item]
+            if isinstance(item, Tensor) and item.dtype in _LOW and not is_in_place(operator):
+                return item.double()
+            return torch.float64 if isinstance(item, torch.dtype) and item in _LOW else item
+
+        if operator_name(operator) == "_grouped_mm":
+            return _grouped_matmul(*map(widen, args))
+        if operator_name(operator) == "embedding_dense_backward":
+            args = (*args[:3], -1, False)  # a padding row is denied its gradient on purpose
+        result = operator(*map(widen, args), **{k: widen(v) for k, v in kwargs.items()})
+        fresh = isinstance(result, Tensor) and not is_in_place(operator)
+        return widen(result) if fresh else result
+
+
+def _direction(parameter: Tensor, gradient: Tensor) -> Tensor:
+    """Random, at the tensor's own scale, and leaning uphill so that the slope is never tiny."""
+    scale = float(parameter.square().mean().sqrt()) or 1e-2
+    noise = torch.randn_like(parameter, dtype=torch.float32)  # far quicker to draw
+    return scale * (noise + noise.abs() * gradient.sign())
+
+
+def _mismatch(
+    run: Callable[[], Tensor], moves: list[tuple[Tensor, Tensor, Tensor]], tolerance: float
+) -> float | None:
+    """The backward pass's slope over the true one, if they differ at every step size."""
+    claimed = sum(float((gradient * direction).sum()) for _, gradient, direction in moves)
+    for step in _STEPS:
+        losses: list[float] = []
+        for sign in (1, -2, 1):
+            for parameter, _, direction in moves:
+                parameter.add_(direction, alpha=sign * step)
+            losses.append(float(run()) if len(losses) < 2 else 0.0)
+        true = (losses[0] - losses[1]) / (2 * step)
+        rounding = 1e-14 * max(1.0, abs(losses[0])) / step
+        if not abs(claimed - true) > tolerance * max(abs(claimed), abs(true)) + rounding:
+            return None
+    return claimed / true if true else float("inf")
+
+
+def _wrong_gradients(model: nn.Module, batch: Any, loss: Loss, each: bool) -> dict[str, float]:
+    model.double()
+    batch = place(batch, next(model.parameters()).device, torch.float64)
+    parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    training = model.training
+    for table in (module for module in model.modules() if isinstance(module, nn.Embedding)):
+        table.sparse = False  # the sparse backward pass drops a padding row out of sight
+
+    def run() -> Tensor:
+        # The same dropout every time, and no cache carried over.
+        with preserve_model_state(model), _StayInDouble():
+            return loss(model.train(training), batch)
+
+    with forked_rng(0), torch.no_grad():
+        for parameter in parameters.values():
+            if not parameter.any():  # a zero readout would hide every gradient before it
+                parameter.normal_(std=0.02)
+    model.zero_grad()
+    if (start := run()).requires_grad:
+        with _StayInDouble():
+            start.backward()
+    with forked_rng(0), torch.no_grad():
+        moves = {}
+        for name, parameter in parameters.items():
+            if parameter.grad is not None or each:
+                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                gradient = gradient.to_dense()
+                moves[name] = parameter.data, gradient, _direction(parameter, gradient)
+        if (
+            not each
+            and _mismatch(run, list(moves.values()), THRESHOLDS.joint_gradient_error) is None
+        ):
+            return {}
+        ratios = {
+            name: _mismatch(run, [move], THRESHOLDS.gradient_error) for name, move in moves.items()
+        }
+    return {name: ratio for name, ratio in ratios.items() if ratio is not None}
+
+
+def check_gradients(model: nn.Module, batch: Any, loss: Loss, *, each: bool) -> GradientCheck:
+    """Turns the model to float64. Without `each`, all tensors are first tried together."""
+    try:
+        return GradientCheck(wrong=_wrong_gradients(model, batch, loss, each))
+    except (RuntimeError, TypeError) as error:
+        return GradientCheck(error=describe(error))

@@ -1,0 +1,122 @@
+"""Step a scheduler through its whole schedule, without training."""
+
+import inspect
+import math
+import re
+import warnings
+from array import array
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from torch import nn
+from torch.optim import Optimizer
+
+from mupkit.check.records import Schedule
+from mupkit.check.thresholds import THRESHOLDS
+from mupkit.compat import chained_schedulers
+from mupkit.engines.local import MakeOptimizer
+from mupkit.errors import MupkitError
+
+MakeScheduler = Callable[[Optimizer], Any]
+
+_TAKES_ONE = re.compile("metric|loss|score|increment")
+# What torch, Hugging Face, DeepSpeed, GPT-NeoX, Megatron-LM, timm and nanoGPT call the length.
+_LENGTHS = (
+    "T_max", "total_steps", "total_iters", "num_training_steps", "total_num_steps", "end_iter",
+    "lr_decay_steps", "t_initial", "lr_decay_iters", "max_iters", "max_steps",
+)  # fmt: skip
+
+
+class Stepper:
+    """Steps any scheduler. One that watches a metric sees a plateau; others get the step."""
+
+    def __init__(self, scheduler: Any) -> None:
+        if not hasattr(scheduler, "step"):
+            raise MupkitError(
+                f"scheduler must return an object with step(), not {scheduler!r:.60}."
+            )
+        self.scheduler, self.position = scheduler, 0
+        parameters = inspect.signature(scheduler.step).parameters.values()
+        needed = [
+            p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
+        ]
+        self._counts = [not _TAKES_ONE.search(p.name) for p in needed]
+        if any(self._counts):
+            self._step()  # such a scheduler may have written nothing yet
+
+    def _step(self) -> None:
+        self.scheduler.step(*(self.position if counts else 1 for counts in self._counts))
+
+    def advance(self, steps: int = 1, after_each: Callable[[], None] = lambda: None) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about stepping before the optimizer
+            for _ in range(steps):
+                self.position += 1
+                self._step()
+                after_each()
+
+
+def stated_length(scheduler: Any) -> int | None:
+    """The schedule's length, if the scheduler holds it under a known name."""
+    parts, switches = chained_schedulers(scheduler)
+    if switches:
+        last = stated_length(parts[-1])
+        return last and switches[-1] + last
+    lengths = [*map(stated_length, parts), *(getattr(scheduler, name, None) for name in _LENGTHS)]
+    for function in getattr(scheduler, "lr_lambdas", ()):  # Hugging Face's are partials
+        lengths += map(getattr(function, "keywords", {}).get, _LENGTHS)
+    return max(
+        (int(float(n)) for n in lengths if isinstance(n, Real) and math.isfinite(n)), default=None
+    )
+
+
+def _audit(optimizer: Optimizer, stepper: Stepper, steps: int, max_steps: int = 0) -> list[Any]:
+    """Each group's `lr` for `steps`. They double, up to `max_steps`, while it still changes."""
+    lrs = [array("d") for _ in optimizer.param_groups]
+
+    def read() -> None:
+        for series, group in zip(lrs, optimizer.param_groups, strict=True):
+            series.append(float(group["lr"]))
+
+    read()
+    try:
+        stepper.advance(steps, read)
+        while stepper.position < max_steps and any(len(set(s[len(s) // 2 :])) > 1 for s in lrs):
+            stepper.advance(stepper.position, read)
+    except (ValueError, IndexError, ZeroDivisionError):
+        # Some schedules raise at their end, as OneCycleLR does. At the start, it is a bug.
+        if len(lrs[0]) == 1:
+            raise
+    return lrs
+
+
+def read_schedule(
+    model: nn.Module, make_optimizer: MakeOptimizer, make: MakeScheduler, steps: int | None
+) -> Schedule:
+    """Audit `steps`, or else the length that the scheduler states, or else until it settles."""
+    optimizer, doubled = make_optimizer(model), make_optimizer(model)
+    stepper = Stepper(make(optimizer))
+    stated, length = steps or stated_length(stepper.scheduler), THRESHOLDS.min_audit_steps
+    if stated and stated <= THRESHOLDS.max_audit_steps:
+        length = max(length, stated + stated // 50)  # a little beyond, to meet any floor
+    lrs = _audit(
+        optimizer, stepper, steps or length, 0 if stated else THRESHOLDS.max_blind_audit_steps
+    )
+    for group in doubled.param_groups:
+        group["lr"] = group["lr"] * 2
+    from_doubled = np.array(_audit(doubled, Stepper(make(doubled)), min(len(lrs[0]) - 1, 20)))[
+        :, 1:
+    ]
+    usual = [series[1 : 1 + from_doubled.shape[1]] for series in lrs]
+    overwrites = np.allclose(from_doubled, usual, rtol=1e-6, atol=0) and from_doubled.any()
+    return Schedule(lrs=tuple(lrs), overwrites=bool(overwrites), stated_steps=stated)
+
+
+def end_of_warmup(schedule: Schedule) -> int:
+    """The first step whose updates are large enough to measure."""
+    top = np.max(schedule.lrs, axis=0)
+    if top[0] >= THRESHOLDS.warmup_start * top.max():
+        return 0
+    return int(np.argmax(top >= THRESHOLDS.warmup_end * top.max()))

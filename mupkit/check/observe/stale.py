@@ -1,0 +1,76 @@
+"""Catch a module that keeps one step's graph alive into the next."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from mupkit.compat import own_attributes
+from mupkit.trace.state import hookable_modules
+from mupkit.trace.tape import tensors_in
+
+
+class StaleGraphError(Exception):
+    def __init__(self, holders: Iterable[tuple[str, str]]) -> None:
+        self.holders = tuple(holders)
+        """Each module, with its attribute."""
+
+
+def _graphs(item: Any, depth: int = 4) -> Iterator[Any]:
+    if isinstance(item, Tensor):
+        if item.grad_fn is not None:
+            yield item.grad_fn
+    elif depth and not callable(item):
+        inner = item if isinstance(item, dict | list | tuple) else getattr(item, "__dict__", ())
+        for child in inner.values() if hasattr(inner, "values") else inner:
+            yield from _graphs(child, depth - 1)
+
+
+class GraphWatch(TorchFunctionMode):
+    """Keeping attention maps for a plot is harmless; only a graph that is read again counts."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.held: dict[Any, tuple[str, str]] = {}
+        self.read: dict[tuple[str, str], None] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Note each held graph that an operation builds on, or fails on."""
+        inputs = [
+            self.held[t.grad_fn] for t in tensors_in((args, kwargs)) if t.grad_fn in self.held
+        ]
+        earlier, self.read = self.read, self.read | dict.fromkeys(inputs)
+        result = func(*args, **(kwargs or {}))
+        if not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(result))):
+            self.read = earlier
+        return result
+
+    def check(self, loss: Tensor) -> None:
+        """Raise if the loss depends on a held graph."""
+        pending, visited = [loss.grad_fn] if self.held else [], set()
+        while pending:
+            node = pending.pop()
+            if node is not None and node not in visited:
+                visited.add(node)
+                pending += [] if node in self.held else [after for after, _ in node.next_functions]
+        if stale := [place for node, place in self.held.items() if node in visited]:
+            raise StaleGraphError(stale)
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """A cache that grows can break the forward pass before `check` is reached."""
+        try:
+            with self if self.held else nullcontext():
+                yield
+        except RuntimeError as error:
+            if self.read:
+                raise StaleGraphError(self.read) from error
+            raise
+        self.held, self.read = {}, {}
+        for name, module in hookable_modules(self.model):
+            attributes = own_attributes(module)
+            for key, value in (attributes.pop("") | attributes).items():
+                self.held |= dict.fromkeys(_graphs(value), (name, key))

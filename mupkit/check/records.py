@@ -1,0 +1,185 @@
+"""What one run at one size showed: statistics only, as frozen, versioned, plain data."""
+
+import math
+import re
+from array import array
+from typing import Annotated, Any, Literal
+
+from pydantic import PlainSerializer, PlainValidator
+
+from mupkit.check.update_models import DEFAULT_UPDATE_MODEL
+from mupkit.stored import Data, Measured, Versioned
+
+Axis = Literal["width", "depth"]
+ROOT = "(model)"
+"""The label of the model's own output."""
+LOGITS = ":logits"
+"""Ends the label of a module's attention logits."""
+
+
+def module_of(label: str) -> str:
+    """An output's label without its call number or its path in the output."""
+    return re.split(r"[\[#:]", label)[0]
+
+
+def _doubles(values: Any) -> Any:
+    return values if isinstance(values, array) else array("d", map(float, values))
+
+
+# A schedule can have millions of steps, too many to keep as Python floats.
+Series = Annotated[Any, PlainValidator(_doubles), PlainSerializer(list)]
+
+
+class UseReading(Data):
+    """One meeting of a parameter with data."""
+
+    kind: Literal["matmul", "lookup", "bias", "gain", "opaque"]
+    module: str
+    fan_in: int = 1
+    multiplier: Measured = 1.0
+    direct: bool = True
+    """The parameter arrives as it is, apart from a constant factor."""
+    later_weights: tuple[int, ...] = ()
+    """The different sizes of the matmul weights that its result reaches."""
+
+
+class TensorReading(Data):
+    shape: tuple[int, ...]
+    rms: Measured
+    trainable: bool = True
+    uses: tuple[UseReading, ...] = ()
+    """The first of each kind."""
+    scores_only: bool = False
+    """It reaches the loss through attention's queries and keys alone."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class AttentionReading(Data):
+    module: str
+    head_size: int
+    scale: Measured
+    """0 if it could not be read."""
+    projections: tuple[str, ...] = ()
+    """The weights that the logits are proportional to."""
+    normalizer: str = "_softmax"
+
+
+class Structure(Data):
+    """The model at initialization. Tensors are in the order of their first use."""
+
+    tensors: dict[str, TensorReading]
+    attention: dict[str, AttentionReading]
+    matmuls: dict[str, list[int]]
+    """By module, the lengths that other matmuls of two activations sum over."""
+    branches: dict[str, Measured]
+    """By module, the constant on a residual branch."""
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for name, tensor in self.tensors.items()}
+
+    def is_last(self, name: str, use: UseReading) -> bool:
+        """Whether no growing matmul weight follows a use in another, wider model than this one."""
+        uses = self.tensors[name].uses if name in self.tensors else ()
+        return use.later_weights in [(), *(u.later_weights for u in uses if u.kind == use.kind)]
+
+
+class Behaviour(Data):
+    """What the optimizer did to one tensor, given made-up gradients."""
+
+    update_model: str
+    """A key of `UPDATE_MODELS`."""
+    coupled_decay: bool = False
+    """Decay goes through the normalization, as L2 does in Adam."""
+
+
+class GroupReading(Data):
+    """A tensor's parameter group, before any scheduler has written to it."""
+
+    index: int
+    lr: float
+    eps: float = 0.0
+    weight_decay: float = 0.0
+
+
+class Update(Data):
+    """A tensor's first real update."""
+
+    step: int = 1
+    share: Measured
+    """The first-order fall in the loss that it brings: gradient times update."""
+    lr: Measured
+    """The learning rate that explains it."""
+    damping: Measured = 1.0
+    """The part of the step that eps leaves."""
+    gradient: Measured
+    resolved: bool = True
+    """Whether it stands clear of the weights' rounding."""
+
+
+class Schedule(Data):
+    lrs: tuple[Series, ...]
+    """By group, the learning rate at each step."""
+    overwrites: bool = False
+    """The scheduler ignores the learning rates that the groups came with."""
+    stated_steps: int | None = None
+    """The length that the user or the scheduler gave."""
+
+    @property
+    def steps(self) -> int:
+        return len(self.lrs[0]) - 1
+
+
+class GradientCheck(Data):
+    """The backward pass against finite differences."""
+
+    wrong: dict[str, Measured] = {}
+    """By tensor, the computed gradient over the true one, where they disagree."""
+    error: str | None = None
+    """What kept the model from running in float64."""
+
+
+class RunRecord(Versioned):
+    """One run at one size. Whatever is left out is reported as not examined."""
+
+    FORMAT = "record"
+
+    width: int
+    depth: int | None = None
+    seed: int = 0
+    structure: Structure
+    groups: dict[str, GroupReading]
+    behaviours: dict[str, Behaviour] | None = None
+    gradients: GradientCheck | None = None
+    schedule: Schedule | None = None
+    first_step: int = 0
+    """The scheduler's step at which training began."""
+    losses: tuple[Measured, ...] = ()
+    activations: tuple[dict[str, Measured], ...] = ()
+    """For each step, the mean absolute value of each output."""
+    skipped: dict[str, str] = {}
+    """Outputs that were not measured, each with the reason."""
+    updates: dict[str, Update] = {}
+    stale_graphs: tuple[tuple[str, str], ...] = ()
+    """The modules and attributes whose stale graphs ended the run."""
+    upcast_matmuls: bool = False
+    """Half-precision matmuls went through float32."""
+
+    def size(self, axis: Axis) -> int:
+        return int(getattr(self, axis))
+
+    def behaviour(self, name: str) -> Behaviour:
+        return (self.behaviours or {}).get(name) or Behaviour(update_model=DEFAULT_UPDATE_MODEL)
+
+    @property
+    def first_non_finite(self) -> tuple[int, str] | None:
+        """The first step with a NaN or an infinity, and the output that had it."""
+        for t, values in enumerate(self.activations, 1):
+            losses = [("the loss", loss) for loss in self.losses[t - 1 : t]]
+            for label, value in [*values.items(), *losses]:
+                if not math.isfinite(value):
+                    return t, label
+        return None

@@ -1,0 +1,47 @@
+"""The curves of a check as a table, and their steepest slopes."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from mupkit.check.diagnose.fit import slope
+from mupkit.check.records import LOGITS, Axis, RunRecord, Structure, module_of
+
+
+def _module_kinds(smallest: Structure, largest: Structure, axis: Axis) -> dict[str, str]:
+    """What each module is, for the figure's colours."""
+    attention = tuple(f"{site.module}." for site in largest.attention.values())
+    kinds = {}
+    for name, tensor in largest.tensors.items():
+        for use in tensor.uses:
+            if use.kind == "matmul":
+                comparable = axis == "width" and smallest is not largest
+                last = smallest.is_last(name, use) if comparable else not use.later_weights
+                inner = "attention" if f"{use.module}.".startswith(attention) else "hidden"
+                kinds[use.module] = "readout" if last else inner
+            elif use.kind in ("lookup", "gain"):
+                kinds[use.module] = "embedding" if use.kind == "lookup" else "norm"
+    return kinds
+
+
+def curves(records: Sequence[RunRecord], axis: Axis) -> pd.DataFrame:
+    """One row for each run, step and output. The records are in order of size."""
+    kinds = _module_kinds(records[0].structure, records[-1].structure, axis) if records else {}
+
+    def kind(label: str) -> str:
+        return "attention logits" if LOGITS in label else kinds.get(module_of(label), "other")
+
+    rows = [
+        (run.width, run.depth, run.seed, t, label, l1, kind(label))
+        for run in records
+        for t, values in enumerate(run.activations, 1)
+        for label, l1 in values.items()
+    ]
+    frame = pd.DataFrame(rows, columns=["width", "depth", "seed", "t", "module", "l1", "kind"])
+    return frame if axis == "depth" else frame.drop(columns="depth")
+
+
+def steepest_slope(frame: pd.DataFrame, axis: Axis, kind: str, t: int) -> float | None:
+    rows = frame[(frame["kind"] == kind) & (frame["t"] == t)]
+    slopes = [slope(zip(g[axis], g["l1"], strict=True)) for _, g in rows.groupby("module")]
+    return max((value for value in slopes if value is not None), key=abs, default=None)

@@ -1,0 +1,97 @@
+"""How each kind of optimizer turns a gradient into a step. The check tells which one it has.
+
+These use tensors' own methods only, so that the diagnosis can import them without torch.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from mupkit.check.thresholds import THRESHOLDS
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Step(NamedTuple):
+    """The same entries of one tensor's gradient, weight and fall in one step."""
+
+    unit: "Tensor"
+    """The gradient over `top`, its largest entry: squares of small gradients would underflow."""
+    top: "Tensor"
+    weight: "Tensor"
+    fall: "Tensor"
+    eps: float
+    spectral_norm: "Tensor"
+    """Of the whole step, where the model asks for it."""
+
+
+Estimate = tuple["Tensor", "Tensor", "Tensor"]
+"""The learning rate, the sum of `unit` times `fall`, and the part of the step that eps leaves."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateModel:
+    """A step changes a layer's output by multiplier^power * lr * fan_in^in_ * fan_out^out."""
+
+    power: int
+    """2 if the step is proportional to the gradient, which has the multiplier in it; else 1."""
+    in_: float
+    out: float
+    matches: Callable[["Tensor", "Tensor", "Tensor"], bool]
+    """Takes a gradient, its update, and the update of 16 times that gradient."""
+    estimate: Callable[[Step], Estimate]
+    spectral: bool = False
+    """`lr` is read off the spectral norm, and so includes a shape factor that decay lacks."""
+
+
+def _is_proportional(gradient: "Tensor", update: "Tensor", larger: "Tensor") -> bool:
+    cosine = -(update * gradient).sum() / (update.norm() * gradient.norm()).clamp_min(1e-30)
+    parallel = update.numel() > 8 and cosine > THRESHOLDS.proportional_cosine
+    return bool(parallel or larger.norm() > THRESHOLDS.proportional_growth * update.norm())
+
+
+def _estimate_proportional(step: Step) -> Estimate:
+    """Fit fall = lr * gradient + c * weight, so that decay is not mistaken for `lr`."""
+    unit, weight, free = step.unit, step.weight, step.unit
+    if weight.numel() > 2:
+        free = unit - weight * ((unit * weight).sum() / weight.square().sum().clamp_min(1e-30))
+    lr = (free * step.fall).sum() / free.square().sum() / step.top
+    return lr, lr * step.top * unit.square().sum(), lr.new_ones(())
+
+
+def _is_orthogonal(gradient: "Tensor", update: "Tensor", larger: "Tensor") -> bool:
+    uphill = ((update * gradient) > 0).float().mean()
+    return update.ndim == 2 and bool(uphill > THRESHOLDS.orthogonal_uphill_fraction)
+
+
+def _estimate_orthogonal(step: Step) -> Estimate:
+    """lr = the step's spectral norm."""
+    return step.spectral_norm, (step.unit * step.fall).sum(), step.top.new_ones(())
+
+
+def _estimate_sign(step: Step) -> Estimate:
+    """Fit |fall| = lr * |gradient| / (|gradient| + eps), weighing entries by |gradient|."""
+    weights = step.unit.abs()
+    size = weights * step.top
+    passed = (weights * size / (size + step.eps).clamp_min(1e-38)).sum()
+    lr = (weights * step.fall.abs()).sum() / passed
+    return lr, (step.unit * step.fall).sum(), passed / weights.sum()
+
+
+# The first that matches is taken.
+UPDATE_MODELS = {
+    "sgd": UpdateModel(
+        power=2, in_=1, out=-1, matches=_is_proportional, estimate=_estimate_proportional
+    ),
+    "muon": UpdateModel(
+        power=1,
+        in_=0.5,
+        out=-0.5,
+        matches=_is_orthogonal,
+        estimate=_estimate_orthogonal,
+        spectral=True,
+    ),
+    "adam": UpdateModel(power=1, in_=1, out=0, matches=lambda *_: True, estimate=_estimate_sign),
+}
+DEFAULT_UPDATE_MODEL = "adam"

@@ -1,0 +1,52 @@
+"""Turn parsed flags into what `mupkit.experiment` takes."""
+
+from argparse import Namespace
+
+from mupkit.errors import MupkitError
+from mupkit.experiment.check_inputs import OwnCode
+from mupkit.experiment.config import RunConfig, read_config
+from mupkit.experiment.engine import EngineOptions
+from mupkit.experiment.models import import_function
+
+_KEYS = {
+    "model": "mupkit_model",
+    "base_width": "mup_base_width",
+    "base_depth": "mup_base_depth",
+    "grow": "mup_grow",
+    "vocab_size": "padded_vocab_size",
+    "layers": "num_layers",
+    "data": "data_path",
+    "tokenizer": "mupkit_tokenizer",
+    "batch_size": "train_batch_size",
+    "seq_length": "seq_length",
+    "seed": "seed",
+    "save_every": "checkpoint_factor",
+    "optimizer": "optimizer",
+    "lr": "lr",
+}
+
+
+def _own_optimizer(args: Namespace) -> str | None:
+    return args.optimizer if ":" in (args.optimizer or "") else None
+
+
+def run_config(args: Namespace) -> RunConfig:
+    flags = vars(args)
+    overrides = {key: flags[flag] for flag, key in _KEYS.items() if flags.get(flag) is not None}
+    if _own_optimizer(args):
+        if "as_is" not in flags:
+            raise MupkitError(f"{args.command} takes --optimizer by name, not as module:function.")
+        del overrides["optimizer"]
+    paths = (flags.get(flag) for flag in ("deepspeed_config", "deepspeed"))
+    return read_config(args.config, next((p for p in paths if isinstance(p, str)), None), overrides)
+
+
+def own_code(args: Namespace) -> OwnCode:
+    specs = {key: vars(args).get(key) for key in ("loss", "batches", "scheduler")}
+    specs["optimizer"] = _own_optimizer(args)
+    functions = {key: import_function(spec) for key, spec in specs.items() if spec}
+    return OwnCode(as_is=args.as_is or "optimizer" in functions, **functions)
+
+
+def engine_options(args: Namespace) -> EngineOptions:
+    return EngineOptions(args.engine, args.precision, args.zero_stage, args.pipe_stages)

@@ -1,0 +1,124 @@
+"""The coordinate check of a config, beside a control that should fail; and the doctor."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from torch import nn
+
+from mupkit.check.api import coord_check
+from mupkit.check.doctor import doctor
+from mupkit.check.observe.schedule import MakeScheduler
+from mupkit.check.report import Report
+from mupkit.errors import MupkitError, require
+from mupkit.experiment.check_inputs import OwnCode, load_check_inputs
+from mupkit.experiment.checkpoints import output_folder
+from mupkit.experiment.config import RunConfig
+from mupkit.experiment.engine import EngineOptions, choose_engine
+from mupkit.experiment.recipe import Recipe
+from mupkit.experiment.train import Progress
+
+
+def _deepspeed_scheduler(config: RunConfig) -> MakeScheduler | None:
+    if not (section := config.deepspeed_file.get("scheduler")):
+        return None
+    schedules = require("deepspeed.runtime.lr_schedules", "deepspeed")
+    if not hasattr(schedules, section.get("type", "")):
+        raise MupkitError(f"DeepSpeed has no scheduler {section.get('type')!r}.")
+    return partial(getattr(schedules, section["type"]), **section.get("params", {}))
+
+
+class Check:
+    """Making one refuses bad input; `run` does the work."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        code: OwnCode,
+        widths: Sequence[int],
+        depths: Sequence[int],
+        steps: int | None,
+        engine: EngineOptions,
+        out: str | None,
+    ) -> None:
+        self.code, self.depths, self.axis = code, depths, "depth" if depths else "width"
+        if len(depths or widths) == 1:
+            raise MupkitError(f"A check needs two or more different {self.axis}s.")
+        if depths and len(widths) > 1:
+            raise MupkitError("--depths takes one width; check the widths in a run of their own.")
+        if depths and "mupkit_model" in config.overrides:
+            config = config.updated(num_layers=depths[0])
+        inputs = load_check_inputs(config, code, widths, steps or 4)
+        self.batches, self.widths = inputs.batches, inputs.widths[:1] if depths else inputs.widths
+        base, base_notes = config.base_width(missing_ok=True)
+        base, self.notes = base or self.widths[0], inputs.notes + base_notes
+        unfit = base > self.widths[-1] or inputs.model.problem(base)
+        if unfit and "mup_base_width" not in config.overrides:
+            self.notes.append(f"The base width is shrunk from {base} to {self.widths[0]}.")
+            base = self.widths[0]
+        self.recipe = Recipe(inputs.model, inputs.config, base, min(depths, default=None))
+        self.recipe.require_memory(self.widths[-1], max(depths, default=None))
+        self.folder = output_folder(out, "check")
+        self.engine, engine_notes = choose_engine(config, engine, training=False)
+        self.notes += engine_notes
+        self.scheduler = code.scheduler or _deepspeed_scheduler(config)
+
+    def run(
+        self, seeds: int, schedule_steps: int | None, progress: Progress
+    ) -> tuple[Report, bool]:
+        """Return the report, and whether Ctrl-C cut it or its control short."""
+        recipe, as_is = self.recipe, self.code.as_is
+
+        def check(name: str, build: Callable[..., nn.Module]) -> Report:
+            return coord_check(
+                build,
+                self.widths,
+                depths=self.depths,
+                data=self.batches,
+                loss=self.code.loss,
+                optimizer=self.code.optimizer or recipe.optimizer,
+                scheduler=self.scheduler,
+                schedule_steps=schedule_steps,
+                steps=len(self.batches),
+                seeds=seeds,
+                engine=self.engine,
+                progress=lambda size, seed: advance(f"{name}, {self.axis} {size}, seed {seed}"),
+            )
+
+        with progress(len(self.depths or self.widths) * seeds * (1 if as_is else 2), 0) as advance:
+            report = check("muP", recipe.model.at if as_is else partial(recipe.build, mup=True))
+            interrupted = report.settings["interrupted"]
+            if not (as_is or interrupted):
+                try:
+                    report.control = check("control", partial(recipe.build, mup=False))
+                    interrupted = report.control.settings["interrupted"]
+                except KeyboardInterrupt:
+                    interrupted = True
+        if report.control and report.control.verdict == "pass":
+            advice = f"Raise the largest {self.axis}."
+            report.doubts.append(f"The control passed too, so this check tells nothing. {advice}")
+        report.notes[:0] = self.notes
+        report.settings["model"] = recipe.model.name
+        if not as_is:
+            name, lr = recipe.config.optimizer_name, recipe.config.lr
+            report.settings |= {"base_width": recipe.base_width, "optimizer": name, "lr": lr}
+        return report, interrupted
+
+
+def run_doctor(config: RunConfig, code: OwnCode, width: int | None, steps: int | None) -> Report:
+    """The model is patched only if an override gives a base width."""
+    inputs = load_check_inputs(config, code, [width] if width else [], 1, rows=4)
+    width, base_width = inputs.widths[0], config.overrides.get("mup_base_width")
+    recipe = Recipe(inputs.model, inputs.config, base_width or width)
+    recipe.require_memory(width)
+    patched = bool(base_width) and not code.as_is
+    configured = patched or config.overrides.keys() & {"optimizer", "lr"}
+    report = doctor(
+        partial(recipe.build, mup=patched),
+        width,
+        data=inputs.batches,
+        loss=code.loss,
+        optimizer=code.optimizer or (recipe.optimizer if configured else None),
+        steps=steps or 400,
+    )
+    report.notes[:0] = inputs.notes
+    return report

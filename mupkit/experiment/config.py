@@ -1,0 +1,208 @@
+"""A run's config, and the reading of NeoX's files, DeepSpeed's file and overrides into it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field
+
+from mupkit.adapters.base_shapes import read_base_width
+from mupkit.data.corpus import Corpus
+from mupkit.data.text import stated_vocabulary
+from mupkit.errors import MupkitError
+from mupkit.files import PathLike
+from mupkit.neox.config import NeoXConfig, read_neox
+from mupkit.neox.settings import (
+    Architecture,
+    Choice,
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Settings,
+    Whole,
+)
+from mupkit.scaling.rules import OPTIMIZERS
+from mupkit.yaml_file import read_mapping
+
+VERSION = 1
+SIZES = ("hidden_size", "num_layers", "padded_vocab_size", "seq_length")
+# NeoX's and DeepSpeed's "Adam" decays as AdamW does; "adam_l2" is torch.optim.Adam.
+_ALIASES = {"adam": "adamw", "cpu_adam": "adamw", "adam_l2": "adam", "cpu_torch_adam": "adam"}
+
+
+class OptimizerParams(Settings):
+    lr: Positive | None = None
+    betas: tuple[Fraction, Fraction] | None = None
+    eps: Positive | None = None
+    momentum: Fraction | None = None
+    weight_decay: NonNegative | None = None
+    adjust_lr_fn: Annotated[Literal["original", "match_rms_adamw"], Choice] | None = None
+
+
+class OptimizerSection(Settings):
+    type: Annotated[str, Choice] = "adam"
+    params: OptimizerParams = OptimizerParams()
+
+
+class RunConfig(Settings):
+    """How a model is trained and parametrized. A key has GPT-NeoX's name where NeoX has one.
+
+    Stored runs are named by a hash of these fields, in this order, less `SIZES`.
+    """
+
+    optimizer: OptimizerSection = OptimizerSection()
+    weight_decay: NonNegative = 0.1
+    gradient_clipping: NonNegative = 1.0
+    train_iters: Count = 150
+    lr_decay_iters: Count | None = None
+    lr_decay_style: Annotated[Literal["constant", "linear", "cosine", "exponential"], Choice] = (
+        "linear"
+    )
+    warmup: Fraction = 0.01
+    min_lr: NonNegative = 0.0
+    train_batch_size: Count | None = None
+    train_micro_batch_size_per_gpu: Count | None = None
+    gradient_accumulation_steps: Count = 1
+    eval_interval: Count = 1000
+    eval_iters: Whole = 10
+    checkpoint_factor: Count = 1000
+    checkpoint_activations: bool = False
+    pipe_parallel_size: Whole = 0
+    seed: Whole = 1234
+    data_path: str | None = None
+    train_data_paths: list[str] | None = None
+    valid_data_paths: list[str] | None = None
+    tokenizer_type: str | None = None
+    vocab_file: str | None = None
+    make_vocab_size_divisible_by: Count = 128
+    precision: Annotated[Literal["fp32", "fp16", "bfloat16", "bf16"], Choice] | None = None
+    fp16: dict[str, Any] | None = None
+    bf16: dict[str, Any] | None = None
+    zero_optimization: dict[str, Any] | None = None
+
+    use_mup: bool | None = None
+    base_shapes_file: str | None = None
+    mup_init_scale: Positive = 1.0
+    mup_attn_temp: Positive = 1.0
+    mup_output_temp: Positive = 1.0
+    mup_embedding_mult: Positive = 1.0
+    mup_rp_embedding_mult: Positive = 1.0
+    mup_base_width: Count | None = None
+    mup_base_depth: Count | None = None
+    mup_depth_alpha: Fraction = 1.0
+    mup_grow: Annotated[Literal["heads", "head_size"], Choice] | None = None
+    mup_zero_readout: bool = False
+    mup_zero_query: bool = False
+    mupkit_model: str | None = None
+    mupkit_tokenizer: str | None = None
+    mupkit_version: Count = 1
+
+    hidden_size: Count | None = None
+    num_layers: Count | None = None
+    padded_vocab_size: Count | None = None
+    seq_length: Count | None = None
+
+    neox: NeoXConfig = Field(default=NeoXConfig(), exclude=True)
+    """The files as written, for the built-in model's layers and for what a target config keeps."""
+    deepspeed_file: dict[str, Any] = Field(default={}, exclude=True)
+    overrides: dict[str, Any] = Field(default={}, exclude=True)
+    """What was asked for beside the files. Checks and sweeps shrink only the rest."""
+
+    def updated(self, **changes: Any) -> Self:
+        """A validated copy. None restores a field's default."""
+        stated = {key: getattr(self, key) for key in self.model_fields_set}
+        return self.neox.validate(type(self), stated | changes)
+
+    def with_lr(self, lr: float | None) -> Self:
+        params = self.optimizer.params.model_copy(update={"lr": lr})
+        return self.updated(optimizer=self.optimizer.model_copy(update={"params": params}))
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.neox.architecture({key: getattr(self, key) for key in SIZES})
+
+    @property
+    def optimizer_name(self) -> str:
+        name = _ALIASES.get(self.optimizer.type, self.optimizer.type)
+        if name not in OPTIMIZERS:
+            raise MupkitError(
+                f"The optimizer {name} has no muP rule here. Choose one with --optimizer: "
+                f"{', '.join(OPTIMIZERS)}."
+            )
+        return name
+
+    @property
+    def lr(self) -> float:
+        return self.optimizer.params.lr or OPTIMIZERS[self.optimizer_name].default_lr
+
+    @property
+    def optimizer_options(self) -> dict[str, Any]:
+        keys = {"weight_decay", *OPTIMIZERS[self.optimizer_name].config_options}
+        stated = self.optimizer.params.model_dump(include=keys, exclude_none=True)
+        return {"weight_decay": self.weight_decay} | stated
+
+    @property
+    def data_paths(self) -> list[str]:
+        return [self.data_path] if self.data_path else self.train_data_paths or []
+
+    def vocabulary(self, corpus: Corpus | None, *, stated: bool = True) -> int:
+        """The config's if it is `stated`, or else the tokenizer's, padded as GPT-NeoX pads it."""
+        if stated and self.padded_vocab_size:
+            return self.padded_vocab_size
+        size = (corpus and corpus.vocab_size) or stated_vocabulary(self.vocab_file)
+        size = size or (corpus.largest_sampled_token() + 1 if corpus else 256)
+        return -(-size // self.make_vocab_size_divisible_by) * self.make_vocab_size_divisible_by
+
+    def base_width(self, *, missing_ok: bool = False) -> tuple[int | None, list[str]]:
+        """Return the base width, if it is stated or in a base-shape file, and notes."""
+        file = self.base_shapes_file
+        if self.mup_base_width or not file:
+            return self.mup_base_width, []
+        # NeoX writes one file for each rank.
+        path = next((p for p in (file, f"{file}.0") if Path(p).is_file()), None)
+        if path is None and missing_ok:
+            return None, [
+                f"base_shapes_file {file} is absent, so the base width is mupkit's choice."
+            ]
+        return read_base_width(path or file), []
+
+
+def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
+    """Files written for Hugging Face's Trainer leave values as "auto"."""
+    kept = {key: value for key, value in section.items() if value != "auto"}
+    return {k: _without_auto(v) if isinstance(v, dict) else v for k, v in kept.items()}
+
+
+def read_config(
+    paths: Sequence[PathLike],
+    deepspeed: PathLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> RunConfig:
+    """Read NeoX's files, DeepSpeed's optimizer over them, and `overrides` over both.
+
+    `overrides` takes the config's keys, and also `optimizer` by name and `lr`.
+    """
+    overrides, neox = dict(overrides or {}), read_neox(paths, RunConfig().model_dump())
+    deepspeed_file = _without_auto(read_mapping(deepspeed)) if deepspeed else {}
+    if (section := deepspeed_file.get("optimizer")) is not None:
+        # mupkit's default decay is NeoX's, and DeepSpeed's is none.
+        values = {"weight_decay": 0.0} | neox.values | {"optimizer": section}
+        neox = replace(neox, values=values, sources=neox.sources | {"optimizer": str(deepspeed)})
+    if not (overrides.get("mupkit_model") or neox.values.get("mupkit_model")):
+        neox = neox.with_default_model()
+    origins = {"neox": neox, "deepspeed_file": deepspeed_file, "overrides": overrides}
+    config = neox.validate(RunConfig, neox.values | origins)
+    if config.mupkit_version > VERSION:
+        raise MupkitError(
+            f"{neox.sources['mupkit_version']} has format version {config.mupkit_version}, newer "
+            f"than this mupkit's {VERSION}. Upgrade mupkit."
+        )
+    changes, kind = dict(overrides), overrides.get("optimizer", config.optimizer.type)
+    if overrides.get("optimizer") == "adam":
+        kind, changes["weight_decay"] = "adam_l2", 0.0  # L2 decay does not transfer
+    elif kind == "adam" and section and section.get("params", {}).get("adam_w_mode") is False:
+        kind = "adam_l2"
+    changes["optimizer"] = config.optimizer.model_copy(update={"type": kind})
+    return config.updated(**changes).with_lr(overrides.get("lr", config.optimizer.params.lr))

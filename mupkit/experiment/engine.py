@@ -1,0 +1,88 @@
+"""Choose the engine from the options, the config and the launcher."""
+
+import os
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from mupkit.engines import DeepSpeedEngine, Engine, TorchEngine, world
+from mupkit.engines.deepspeed import precision_of
+from mupkit.errors import MupkitError
+from mupkit.experiment.config import RunConfig
+from mupkit.neox.pipeline import as_pipeline
+
+
+class EngineOptions(NamedTuple):
+    """Each overrides the config."""
+
+    kind: str | None = None
+    precision: str | None = None
+    zero_stage: int | None = None
+    pipe_stages: int | None = None
+
+
+def _zero_options(section: dict[str, Any], stage: int | None) -> dict[str, Any]:
+    # Buckets sized for a cluster would take gigabytes each, whatever the model's size.
+    kept = {k: min(v, 5_000_000) if k.endswith("bucket_size") else v for k, v in section.items()}
+    small = {"reduce_bucket_size": 5_000_000, "allgather_bucket_size": 5_000_000}
+    return small | kept | ({} if stage is None else {"stage": stage})
+
+
+def _pipe_stages(config: RunConfig, options: EngineOptions) -> tuple[int, list[str]]:
+    ranks, wanted = world.size(), config.pipe_parallel_size
+    stages = options.pipe_stages or (wanted if wanted and ranks % wanted == 0 else 1)
+    if ranks % stages:
+        raise MupkitError(
+            f"{stages} pipeline stages need a multiple of {stages} ranks, not {ranks}."
+        )
+    if wanted > stages and not options.pipe_stages:
+        return 1, [f"pipe_parallel_size {wanted} does not fit {ranks} ranks; there is no pipeline."]
+    return stages, []
+
+
+def choose_engine(
+    config: RunConfig, options: EngineOptions, *, training: bool
+) -> tuple[Engine, list[str]]:
+    """Return the engine, and notes. A check never clips: that would hide the growth."""
+    file, notes = config.deepspeed_file, []
+    sections = (
+        config.model_dump(include={"fp16", "bf16", "zero_optimization"}, exclude_none=True) | file
+    )
+    stated = "bf16" if config.precision == "bfloat16" else config.precision
+    precision = options.precision or stated or precision_of(sections)
+    if precision == "fp16" and not (options.precision or torch.cuda.is_available()):
+        notes.append("The config asks for fp16, which needs a GPU; running in fp32.")
+        precision = "fp32"
+    clip = file.get("gradient_clipping", config.gradient_clipping) if training else 0.0
+    accumulation = file.get(
+        "gradient_accumulation_steps", config.gradient_accumulation_steps if training else 1
+    )
+    wants_deepspeed = bool(file) or options.zero_stage is not None or (options.pipe_stages or 1) > 1
+    if options.kind in ("ddp", "fsdp2") and wants_deepspeed:
+        raise MupkitError(f"--engine {options.kind} does not go with DeepSpeed's options.")
+    by_launcher = "ddp" if "TORCHELASTIC_RUN_ID" in os.environ else "deepspeed"
+    kind = options.kind or (
+        "deepspeed" if wants_deepspeed else by_launcher if world.launched() else None
+    )
+    settings = {"precision": precision, "accumulation": accumulation, "clip": clip}
+    if kind is None:
+        return Engine(device=world.local_device(), **settings), notes
+    if kind != "deepspeed":
+        return TorchEngine("fsdp2" if kind == "fsdp2" else "ddp", **settings), notes
+
+    if file.get("tensor_parallel"):
+        raise MupkitError(
+            "Tensor parallelism is set up with mupkit.deepspeed_initialize, not here."
+        )
+    for key in ("fp16", "bf16"):
+        section = {k: v for k, v in sections.pop(key, {}).items() if k not in (key, "type")}
+        if key == precision:
+            sections[key] = section | {"enabled": True}
+    sections["zero_optimization"] = _zero_options(
+        sections.get("zero_optimization", {}), options.zero_stage
+    )
+    sections["gradient_accumulation_steps"] = accumulation
+    stages, pipe_notes = _pipe_stages(config, options)
+    pipeline = partial(as_pipeline, stages=stages) if stages > 1 else None
+    return DeepSpeedEngine(sections, clip=clip, pipeline=pipeline), notes + pipe_notes

@@ -1,0 +1,246 @@
+"""The model that a command works on: built in, from Hugging Face, or the user's own."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mupkit.adapters.huggingface import HuggingFaceBuilder, is_model_type, load_config
+from mupkit.errors import MupkitError, describe
+from mupkit.experiment.config import RunConfig
+from mupkit.neox.config import DEFAULT_MODEL
+from mupkit.neox.resize import NeoXBuilder
+
+_PROXY_HEADS = 4
+_PROXY_HEAD_SIZE = 16
+_MASK_EVERY = 4
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """All that a command needs of a model. These defaults serve a user's own `build`."""
+
+    name: str
+    build: Callable[..., nn.Module]
+    """Takes a width, and a depth if the model has one."""
+    width: int | None = None
+    depth: int | None = None
+    vocab_size: int | None = None
+    head_size: int | None = None
+    """If it is the number of heads that grows."""
+    notes: Sequence[str] = ()
+
+    def at(self, width: int, depth: int | None = None) -> nn.Module:
+        depth = depth or self.depth
+        return self.build(width) if depth is None else self.build(width, depth)
+
+    def batch(self, inputs: Tensor, targets: Tensor) -> Any:
+        """The batch that teaches this model, given tokens and the ones that follow them."""
+        return inputs, targets
+
+    def multipliers(self, config: RunConfig) -> dict[str, float]:
+        """The config's constants on modules that only this model has."""
+        return {}
+
+    def config_values(self, width: int, depth: int | None) -> dict[str, Any]:
+        """The keys with which a config builds this model at a size."""
+        grow = "heads" if self.head_size else "head_size"
+        return {"hidden_size": width, "num_layers": depth or self.depth, "mup_grow": grow}
+
+    def count_weights(self, width: int, depth: int | None = None) -> int | None:
+        """None if the model does not build on the meta device."""
+        try:
+            with torch.device("meta"):
+                return sum(p.numel() for p in self.at(width, depth).parameters())
+        except RuntimeError:
+            return None
+
+    def try_width(self, width: int) -> None:
+        """Raise if the model cannot have this width."""
+        self.count_weights(width)
+
+    def problem(self, width: int) -> str | None:
+        """Why a width cannot work, if it cannot."""
+        try:
+            self.try_width(width)
+        except (ValueError, AssertionError, ZeroDivisionError) as error:
+            return str(error) or describe(error)
+        return None
+
+    def require(self, widths: Sequence[int]) -> None:
+        for width in widths:
+            if problem := self.problem(width):
+                ladder = ", ".join(map(str, self.suitable_widths()))
+                raise MupkitError(f"Width {width} cannot work: {problem}. These do: {ladder}.")
+
+    def suitable_widths(self, first: int = 64) -> list[int]:
+        for start in range(first, 1025, 4):
+            if not any(self.problem(start * factor) for factor in (1, 2, 4, 8)):
+                return [start * factor for factor in (1, 2, 4, 8)]
+        raise MupkitError(f"{self.name} builds at no usual width: {self.problem(first)}")
+
+    def default_base_width(self, width: int) -> int:
+        bases = range(min(width, 256), 0, -1)
+        return next((b for b in bases if not (self.problem(b) or self.problem(2 * b))), width)
+
+
+@dataclass(frozen=True)
+class _BuiltIn(ModelSpec):
+    build: NeoXBuilder
+
+    def try_width(self, width: int) -> None:
+        self.build.architecture(width)
+
+    def multipliers(self, config: RunConfig) -> dict[str, float]:
+        learned = self.build.config.pos_emb == "learned"
+        return {"embed_pos": config.mup_rp_embedding_mult} if learned else {}
+
+    def config_values(self, width: int, depth: int | None) -> dict[str, Any]:
+        architecture = self.build.architecture(width, depth)
+        return super().config_values(width, depth) | architecture.model_dump(mode="json")
+
+
+@dataclass(frozen=True)
+class _HuggingFace(ModelSpec):
+    build: HuggingFaceBuilder
+    vocab_size: int = 256
+
+    def try_width(self, width: int) -> None:
+        if width % (unit := self.head_size or 4 * (self.build.heads or 1)):
+            raise MupkitError(f"it must be a multiple of {unit}")
+
+    def batch(self, inputs: Tensor, targets: Tensor) -> Any:
+        if not self.build.masked:
+            return inputs, targets
+        # Every row hides as many tokens, so that ranks' mean losses average to the batch's.
+        rows, length = inputs.shape
+        hidden = (torch.arange(length) + torch.arange(rows)[:, None]) % _MASK_EVERY == 0
+        masked = inputs.masked_fill(hidden, self.vocab_size - 1)
+        return {"input_ids": masked, "labels": inputs.masked_fill(~hidden, -100)}
+
+
+def import_function(spec: str) -> Any:
+    """`package.module:name` or `path/to/file.py:name`."""
+    source, _, name = spec.rpartition(":")
+    if not source or not name:
+        raise MupkitError(f"Expected module:function, not {spec!r}.")
+    is_file = source.endswith(".py")
+    folder = str(Path(source).resolve().parent if is_file else Path.cwd())
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        function = getattr(importlib.import_module(Path(source).stem if is_file else source), name)
+    except Exception as error:
+        raise MupkitError(f"Cannot import {spec}: {describe(error)}") from error
+    if not callable(function):
+        raise MupkitError(f"{spec} is not a function.")
+    return function
+
+
+def _head_options(config: RunConfig, heads: int, head_size: int) -> dict[str, Any]:
+    """Many heads could not keep their number in a narrow model, so they keep their size."""
+    grow = config.mup_grow or ("heads" if heads > 8 else "head_size")
+    return {"head_size": head_size} if grow == "heads" else {"heads": heads}
+
+
+def _proxy_heads(config: RunConfig, heads: int, widths: Sequence[int]) -> dict[str, Any]:
+    if config.mup_grow == "heads":
+        return {"head_size": _PROXY_HEAD_SIZE}
+    roomy = all(w % (8 * heads) == 0 and w >= _PROXY_HEAD_SIZE * heads for w in widths or [64])
+    return {"heads": heads if roomy or heads < _PROXY_HEADS else _PROXY_HEADS}
+
+
+def _shrunk(sizes: dict[str, tuple[Any, Any]]) -> list[str]:
+    changes = [f"{key} {old} -> {new}" for key, (old, new) in sizes.items() if old and old != new]
+    return [f"Shrunk to a proxy of the same architecture: {', '.join(changes)}."] if changes else []
+
+
+def _heads_text(options: dict[str, Any]) -> Any:
+    return options.get("heads") or f"width / {options['head_size']}"
+
+
+def _builtin(config: RunConfig, vocab_size: int, proxy: Sequence[int] | None) -> ModelSpec:
+    full = config.architecture
+    checkpoint = config.checkpoint_activations
+    heads, depth, notes = full.num_attention_heads, full.num_layers, []
+    options = _head_options(config, heads, full.head_size)
+    if proxy is not None:
+        options = _proxy_heads(config, heads, proxy)
+        depth = depth if "num_layers" in config.overrides or depth <= 4 else 2
+        sizes = {
+            "layers": (full.num_layers, depth),
+            "heads": (heads, _heads_text(options)),
+            "vocabulary": (full.padded_vocab_size, vocab_size),
+            "width": (
+                full.hidden_size if full.hidden_size > max(proxy or [512]) else None,
+                "as checked",
+            ),
+        }
+        notes = _shrunk(sizes)
+    positions = None if proxy is not None else full.max_position_embeddings
+    changes = {"padded_vocab_size": vocab_size, "max_position_embeddings": positions}
+    if proxy is not None and "head_size" in options and 1 < full.kv_heads < heads:
+        changes["num_kv_heads"] = max(2, heads // 2)  # groups that every narrow width can fill
+    builder = NeoXBuilder(
+        full.model_copy(update=changes), **options, checkpoint_activations=checkpoint
+    )
+    return _BuiltIn(
+        "GPT-NeoX", builder, full.hidden_size, depth, vocab_size, builder.head_size, notes
+    )
+
+
+def _huggingface(
+    config: RunConfig, name: str, vocab_size: int | None, proxy: Sequence[int] | None
+) -> ModelSpec:
+    full = load_config(name)
+    try:
+        width, heads, depth = full.hidden_size, full.num_attention_heads, full.num_hidden_layers
+    except AttributeError as error:
+        raise MupkitError(f"hf:{name} is not a text transformer that mupkit can resize.") from error
+    vocab_size = vocab_size or full.vocab_size
+    overrides: dict[str, Any] = {"vocab_size": vocab_size}
+    options, notes = _head_options(config, heads, width // heads), []
+    if is_model_type(name):  # its default size is an accident, often of billions of weights
+        width, proxy = DEFAULT_MODEL["hidden_size"], proxy or []
+    if proxy is not None:
+        options = _proxy_heads(config, heads, proxy)
+        sizes = {
+            "layers": (depth, config.num_layers or min(depth, 2)),
+            "heads": (heads, _heads_text(options)),
+            "vocabulary": (full.vocab_size, vocab_size),
+        }
+        # Without dropout, ranks that share a batch measure what one process does.
+        overrides |= {k: 0.0 for k, v in vars(full).items() if "drop" in k and type(v) is float}
+        for key in ("num_local_experts", "num_experts", "n_routed_experts"):
+            if (vars(full).get(key) or 0) > 8:
+                overrides |= {key: 8, "num_experts_per_tok": 2}
+                sizes["experts"] = getattr(full, key), 8
+        depth, notes = min(depth, 2), _shrunk(sizes)
+    builder = HuggingFaceBuilder(full, **options, overrides=tuple(overrides.items()))
+    width, depth = config.hidden_size or width, config.num_layers or depth
+    return _HuggingFace(f"hf:{name}", builder, width, depth, vocab_size, builder.head_size, notes)
+
+
+def load_model(
+    config: RunConfig, vocab_size: int | None, proxy: Sequence[int] | None = None
+) -> ModelSpec:
+    """With `proxy`, the widths to check (empty if unknown), a big model is made small."""
+    spec = config.mupkit_model
+    if spec is None:
+        return _builtin(config, vocab_size or 256, proxy)
+    if spec.startswith("hf:"):
+        return _huggingface(config, spec.removeprefix("hf:"), vocab_size, proxy)
+    build, depth = import_function(spec), config.num_layers
+    try:
+        inspect.signature(build).bind(*([1] if depth is None else [1, 1]))
+    except TypeError as error:
+        wanted = "a width" if depth is None else "a width and a depth"
+        raise MupkitError(f"{spec} must take {wanted} ({error}). See --layers.") from error
+    return ModelSpec(spec, build, config.hidden_size, depth)

@@ -1,0 +1,125 @@
+"""A model spec and a config: makes models and optimizers, in muP or plain."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from mupkit.data.text import load_tokenizer
+from mupkit.errors import MupkitError
+from mupkit.experiment.config import RunConfig
+from mupkit.experiment.models import ModelSpec, load_model
+from mupkit.scaling.groups import resolve
+from mupkit.scaling.optimizers import make_optimizer
+from mupkit.scaling.parametrize import apply_plan, parametrize, rescale_init
+from mupkit.scaling.patch import is_patched, plan_of
+from mupkit.scaling.plan import Plan
+from mupkit.trace.state import forked_rng
+
+_BYTES_PER_WEIGHT = 18  # weights, gradients, two moments, and room to step
+
+
+@dataclass
+class Recipe:
+    model: ModelSpec
+    config: RunConfig
+    base_width: int
+    base_depth: int | None = None
+
+    def __post_init__(self) -> None:
+        self._plans: dict[tuple[int, int | None, bool], Plan] = {}
+        self.optimizer_class, self.rule = resolve(self.config.optimizer_name)
+        self.model.require([self.base_width])
+
+    def build(self, width: int, depth: int | None = None, *, mup: bool) -> nn.Module:
+        """The control for a depth rule is muP without it; for width, the plain model."""
+        model, config, key = self.model, self.config, (width, depth, mup)
+        if not (mup or self.base_depth):
+            return model.at(width, depth)
+        if key in self._plans:
+            patched = apply_plan(model.at(width, depth), self._plans[key])
+            rescale_init(patched)
+            return patched
+        deep = bool(mup and self.base_depth)
+        patched = parametrize(
+            model.at if deep else lambda width: model.at(width, depth),
+            width,
+            self.base_width,
+            depth=(depth or model.depth) if deep else None,
+            base_depth=self.base_depth if deep else None,
+            depth_alpha=config.mup_depth_alpha,
+            init_scale=config.mup_init_scale,
+            embedding_mult=config.mup_embedding_mult,
+            attention_mult=1 / config.mup_attn_temp,
+            output_mult=1 / config.mup_output_temp,
+            zero_readout=config.mup_zero_readout,
+            zero_query=config.mup_zero_query,
+            multipliers=model.multipliers(config),
+        )
+        self._plans[key] = plan_of(patched)
+        return patched
+
+    def optimizer(self, model: nn.Module) -> Optimizer:
+        """As in GPT-NeoX, biases and norm gains do not decay."""
+        trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        matrices = {name: p for name, p in trainable.items() if p.ndim > 1}
+        vectors = {"params": [p for p in trainable.values() if p.ndim <= 1], "weight_decay": 0.0}
+        groups: list[dict[str, Any]] = [{"params": list(matrices.values())}, vectors]
+        name, lr, options = (
+            self.config.optimizer_name,
+            self.config.lr,
+            self.config.optimizer_options,
+        )
+        if is_patched(model):
+            return make_optimizer(model, name, lr, groups=groups, **options)
+        if self.rule.group_keys:  # even a plain model needs roles then
+            if not self._plans:
+                with forked_rng():
+                    self.build(self.base_width, mup=True)
+            tensors, split = next(iter(self._plans.values())).tensors, defaultdict(list)
+            for key, parameter in matrices.items():
+                keys = self.rule.group_keys(key, tensors[key].role, tensors[key].shape)
+                split[tuple(keys.items())].append(parameter)
+            # Stored optimizer states rely on this order.
+            groups[:1] = [
+                {"params": split[keys], **dict(keys)} for keys in sorted(split, reverse=True)
+            ]
+        optimizer: Optimizer = self.optimizer_class(
+            [g for g in groups if g["params"]], lr=lr, **options
+        )
+        return optimizer
+
+    def require_memory(self, width: int, depth: int | None = None, *, shards: int = 1) -> None:
+        """Refuse a size whose training state cannot fit, before anything is allocated."""
+        weights = self.model.count_weights(width, depth)
+        if weights is None and self.model.count_weights(self.base_width, depth) is None:
+            return  # this builder does not run on the meta device
+        weights = weights or width**2  # a size overflowed
+        cuda = torch.cuda.is_available()
+        free = torch.cuda.mem_get_info()[0] if cuda else psutil.virtual_memory().available
+        needed = weights * max(4, _BYTES_PER_WEIGHT / shards)
+        if needed > free:
+            raise MupkitError(
+                f"Width {width} has {weights:,} weights and needs about {needed / 2**30:,.1f} GiB "
+                f"of memory; {free / 2**30:.1f} GiB is free. Choose a smaller width."
+            )
+
+
+def plan_on_meta(config: RunConfig, width: int | None) -> tuple[Recipe, nn.Module, list[str]]:
+    """Return the config's recipe, its patched model without weights, and notes."""
+    vocab_size, notes = config.padded_vocab_size, list(config.neox.notes)
+    if not vocab_size and (config.mupkit_tokenizer or not config.mupkit_model):
+        tokenizer = config.mupkit_tokenizer
+        vocab_size = load_tokenizer(tokenizer).vocab_size if tokenizer else config.vocabulary(None)
+        notes.append(f"The vocabulary is taken as {vocab_size}; no factor depends on it.")
+    model = load_model(config, vocab_size)
+    width = width or model.width or model.suitable_widths()[-1]
+    base, base_notes = config.base_width(missing_ok=True)
+    model.require([width])
+    recipe = Recipe(model, config, base or model.default_base_width(width), config.mup_base_depth)
+    with torch.device("meta"):
+        return recipe, recipe.build(width, mup=True), [*notes, *model.notes, *base_notes]

@@ -1,0 +1,30 @@
+"""Carry a sweep's best settings into a config for the target size."""
+
+import yaml
+
+from mupkit.experiment.config import VERSION, RunConfig
+from mupkit.experiment.recipe import Recipe
+from mupkit.experiment.trials import CONSTANTS, Trial, TrialResult
+
+
+def winner(results: list[TrialResult], narrow: Trial, grid_lr: float) -> Trial:
+    """The search's best trial, if it beats the grid's best on the same seed."""
+    same = {"parametrization", "width", "depth", "seed"}
+    rivals = [r for r in results if r.model_dump(include=same) == narrow.model_dump(include=same)]
+    best = min((rival for rival in rivals if not rival.diverged), key=lambda rival: rival.loss)
+    return narrow.model_copy(update={"lr": grid_lr}) if best.search is None else best
+
+
+def target_config(recipe: Recipe, width: int, depth: int | None) -> bytes:
+    """The user's config, with the target's size and the recipe's settings."""
+    config = recipe.config
+    values = {k: v for k, v in config.neox.values.items() if k not in RunConfig.model_fields}
+    stated = config.model_fields_set | {*CONSTANTS}
+    values |= config.model_dump(mode="json", include=stated, exclude_none=True)
+    values |= recipe.model.config_values(width, depth) | {
+        "use_mup": True,
+        "mup_base_width": recipe.base_width,
+        "mup_base_depth": recipe.base_depth,
+        "mupkit_version": VERSION,
+    }
+    return yaml.safe_dump({k: v for k, v in values.items() if v is not None}).encode()

@@ -1,1 +1,0 @@
-"""From settings to the model, optimizer and batches that a command runs."""

@@ -1,1 +1,0 @@
-"""Tune narrow, train wide: training runs and sweeps."""

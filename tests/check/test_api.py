@@ -1,0 +1,137 @@
+from functools import cache, partial
+
+import pytest
+import torch
+from torch import nn
+
+import mupkit
+from mupkit import MupkitError
+from tests.helpers import causes, check_patched, check_plain, seeded
+from zoo import cases
+from zoo.builtin import WIDTHS
+from zoo.plain import NanoGPT, labelled, mlp
+
+DATA = labelled(32, 12)
+
+
+def test_frame_matches_a_loop_by_hand():
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*DATA[0]), batch_size=32)
+    frame = check_plain(mlp, widths=[32, 64], data=loader, steps=3, seeds=1).frame
+    model = seeded(mlp, 64)
+    optimizer, expected = torch.optim.AdamW(model.parameters(), 2e-3), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        output = model(DATA[0][0])
+        expected.append(output.abs().mean().item())
+        nn.functional.cross_entropy(output, DATA[0][1]).backward()
+        optimizer.step()
+    assert list(frame.query("width == 64 and module == '6'")["l1"]) == pytest.approx(
+        expected, rel=1e-5
+    )
+
+
+@pytest.mark.parametrize("fails_at", [1, 9, 12])
+def test_no_hook_is_left_after_an_error(fails_at):
+    built, calls = [], []
+
+    def loss(model, batch):
+        calls.append(None)
+        if len(calls) >= fails_at:
+            model(batch[0][..., None])
+        return model(batch[0])[0].square().mean()
+
+    with pytest.raises((RuntimeError, ValueError)):
+        check_plain(lambda width: built.append(NanoGPT(width)) or built[-1], loss=loss)
+    assert not any(m._forward_hooks or m._forward_pre_hooks for b in built for m in b.modules())
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("out of memory"), KeyboardInterrupt()])
+def test_finished_widths_are_kept(error):
+    def build(width):
+        if width == 256:
+            raise error
+        return mupkit.parametrize(mlp, width, 32)
+
+    report = mupkit.coord_check(
+        build, [32, 64, 128, 256], data=DATA, optimizer=mupkit.make_optimizer
+    )
+    assert report.verdict == "inconclusive"
+    assert set(report.frame["width"]) == {32, 64, 128}
+
+
+def test_callers_random_stream_is_untouched():
+    state = torch.get_rng_state()
+    check_patched(mlp, widths=[32, 64], data=DATA)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_growth_in_a_layer_without_weights_is_found():
+    class Pool(nn.Module):
+        def forward(self, x):
+            return x + x.abs().sum(-1, keepdim=True) / 32
+
+    report = check_patched(lambda w: mlp(w).insert(2, Pool()), data=DATA)
+    assert report.findings[0].modules == ("2",)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_table_with_a_padding_row_is_no_fault(sparse):
+    def build(width):
+        table = nn.Embedding(256, width, padding_idx=ord(" "), sparse=sparse)
+        return nn.Sequential(table, nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 256))
+
+    assert check_patched(build, "sgd", 0.05).verdict == "pass"
+    assert "gradient" not in causes(check_plain(build, torch.optim.SGD, 0.05))
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"kind": torch.optim.RAdam}, "starts as SGD"),
+        ({"kind": torch.optim.LBFGS}, "needs a closure"),
+        ({"kind": lambda parameters, lr: None}, "must return an optimizer"),
+        ({"scheduler": lambda optimizer: None}, "must return an object with step"),
+        ({"schedule_steps": -1}, "schedule_steps must be a positive integer"),
+        ({"build": cache(mlp)}, "a new model on each call"),
+    ],
+)
+def test_what_cannot_be_checked_is_refused(given, message):
+    with pytest.raises(MupkitError, match=message):
+        check_plain(**{"build": mlp, "data": DATA} | given)
+
+
+@pytest.mark.parametrize(("adjust", "found"), [("original", []), ("match_rms_adamw", ["2", "4"])])
+def test_list_of_optimizers_is_checked_as_one(adjust, found):
+    def both(model):
+        hidden = [model[2].weight, model[4].weight]
+        rest = [p for p in model.parameters() if all(p is not matrix for matrix in hidden)]
+        return torch.optim.Muon(hidden, 4e-3, adjust_lr_fn=adjust), torch.optim.AdamW(rest)
+
+    build = partial(mupkit.parametrize, mlp, base_width=32)
+    report = mupkit.coord_check(build, WIDTHS, data=DATA, optimizer=both, scheduler=cases.warm_up)
+    assert report.verdict == ("fail" if found else "pass")
+    assert [module for finding in report.findings for module in finding.modules] == found
+
+
+@pytest.mark.parametrize("store", [cases.frozen_parameter, lambda x: torch.full((5,), x)])
+def test_stored_multiplier_is_not_applied_twice(store):
+    def build(width):
+        model = mlp(width, bias=False)
+        model.knob = store(32 / width)
+        model.register_forward_hook(lambda model, _, logits: logits * model.knob)
+        return model
+
+    assert mupkit.plan_of(mupkit.parametrize(build, 128, 32)).multipliers == ()
+    assert check_patched(build, data=DATA).verdict == "pass"
+
+
+def test_trace_takes_a_few_rows_unless_the_loss_needs_them_all():
+    rows = []
+
+    def loss(model, batch, whole):
+        rows.append(len(batch[0]))
+        return nn.functional.cross_entropy(model(batch[0]), DATA[0][1] if whole else batch[1])
+
+    cut, whole = (check_plain(mlp, data=DATA[:1], loss=partial(loss, whole=w)) for w in (0, 1))
+    assert set(rows) == {6, 32}
+    assert causes(cut) == causes(whole) != []

@@ -1,0 +1,42 @@
+import json
+
+import pandas as pd
+import pytest
+from torch import nn
+
+from mupkit import MupkitError, Report
+from tests.helpers import check_plain
+from zoo import cases
+from zoo.models import MLP, Dials
+from zoo.plain import labelled, mlp
+
+DATA = labelled(32, 12)
+
+
+def test_report_round_trips_and_keeps_names_as_text(tmp_path):
+    def build(width):
+        model = nn.Sequential()
+        for name, layer in zip(
+            ["=cmd", "$\\a$", "007", "NA", "'q", "b", "c"], mlp(width), strict=True
+        ):
+            model.add_module(name, layer)
+        return model
+
+    report = check_plain(build, widths=[32, 64], data=DATA)
+    report.save(tmp_path)
+    assert ",'=cmd," in (tmp_path / "coords.csv").read_text()
+    loaded = Report.load(tmp_path)
+    assert (loaded.findings, loaded.shares) == (report.findings, report.shares)
+    pd.testing.assert_frame_equal(loaded.frame, report.frame)
+    stored = json.loads((tmp_path / "report.json").read_text())
+    (tmp_path / "report.json").write_text(json.dumps(stored | {"version": 3}))
+    with pytest.raises(MupkitError, match="newer"):
+        Report.load(tmp_path)
+
+
+def test_picture_marks_the_offending_curve():
+    def marked(dials):
+        collections = cases.check(MLP, dials).plot().axes[0].collections
+        return sum(len(c.get_paths()) for c in collections if c.get_alpha() == 0.45)
+
+    assert (marked(Dials(one_matrix_rate=0)), marked(Dials())) == (1, 0)

@@ -1,0 +1,104 @@
+"""Diagnosis of muP that mupkit did not build."""
+
+import pytest
+import torch
+
+import mupkit
+from mupkit.testing import assert_mup
+from tests.helpers import causes
+from zoo import cases
+from zoo.builtin import WIDTHS, text_batches
+from zoo.megatron import Megatron
+from zoo.models import MLP, Dials, Transformer, optimizer_for
+
+
+@pytest.mark.parametrize(("name", "architecture"), list(cases.pairs(cases.FAULTS)))
+def test_fault_is_named(name, architecture):
+    case = cases.FAULTS[name]
+    report = cases.check(architecture, case.dials)
+    assert report.verdict == "fail"
+    assert cases.leads_rightly(report, case), report
+    assert len(report.findings) == 1 or name == "m is always 1", report
+
+
+@pytest.mark.parametrize(("name", "architecture"), list(cases.pairs(cases.CORRECT)))
+def test_correct_model_passes(name, architecture):
+    report = cases.check(architecture, cases.CORRECT[name].dials)
+    assert report.verdict == "pass", report
+
+
+def test_finding_gives_the_one_tensor_its_exponent_and_the_mend():
+    (finding,) = cases.check(MLP, Dials(one_matrix_rate=0)).findings
+    assert finding.modules == ("probe",)
+    assert (finding.measured, finding.expected) == (pytest.approx(1, abs=0.02), 0)
+    assert "probe.weight" in finding.message
+    assert "Divide it by width / base width" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("dials", "expected"),
+    [
+        (Dials(attention="1/sqrt(d)", one_matrix_rate=0), ["attention-scale", "learning-rate"]),
+        (Dials(std={"hidden": -1}, rate={"readout": -1}), ["init", "learning-rate"]),
+        (Dials(mult={"readout": 0}, optimizer="adam", decay=0.1), ["multiplier", "weight-decay"]),
+    ],
+)
+def test_two_faults_give_two_findings(dials, expected):
+    assert causes(cases.check(Transformer, dials)) == expected
+
+
+def _check_neox(multipliers, init_once, width_mult_set):
+    def build(width):
+        model = Megatron(width)
+        model.m = m = width / 32
+        model.embedding.weight.data *= m**0.5
+        model.logit_scale = 1 / m if multipliers else 1.0
+        for layer in model.layers:
+            layer.attention.norm_factor *= m**0.5 if multipliers else 1
+        for parameter in model.layers.parameters():
+            parameter.data /= m**0.5 if parameter.ndim == 2 and not init_once else 1
+        return model
+
+    def optimizer(model):
+        hidden = [p for p in model.layers.parameters() if p.ndim == 2]
+        rest = [p for p in model.parameters() if all(p is not h for h in hidden)]
+        key = {"width_mult": model.m} if width_mult_set else {}
+        return torch.optim.AdamW(
+            [{"params": hidden, "lr": 2e-3 / model.m, **key}, {"params": rest}]
+        )
+
+    annealing = cases.writes(lambda t, g: 2e-3 * min(1, (t + 1) / 100) / g.get("width_mult", 1))
+    return mupkit.coord_check(
+        build, WIDTHS, data=text_batches(), optimizer=optimizer, scheduler=annealing
+    )
+
+
+def test_gpt_neox_failure_is_named_in_full_and_passes_when_mended():
+    broken = _check_neox(False, False, False)
+    assert causes(broken) == ["multiplier", "init", "scheduler", "attention-scale"]
+    assert causes(_check_neox(True, True, False)) == ["scheduler"]
+    mended = _check_neox(True, True, True)
+    assert mended.verdict == "pass", mended
+    assert {"None", "bool tensor"} <= set(mended.skipped.values())
+
+
+def test_assertion_fails_with_the_diagnosis():
+    options = {"data": cases.batches(MLP), "optimizer": optimizer_for}
+    assert_mup(lambda width: MLP(width, Dials()), WIDTHS, **options)
+    with pytest.raises(AssertionError, match=r"learning-rate: .*probe\.weight"):
+        assert_mup(lambda width: MLP(width, Dials(one_matrix_rate=0)), WIDTHS, **options)
+
+
+def test_weak_evidence_is_inconclusive_and_says_what_to_raise():
+    options = {"data": cases.batches(MLP), "optimizer": optimizer_for}
+    close = mupkit.coord_check(lambda width: MLP(width, Dials()), [32, 36], seeds=1, **options)
+    assert close.verdict == "inconclusive"
+    assert "Raise the largest width" in str(close)
+    assert cases.check(MLP, Dials(), steps=1).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("attention", ["1/d", "1/sqrt(d)"])
+def test_attention_that_cannot_be_read_is_inconclusive(attention):
+    report = cases.check(Transformer, Dials(attention=attention, weigh=torch.relu))
+    assert report.verdict == "inconclusive"
+    assert "mixer sums products of activations" in str(report)

@@ -1,0 +1,111 @@
+import json
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mupkit import MupkitError
+from mupkit.experiment.config import read_config
+from tests.helpers import ROOT
+
+CLEAN = """{
+  "num_layers": 2,
+  "hidden_size": 64,
+  "num_attention_heads": 4,
+  "norm": "rmsnorm",
+  "no_weight_tying": true,
+  "min_lr": 0.0001
+}"""
+
+
+def read(folder, *contents):
+    paths = [folder / f"réglages {index}.yml" for index in range(len(contents))]
+    for path, content in zip(paths, contents, strict=True):
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    config = read_config(paths)
+    return config.architecture, config.model_dump(), config.neox.notes
+
+
+_EDITS = [
+    ("\n", "\r\n"), ("  ", "\t"), ("2,", "2, # layers"), ("4,", "4, // heads"), ("0.0001", "1e-4,"),
+    ("64", '"64"'), ("true", "True"), ("rmsnorm", "RMSNorm"), ("hidden_size", "hidden-size"),
+    ("{\n", "{\n\n\n"), ('"norm"', '"num_kv_heads": None, "norm"'),
+]  # fmt: skip
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(
+    st.sets(st.sampled_from(_EDITS)), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+)
+def test_files_as_people_save_them(tmp_path_factory, edits, encoding):
+    folder, text = tmp_path_factory.mktemp("config"), CLEAN
+    for old, new in sorted(edits):
+        text = text.replace(old, new)
+    assert read(folder, text.encode(encoding)) == read(folder, CLEAN)
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.integers(0, len(CLEAN)), st.binary(max_size=6))
+def test_damage_gives_settings_or_a_clear_error(tmp_path_factory, at, junk):
+    try:
+        architecture = read(
+            tmp_path_factory.mktemp("config"), CLEAN[:at].encode() + junk + CLEAN[at:].encode()
+        )[0]
+    except MupkitError as error:
+        assert "réglages 0.yml" in str(error)
+    else:
+        assert architecture.hidden_size % architecture.num_attention_heads == 0
+
+
+_BOMB = "a0: &a0 [1, 1]\n" + "".join(
+    f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}]\n" for i in range(25)
+)
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ([""], "empty"),
+        ([CLEAN[:40]], "cut off"),
+        (["[1, 2]"], "not a mapping"),
+        ([CLEAN.replace("64", "-64")], "hidden_size = -64"),
+        ([CLEAN.replace("64", "true")], "hidden_size"),
+        ([CLEAN.replace("64", "66")], "multiple of num_attention_heads"),
+        ([CLEAN.replace("{", '{"hidden-size": 32,')], "0.yml sets hidden_size twice"),
+        ([CLEAN, "hidden-size: 32"], r"hidden_size is set twice.*0\.yml.*1\.yml"),
+        ([CLEAN.replace("hidden_size", "hiden_size")], "Did you mean hidden_size"),
+        ([CLEAN, "attention_config: [[[mamba], 2]]"], "Mamba"),
+        ([CLEAN, "attention_config: [[[gmlp], all]]"], "gMLP"),
+        ([CLEAN, "moe_num_experts: 8"], "experts"),
+        ([CLEAN, "pos_emb: alibi"], "alibi"),
+        ([CLEAN, "mupkit_version: 2"], "newer"),
+        (["a: !!python/object/apply:os.getcwd []"], "plain data"),
+        ([_BOMB], "aliases expanded"),
+        (["a: &a [*a]"], "limit"),
+        (["a: " + "[" * 10_000], "limit"),
+        (["# " + "x" * 300_000], "limit"),
+    ],
+    ids=lambda value: str(value)[-25:],
+)
+def test_bad_config_is_explained(tmp_path, contents, message):
+    with pytest.raises(MupkitError, match=message):
+        read(tmp_path, *contents)
+
+
+def test_cluster_keys_are_quiet_and_typos_are_not(tmp_path):
+    cluster = json.dumps(
+        {"hostfile": "x", "model-parallel-size": 2, "log_interval": 9, "num_layers": 2}
+    )
+    assert read(tmp_path, CLEAN, cluster)[2] == ()
+    assert "Did you mean rotary_pct?" in read(tmp_path, CLEAN, "rotary_pc: 0.5")[2][0]
+
+
+@pytest.mark.parametrize(("size", "multiple", "inner"), [(32768, 256, 11008), (14336, 1, 4778)])
+def test_gated_mlp_is_sized_as_in_neox(tmp_path, size, multiple, inner):
+    gated = {"activation": "swiglu", "intermediate_size": size, "mlp_multiple_of": multiple}
+    assert read(tmp_path, CLEAN, yaml.safe_dump(gated))[0].mlp_size == inner
+
+
+def test_tiny_config_is_the_default_model():
+    assert read_config([ROOT / "configs/tiny.yml"]).architecture == read_config([]).architecture

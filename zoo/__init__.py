@@ -1,0 +1,1 @@
+"""Models, data and planted faults that the tests and the benchmarks share."""
