@@ -14,6 +14,7 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 wheel: .venv/dev
 	PYTHON=$(PYTHON) bash scripts/try_wheel.sh

@@ -5,11 +5,35 @@ from types import ModuleType
 
 
 class MupkitError(ValueError):
-    """Input that mupkit cannot work with. The message names the cause."""
+    """Input that mupkit cannot work with.
+
+    Args:
+        message: Names the cause.
+
+    Example:
+        >>> import mupkit
+        >>> from torch import nn
+        >>> mupkit.plan_of(nn.Linear(8, 4))
+        Traceback (most recent call last):
+        mupkit.errors.MupkitError: This model has no muP plan. Build it with mupkit.parametrize.
+    """
 
 
 class MupkitWarning(UserWarning):
-    """A set-up that runs, but probably does not do what was meant."""
+    """A set-up that runs, but probably does not do what was meant.
+
+    Args:
+        message: Names the cause.
+
+    Example:
+        >>> import mupkit, warnings
+        >>> from torch import nn
+        >>> build = lambda w: nn.Sequential(nn.Linear(8, w), nn.Linear(w, w), nn.Linear(w, 4))
+        >>> with warnings.catch_warnings(action="error", category=MupkitWarning):
+        ...     mupkit.make_optimizer(mupkit.parametrize(build, 128, 32), "adam", weight_decay=0.1)
+        Traceback (most recent call last):
+        mupkit.errors.MupkitWarning: Adam's L2 weight decay does not transfer across width. ...
+    """
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -34,14 +34,16 @@ def select(patterns: str | Iterable[str], names: Collection[str], option: str) -
     return selected
 
 
-def summarize(names: Iterable[str], among: Iterable[str] = (), limit: int = 4) -> str:
-    """A short list for a message. Numbers become `*` only if none of `among` is spared."""
+def summarize(names: Iterable[str], among: Collection[str] = (), limit: int = 4) -> str:
+    """A short list for a message. Numbers that vary become `*`, if that covers no other `among`."""
     groups: dict[str, list[str]] = defaultdict(list)
     for name in dict.fromkeys(names):
         groups[abbreviate(name)].append(name)
-    spared = {abbreviate(name) for name in among if name not in groups.get(abbreviate(name), ())}
     shown: list[str] = []
-    for pattern, group in groups.items():
-        shown += [pattern] if len(group) > 1 and pattern not in spared else group
+    for key, group in groups.items():
+        columns = zip(*(name.split(".") for name in group), strict=True)
+        pattern = ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in columns)
+        others = (n for n in among if abbreviate(n) == key and n not in group)
+        shown += group if any(fnmatchcase(name, pattern) for name in others) else [pattern]
     more = f" and {len(shown) - limit} more" if len(shown) > limit else ""
     return ", ".join(name or "the model" for name in shown[:limit]) + more

@@ -33,6 +33,7 @@ class Data(BaseModel):
             raise MupkitError(f"{source} is damaged at {place}: {first['msg']}.") from error
 
     def to_json(self) -> bytes:
+        """Return the stored form as JSON."""
         return files.to_json(self.to_dict())
 
     def save(self, path: files.PathLike) -> None:

@@ -22,10 +22,14 @@ def assert_mup(build: Callable[..., nn.Module], widths: Sequence[int], **options
         AssertionError: With the diagnosis, if the check fails or is inconclusive.
 
     Example:
+        >>> import torch
+        >>> from torch import nn
+        >>> build = lambda w: nn.Sequential(nn.Linear(8, w), nn.Linear(w, w), nn.Linear(w, 4))
+        >>> batches = [(x, x[:, :4].argmax(1)) for x in torch.randn(4, 64, 8)]
+        >>> adamw = lambda model: torch.optim.AdamW(model.parameters())
         >>> assert_mup(build, [32, 128], data=batches, optimizer=adamw)
         Traceback (most recent call last):
-        AssertionError: Verdict: fail
-        ...
+        AssertionError: Verdict: fail...
     """
     __tracebackhide__ = True
     report = coord_check(build, widths, **options)

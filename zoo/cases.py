@@ -169,6 +169,6 @@ def check(architecture, dials, **options):
     )
 
 
-def leads_rightly(report, case):
+def leads_rightly(report, case, architecture):
     lead = report.findings[0] if report.findings else None
     return bool(lead) and lead.cause == case.cause and case.module in (None, *lead.modules)

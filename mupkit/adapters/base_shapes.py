@@ -14,7 +14,23 @@ BaseShapes = dict[str, list[int | None]]
 
 
 def read_base_shapes(path: files.PathLike) -> BaseShapes:
-    """By parameter name, each dimension's base size; None where it does not grow."""
+    """Read one of `mup`'s base-shape files.
+
+    Args:
+        path: The file.
+
+    Returns:
+        By parameter name, each dimension's base size; None where it does not grow.
+
+    Raises:
+        MupkitError: If the file cannot be read, or holds anything else.
+
+    Example:
+        >>> with open("model.bsh", "w") as file:
+        ...     print("{head.weight: [null, 32]}", file=file)
+        >>> read_base_shapes("model.bsh")
+        {'head.weight': [None, 32]}
+    """
     shapes = read_mapping(path, fold_keys=False)
     for name, shape in shapes.items():
         sizes = isinstance(shape, list) and all(
@@ -26,7 +42,23 @@ def read_base_shapes(path: files.PathLike) -> BaseShapes:
 
 
 def read_base_width(path: files.PathLike) -> int:
-    """The width of the base model in a file: the size that the most tensors have."""
+    """Read the base model's width from one of `mup`'s base-shape files.
+
+    Args:
+        path: The file.
+
+    Returns:
+        The size that the most tensors have.
+
+    Raises:
+        MupkitError: If the file cannot be read, or has no width dimension.
+
+    Example:
+        >>> with open("model.bsh", "w") as file:
+        ...     print("{head.weight: [null, 32]}", file=file)
+        >>> read_base_width("model.bsh")
+        32
+    """
     shapes = read_base_shapes(path).values()
     counts = Counter(size for shape in shapes for size in set(shape) if size)
     if not counts:
@@ -35,7 +67,21 @@ def read_base_width(path: files.PathLike) -> int:
 
 
 def write_base_shapes(plan: Plan, path: files.PathLike) -> None:
-    """Write a file that `mup.set_base_shapes` takes."""
+    """Write a file that `mup.set_base_shapes` takes.
+
+    Args:
+        plan: From `plan_of`.
+        path: The file.
+
+    Raises:
+        MupkitError: If it cannot be written.
+
+    Example:
+        >>> import mupkit
+        >>> from torch import nn
+        >>> build = lambda w: nn.Sequential(nn.Linear(8, w), nn.Linear(w, w), nn.Linear(w, 4))
+        >>> write_base_shapes(mupkit.plan_of(mupkit.parametrize(build, 128, 32)), "model.bsh")
+    """
     shapes = {
         name: [size if axis in t.width_axes else None for axis, size in enumerate(t.base_shape)]
         for name, t in plan.tensors.items()

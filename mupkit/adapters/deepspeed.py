@@ -74,8 +74,12 @@ def deepspeed_initialize(
         MupkitError: If DeepSpeed would lose the scaling in this set-up. The message says why.
 
     Example:
+        >>> import mupkit
+        >>> from torch import nn
+        >>> build = lambda w: nn.Sequential(nn.Linear(8, w), nn.Linear(w, w), nn.Linear(w, 4))
         >>> config = {"train_batch_size": 8, "optimizer": {"type": "AdamW"}}
-        >>> engine, optimizer, _, _ = deepspeed_initialize(parametrize(build, 128, 32), config)
+        >>> model = mupkit.parametrize(build, width=128, base_width=32)
+        >>> engine, optimizer, _, _ = mupkit.deepspeed_initialize(model, config)
         >>> max(group["width_mult"] for group in optimizer.param_groups)
         4.0
     """
@@ -86,7 +90,7 @@ def deepspeed_initialize(
     if optimizer is not None and (group_options or not divides_during_step(optimizer)):
         raise MupkitError(
             "Build the optimizer, with all its options, by mupkit.make_optimizer: DeepSpeed's "
-            "schedulers write one rate into every group of any other."
+            "schedulers write one lr into every group of any other."
         )
     refuse_unsafe(config, optimizer, pipeline is not None)
     split = config.get("tensor_parallel", {}).get("autotp_size", 1) > 1

@@ -1,4 +1,4 @@
-"""Hugging Face's `Trainer`, with muP's rates."""
+"""Hugging Face's `Trainer`, with muP's learning rates."""
 
 from typing import Any
 
@@ -12,9 +12,24 @@ _Trainer: Any = require("transformers", "hf").Trainer
 
 
 class MupTrainer(_Trainer):
-    """Takes the base model's settings from `TrainingArguments`.
+    """Train a patched model, with the base model's settings in `TrainingArguments`.
 
     Under DeepSpeed, `Trainer` silently discards `optimizers=`, so the optimizer is built here.
+
+    Args:
+        *args, **kwargs: As for `Trainer`.
+
+    Raises:
+        MupkitError: If `optim` has no rule, or DeepSpeed would build an optimizer of its own.
+
+    Example:
+        >>> import mupkit
+        >>> from torch import nn
+        >>> build = lambda w: nn.Sequential(nn.Linear(8, w), nn.Linear(w, w), nn.Linear(w, 4))
+        >>> from transformers import TrainingArguments
+        >>> trainer = MupTrainer(mupkit.parametrize(build, 128, 32), TrainingArguments("out"))
+        >>> max(group["width_mult"] for group in trainer.create_optimizer().param_groups)
+        4.0
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -26,11 +41,12 @@ class MupTrainer(_Trainer):
             if "optimizer" in config or offload.get("device", "none") != "none":
                 raise MupkitError(
                     "With an optimizer or optimizer offload in its DeepSpeed config, Trainer "
-                    "builds another optimizer, without muP's rates. Remove that section."
+                    "builds another optimizer, without muP's scaling. Remove that section."
                 )
             refuse_unsafe(config, None, pipeline=False)
 
     def create_optimizer(self, model: Any = None) -> Any:
+        """Return the optimizer, which `make_optimizer` builds on the first call."""
         if self.optimizer is None:  # type: ignore[has-type]
             model, args = model or self.model, self.args
             name = args.optim.value

@@ -1,13 +1,13 @@
 """The coordinate check."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from mupkit.check.arguments import integers, one_optimizer, take_batches
+from mupkit.check.arguments import distinct, is_array, one_optimizer, positive, take_batches
 from mupkit.check.diagnose.verdict import diagnose
 from mupkit.check.loop import Loop
 from mupkit.check.observe.schedule import MakeScheduler
@@ -20,10 +20,8 @@ from mupkit.errors import MupkitError
 from mupkit.trace.state import forked_rng, preserve_environment
 
 
-def _seeds(seeds: Any) -> list[int]:
-    if isinstance(seeds, Iterable) and getattr(seeds, "ndim", None) != 0:
-        return integers(seeds, "seeds", least=-(2**63))
-    return list(range(*integers(seeds, "seeds")))
+def _sizes(values: Any, what: str, least: int) -> list[int]:
+    return sorted(positive(size, f"Each of {what}") for size in distinct(values, what, least))
 
 
 def coord_check(
@@ -65,26 +63,31 @@ def coord_check(
         MupkitError: If an argument is wrong, or the optimizer is one that cannot be judged.
 
     Example:
-        >>> def in_mup(width):
-        ...     return parametrize(build, width, base_width=32)
-        >>> coord_check(in_mup, [32, 64, 128], data=batches, optimizer=make_optimizer).verdict
+        >>> import mupkit, torch
+        >>> from torch import nn
+        >>> build = lambda w: nn.Sequential(nn.Linear(8, w), nn.Linear(w, w), nn.Linear(w, 4))
+        >>> batches = [(x, x[:, :4].argmax(1)) for x in torch.randn(4, 64, 8)]
+        >>> in_mup = lambda w: mupkit.parametrize(build, w, base_width=32)
+        >>> adamw = lambda model: mupkit.make_optimizer(model, "adamw")
+        >>> mupkit.coord_check(in_mup, [32, 64, 128, 256], data=batches, optimizer=adamw).verdict
         'pass'
     """
-    depth_list = [] if depths is None else list(depths)
-    axis: Axis = "depth" if depth_list else "width"
-    widths = sorted(integers(widths, "widths", count=1 if depth_list else 2))
-    if depth_list and len(widths) > 1:
+    by_depth = depths is not None and (not isinstance(depths, Sized) or len(depths) > 0)
+    axis: Axis = "depth" if by_depth else "width"
+    widths = _sizes(widths, "widths", 1 if by_depth else 2)
+    if by_depth and len(widths) > 1:
         raise MupkitError(f"A check across depths takes one width, not {widths}.")
-    (steps,) = integers(steps, "steps")
+    steps = positive(steps, "steps")
     if schedule_steps is not None:
-        (schedule_steps,) = integers(schedule_steps, "schedule_steps")
+        schedule_steps = positive(schedule_steps, "schedule_steps")
+    seeds = distinct(seeds if is_array(seeds) else range(positive(seeds, "seeds")), "seeds", 1)
     with preserve_environment(), forked_rng(), torch.enable_grad():
         loop = Loop(
-            build=(lambda depth: build(widths[0], depth)) if depth_list else build,
+            build=(lambda depth: build(widths[0], depth)) if by_depth else build,
             axis=axis,
             width=widths[0],
-            sizes=sorted(integers(depth_list, "depths", count=2)) if depth_list else widths,
-            seeds=_seeds(seeds),
+            sizes=_sizes(depths, "depths", 2) if by_depth else widths,
+            seeds=seeds,
             batches=take_batches(data, steps),
             loss=loss or default_loss,
             optimizer=one_optimizer(optimizer),
@@ -108,7 +111,7 @@ def coord_check(
         settings={
             "axis": axis,
             "widths": widths,
-            "depths": loop.sizes if depth_list else None,
+            "depths": loop.sizes if by_depth else None,
             "steps": steps,
             "seeds": loop.seeds,
             "engine": loop.engine.describe(),

@@ -15,18 +15,23 @@ from mupkit.errors import MupkitError
 from mupkit.trace.state import forked_rng, require_module
 
 
-def integers(values: Any, what: str, *, least: int = 1, count: int = 1) -> list[int]:
-    """The different integers in a list or an array, in order. One integer is a list of one."""
-    several = isinstance(values, Iterable) and getattr(values, "ndim", None) != 0
-    listed = list(values) if several else [values]
+def is_array(value: Any) -> bool:
+    return isinstance(value, Iterable) and getattr(value, "ndim", None) != 0
+
+
+def positive(value: Any, what: str) -> int:
+    if is_array(value) or not hasattr(value, "__index__") or value < 1:
+        raise MupkitError(f"{what} must be a positive integer, not {value!r}.")
+    return int(value)
+
+
+def distinct(values: Any, what: str, least: int) -> list[int]:
+    """The different integers in a list or an array, in order."""
     with suppress(TypeError):
-        distinct = list(dict.fromkeys(map(operator.index, listed)))
-        if len(distinct) >= count and min(distinct) >= least:
-            return distinct
-    wanted = "a positive integer" if count == 1 else "two or more different positive integers"
-    raise MupkitError(
-        f"{what} must be {wanted if least > 0 else 'one or more integers'}, not {listed}."
-    )
+        if len(integers := list(dict.fromkeys(map(operator.index, values)))) >= least:
+            return integers
+    wanted = "one or more" if least == 1 else "two or more different"
+    raise MupkitError(f"{what} must list {wanted} integers, not {values!r}.")
 
 
 def take_batches(data: Iterable[Any], count: int) -> list[Any]:

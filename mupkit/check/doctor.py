@@ -93,7 +93,11 @@ def doctor(
         MupkitError: If an argument is wrong.
 
     Example:
-        >>> doctor(build, 64, data=batches).verdict
+        >>> import mupkit, torch
+        >>> from torch import nn
+        >>> build = lambda w: nn.Sequential(nn.Linear(8, w), nn.Linear(w, w), nn.Linear(w, 4))
+        >>> batches = [(torch.randn(4, 8), torch.randint(4, (4,)))]
+        >>> mupkit.doctor(build, 64, data=batches).verdict
         'pass'
     """
     if steps < 4:

@@ -34,9 +34,9 @@ class Finding:
         expected: The exponent that muP asks for.
 
     Example:
-        >>> finding = coord_check(build, [32, 128], data=batches, optimizer=adamw).findings[-1]
-        >>> finding.cause, finding.modules, round(finding.measured, 1)
-        ('learning-rate', ('2',), 1.0)
+        >>> finding = Finding("init", ("head",), "its std grows.", "Keep it fixed.")
+        >>> finding.message
+        'init: its std grows. Keep it fixed.'
     """
 
     cause: Cause

@@ -60,13 +60,9 @@ class Loop:
             except (RuntimeError, MemoryError):
                 continue  # the run at this size will meet it again
             if any(map(is_partitioned, model.parameters())):
-                raise MupkitError(
-                    "Check a build without zero.Init: ZeRO 3 shards the model anyway."
-                )
+                raise MupkitError("Check a build without zero.Init: ZeRO 3 shards it anyway.")
             if not any(check.wrong for check in self._gradients.values()):
-                self._gradients[size] = check_gradients(
-                    model, self.batches[0], self.loss, each=False
-                )
+                self._gradients[size] = check_gradients(model, self.batches[0], self.loss)
             if not self._behaviours:
                 self._behaviours = probe_optimizer(model.float(), self.optimizer)
                 self._probed_shapes = {name: tuple(p.shape) for name, p in model.named_parameters()}
@@ -101,16 +97,13 @@ class Loop:
             stepper.advance(observer.start.first_step)
         watch, losses = GraphWatch(session.model), []
         session.before_forward, session.before_backward = observer.recorder.new_pass, watch.check
+        train = partial(session.train, before_update=observer.before_update)
         for t, batch in enumerate(self.batches, 1):
             last = t == len(self.batches)
             for _ in range(_MAX_SKIPS + 1):
                 observer.recorder.collect()  # drops a step that the loss scaling threw away
                 with watch.step():
-                    loss = (
-                        session.evaluate(batch)
-                        if last
-                        else session.train(batch, observer.before_update)
-                    )
+                    loss = session.evaluate(batch) if last else train(batch)
                 if last or not session.skipped:
                     break
             losses.append(loss)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import PlainSerializer, PlainValidator
 
-from mupkit.check.update_models import DEFAULT_UPDATE_MODEL
+from mupkit.check.update_models import DEFAULT_UPDATE_MODEL, UPDATE_MODELS, UpdateModel
 from mupkit.stored import Data, Measured, Versioned
 
 Axis = Literal["width", "depth"]
@@ -23,7 +23,10 @@ def module_of(label: str) -> str:
 
 
 def _doubles(values: Any) -> Any:
-    return values if isinstance(values, array) else array("d", map(float, values))
+    try:
+        return values if isinstance(values, array) else array("d", values)
+    except TypeError as error:
+        raise ValueError("Input should be a list of numbers") from error
 
 
 # A schedule can have millions of steps, too many to keep as Python floats.
@@ -41,6 +44,11 @@ class UseReading(Data):
     """The parameter arrives as it is, apart from a constant factor."""
     later_weights: tuple[int, ...] = ()
     """The different sizes of the matmul weights that its result reaches."""
+
+    def is_last(self, name: str, narrower: "Structure | None") -> bool:
+        """Whether no matmul weight follows, or none that is smaller in the `narrower` model."""
+        uses = narrower.tensors[name].uses if narrower and name in narrower.tensors else ()
+        return self.later_weights in [(), *(u.later_weights for u in uses if u.kind == self.kind)]
 
 
 class TensorReading(Data):
@@ -81,11 +89,6 @@ class Structure(Data):
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tensor.shape for name, tensor in self.tensors.items()}
 
-    def is_last(self, name: str, use: UseReading) -> bool:
-        """Whether no growing matmul weight follows a use in another, wider model than this one."""
-        uses = self.tensors[name].uses if name in self.tensors else ()
-        return use.later_weights in [(), *(u.later_weights for u in uses if u.kind == use.kind)]
-
 
 class Behaviour(Data):
     """What the optimizer did to one tensor, given made-up gradients."""
@@ -94,6 +97,10 @@ class Behaviour(Data):
     """A key of `UPDATE_MODELS`."""
     coupled_decay: bool = False
     """Decay goes through the normalization, as L2 does in Adam."""
+
+    @property
+    def model(self) -> UpdateModel:
+        return UPDATE_MODELS[self.update_model]
 
 
 class GroupReading(Data):

@@ -74,9 +74,14 @@ class Report:
         MupkitError: From `save`, `load` and `plot`, if there is nothing to write to, read or draw.
 
     Example:
-        >>> coord_check(build, [32, 128], data=batches, optimizer=adamw).save("results")
-        >>> report = Report.load("results")
-        >>> report.verdict, round(report.evidence.tensors["2.weight"].init.exponent, 1)
+        >>> import mupkit, torch
+        >>> from torch import nn
+        >>> build = lambda w: nn.Sequential(nn.Linear(8, w), nn.Linear(w, w), nn.Linear(w, 4))
+        >>> batches = [(x, x[:, :4].argmax(1)) for x in torch.randn(4, 64, 8)]
+        >>> adamw = lambda model: torch.optim.AdamW(model.parameters())
+        >>> mupkit.coord_check(build, [32, 128], data=batches, optimizer=adamw).save("results")
+        >>> report = mupkit.Report.load("results")
+        >>> report.verdict, round(report.evidence.tensors["1.weight"].init.exponent, 1)
         ('fail', -0.5)
     """
 

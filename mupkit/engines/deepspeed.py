@@ -53,7 +53,8 @@ def refuse_unsafe(config: dict[str, Any], optimizer: Optimizer | None, pipeline:
         f"The config's optimizer, {named}, has no muP rule or regroups parameters. Use Adam, AdamW "
         "or SGD there, or pass mupkit.make_optimizer's.": named not in ("adam", "adamw", "sgd"),
         "Partial offload, ZenFlow and SuperOffload step a second optimizer, which lacks the "
-        "per-group rates. Offload all of the optimizer, or none.": offload.get("ratio", 1) < 1
+        "per-group learning rates. Offload all of the optimizer, or none.": offload.get("ratio", 1)
+        < 1
         or offload.get("super_offload")
         or zero.get("zenflow"),
         "In fp16 without ZeRO, DeepSpeed divides gradients by a loss scale that it never applied. "
@@ -123,7 +124,8 @@ class DeepSpeedEngine(Engine):
             accumulation=config.get("gradient_accumulation_steps", 1),
             clip=clip,
         )
-        self.rank, self.pipeline = dist.get_rank(), pipeline
+        self.pipeline = pipeline
+        self.rank, self.ranks = world.join()
         kept = ("zero_optimization", "fp16", "bf16", "gradient_accumulation_steps", "data_types")
         self.config = {key: config[key] for key in kept if key in config} | {
             "train_micro_batch_size_per_gpu": 1,  # only DeepSpeed's own data loader uses it
@@ -137,7 +139,7 @@ class DeepSpeedEngine(Engine):
     def describe(self) -> str:
         assert self.device
         kind = f"DeepSpeed ZeRO {zero_stage(self.config)}{', pipeline' if self.pipeline else ''}"
-        return f"{kind}, {dist.get_world_size()} ranks, {self.device.type}, {self.precision}"
+        return f"{kind}, {self.ranks} ranks, {self.device.type}, {self.precision}"
 
     def start(self, model: nn.Module, optimizer: MakeOptimizer, loss: Loss) -> Session:
         from mupkit.engines.pipeline import PipelineSession
@@ -145,9 +147,6 @@ class DeepSpeedEngine(Engine):
         start_deepspeed()
         kind = PipelineSession if self.pipeline else DeepSpeedSession
         return kind(self, model, optimizer(model.to(self.device)), loss)
-
-    def gather(self, item: Any) -> list[Any]:
-        return world.gather(item)
 
 
 class DeepSpeedSession(Session):
@@ -166,9 +165,8 @@ class DeepSpeedSession(Session):
         undo_empty_step(self.runner.optimizer)
 
     def _parts(self, batch: Any) -> list[Any]:
-        parts = self._micro_batches(batch, dist.get_rank(), dist.get_world_size())
         half = None if self.engine.precision == "fp32" else DTYPES[self.engine.precision]
-        return [place(part, self.device, half) for part in parts]
+        return [place(part, self.device, half) for part in super()._parts(batch)]
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return nullcontext()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mupkit.compat import full_tensor
+from mupkit.engines import world
 from mupkit.engines.batches import Loss, micro_batch, place
 from mupkit.engines.half import fp32_matmul_on_cpu
 from mupkit.errors import MupkitError
@@ -39,7 +40,7 @@ class Engine:
         'one process, own device, bf16'
     """
 
-    rank = 0
+    rank, ranks = 0, 1
 
     def __init__(
         self,
@@ -57,15 +58,17 @@ class Engine:
         self.accumulation, self.clip = accumulation, clip
 
     def describe(self) -> str:
+        """Return the set-up in a few words, as reports and checkpoints store it."""
         return f"one process, {self.device or 'own device'}, {self.precision}"
 
     def start(self, model: nn.Module, optimizer: MakeOptimizer, loss: Loss) -> "Session":
+        """Return a session that trains the model with `optimizer(model)`."""
         model = model.to(self.device) if self.device else model
         return Session(self, model, optimizer(model), loss)
 
     def gather(self, item: Any) -> list[Any]:
-        """Every rank's item, on every rank."""
-        return [item]
+        """Return every rank's item, on every rank."""
+        return world.gather(item) if self.ranks > 1 else [item]
 
 
 def _fuse(optimizer: Optimizer) -> None:
@@ -117,13 +120,13 @@ class Session(Weights):
         self.scaler = torch.GradScaler(self.device.type, enabled=self.engine.precision == "fp16")
         _fuse(self.optimizer)
 
-    def _micro_batches(self, batch: Any, rank: int = 0, ranks: int = 1) -> list[Any]:
+    def _micro_batches(self, batch: Any, rank: int, ranks: int) -> list[Any]:
         count = self.engine.accumulation
         parts = (micro_batch(batch, rank * count + index, ranks * count) for index in range(count))
         return [place(part, self.device) for part in parts]
 
     def _parts(self, batch: Any) -> list[Any]:
-        return self._micro_batches(batch)
+        return self._micro_batches(batch, self.engine.rank, self.engine.ranks)
 
     def _autocast(self) -> AbstractContextManager[Any]:
         if self.engine.precision == "fp32":

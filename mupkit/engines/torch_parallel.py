@@ -45,13 +45,12 @@ class TorchEngine(Engine):
         super().__init__(device=world.local_device(), **options)
         if strategy == "fsdp2" and self.precision == "fp16":
             raise MupkitError("mupkit runs FSDP2 in fp32 or bf16, not fp16.")
-        self.strategy, self.rank = strategy, world.join()[0]
+        self.strategy = strategy
+        self.rank, self.ranks = world.join()
 
     def describe(self) -> str:
         assert self.device
-        return (
-            f"{self.strategy}, {dist.get_world_size()} ranks, {self.device.type}, {self.precision}"
-        )
+        return f"{self.strategy}, {self.ranks} ranks, {self.device.type}, {self.precision}"
 
     def start(self, model: nn.Module, optimizer: MakeOptimizer, loss: Loss) -> Session:
         assert self.device
@@ -63,14 +62,8 @@ class TorchEngine(Engine):
             session.runner = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
         return session
 
-    def gather(self, item: Any) -> list[Any]:
-        return world.gather(item)
-
 
 class _TorchSession(Session):
-    def _parts(self, batch: Any) -> list[Any]:
-        return self._micro_batches(batch, dist.get_rank(), dist.get_world_size())
-
     def _state(self) -> dict[str, Any]:
         from torch.distributed.checkpoint.state_dict import get_state_dict
 

@@ -10,13 +10,8 @@ from mupkit.experiment.config import SIZES, RunConfig
 from mupkit.experiment.models import ModelSpec, load_model
 
 # These change what a run reports or where it finds things, and not its result.
-_INCIDENTAL = {
-    "checkpoint_factor",
-    "eval_interval",
-    "data_path",
-    "train_data_paths",
-    "valid_data_paths",
-}
+_INTERVALS = ("checkpoint_factor", "eval_interval")
+_PATHS = ("data_path", "train_data_paths", "valid_data_paths")
 
 
 @dataclass(frozen=True)
@@ -29,7 +24,7 @@ class TrainingData:
 
     def identity(self) -> dict[str, Any]:
         """What must stay the same for a run to be resumed. Its hash names the default folder."""
-        settings = self.config.model_dump(mode="json", exclude={*_INCIDENTAL, *SIZES})
+        settings = self.config.model_dump(mode="json", exclude={*_INTERVALS, *_PATHS, *SIZES})
         if not self.config.mupkit_model:
             settings |= self.config.architecture.model_dump(mode="json")
         data = [part.corpus.fingerprint() for part in (self.batches, self.validation)]
@@ -38,11 +33,8 @@ class TrainingData:
 
 def load_training_data(config: RunConfig, width: int | None, ranks: int = 1) -> TrainingData:
     """`ranks` share each batch."""
-    micro = config.train_micro_batch_size_per_gpu
-    rows = config.train_batch_size or (
-        micro * config.gradient_accumulation_steps * ranks if micro else 8
-    )
-    length = config.seq_length or 64
+    micro = (config.train_micro_batch_size_per_gpu or 0) * config.gradient_accumulation_steps
+    rows, length = config.train_batch_size or micro * ranks or 8, config.seq_length or 64
     if len(set(config.data_paths)) > 1:
         raise MupkitError("train_data_paths mixes several corpora; mupkit trains on one.")
     corpus = load_corpus(next(iter(config.data_paths), None), config.mupkit_tokenizer)
@@ -51,10 +43,8 @@ def load_training_data(config: RunConfig, width: int | None, ranks: int = 1) -> 
     model = load_model(config, vocab_size)
     if model.vocab_size is None:
         narrow = model.at(min(width or 64, model.suitable_widths()[0]))
-        model, length = (
-            replace(model, vocab_size=token_table(narrow)),
-            longest_input(narrow, length),
-        )
+        model = replace(model, vocab_size=token_table(narrow))
+        length = longest_input(narrow, length)
         if model.vocab_size is None:
             raise MupkitError(
                 f"{model.name} has no token embedding; mupkit trains language models."

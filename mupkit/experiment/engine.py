@@ -46,25 +46,22 @@ def choose_engine(
 ) -> tuple[Engine, list[str]]:
     """Return the engine, and notes. A check never clips: that would hide the growth."""
     file, notes = config.deepspeed_file, []
-    sections = (
-        config.model_dump(include={"fp16", "bf16", "zero_optimization"}, exclude_none=True) | file
-    )
+    in_config = config.model_dump(include={"fp16", "bf16", "zero_optimization"}, exclude_none=True)
+    sections = in_config | file
     stated = "bf16" if config.precision == "bfloat16" else config.precision
     precision = options.precision or stated or precision_of(sections)
     if precision == "fp16" and not (options.precision or torch.cuda.is_available()):
         notes.append("The config asks for fp16, which needs a GPU; running in fp32.")
         precision = "fp32"
     clip = file.get("gradient_clipping", config.gradient_clipping) if training else 0.0
-    accumulation = file.get(
-        "gradient_accumulation_steps", config.gradient_accumulation_steps if training else 1
-    )
+    accumulation = config.gradient_accumulation_steps if training else 1
+    accumulation = file.get("gradient_accumulation_steps", accumulation)
     wants_deepspeed = bool(file) or options.zero_stage is not None or (options.pipe_stages or 1) > 1
     if options.kind in ("ddp", "fsdp2") and wants_deepspeed:
         raise MupkitError(f"--engine {options.kind} does not go with DeepSpeed's options.")
-    by_launcher = "ddp" if "TORCHELASTIC_RUN_ID" in os.environ else "deepspeed"
-    kind = options.kind or (
-        "deepspeed" if wants_deepspeed else by_launcher if world.launched() else None
-    )
+    kind = options.kind or ("deepspeed" if wants_deepspeed else None)
+    if kind is None and world.launched():
+        kind = "ddp" if "TORCHELASTIC_RUN_ID" in os.environ else "deepspeed"
     settings = {"precision": precision, "accumulation": accumulation, "clip": clip}
     if kind is None:
         return Engine(device=world.local_device(), **settings), notes
@@ -79,10 +76,8 @@ def choose_engine(
         section = {k: v for k, v in sections.pop(key, {}).items() if k not in (key, "type")}
         if key == precision:
             sections[key] = section | {"enabled": True}
-    sections["zero_optimization"] = _zero_options(
-        sections.get("zero_optimization", {}), options.zero_stage
-    )
-    sections["gradient_accumulation_steps"] = accumulation
+    zero = _zero_options(sections.get("zero_optimization", {}), options.zero_stage)
+    sections |= {"zero_optimization": zero, "gradient_accumulation_steps": accumulation}
     stages, pipe_notes = _pipe_stages(config, options)
     pipeline = partial(as_pipeline, stages=stages) if stages > 1 else None
     return DeepSpeedEngine(sections, clip=clip, pipeline=pipeline), notes + pipe_notes

@@ -1,7 +1,6 @@
 """The model that a command works on: built in, from Hugging Face, or the user's own."""
 
 import importlib
-import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -144,17 +143,16 @@ def import_function(spec: str) -> Any:
     return function
 
 
-def _head_options(config: RunConfig, heads: int, head_size: int) -> dict[str, Any]:
-    """Many heads could not keep their number in a narrow model, so they keep their size."""
-    grow = config.mup_grow or ("heads" if heads > 8 else "head_size")
-    return {"head_size": head_size} if grow == "heads" else {"heads": heads}
-
-
-def _proxy_heads(config: RunConfig, heads: int, widths: Sequence[int]) -> dict[str, Any]:
+def _heads(config: RunConfig, heads: int, head_size: int, proxy: Sequence[int] | None) -> Any:
+    """Return the builder's `heads` and `head_size`: the one that stays fixed, and None."""
+    if proxy is None:
+        # Many heads could not keep their number in a narrow model, so they keep their size.
+        grow = config.mup_grow or ("heads" if heads > 8 else "head_size")
+        return (None, head_size) if grow == "heads" else (heads, None)
     if config.mup_grow == "heads":
-        return {"head_size": _PROXY_HEAD_SIZE}
-    roomy = all(w % (8 * heads) == 0 and w >= _PROXY_HEAD_SIZE * heads for w in widths or [64])
-    return {"heads": heads if roomy or heads < _PROXY_HEADS else _PROXY_HEADS}
+        return None, _PROXY_HEAD_SIZE
+    roomy = all(w % (8 * heads) == 0 and w >= _PROXY_HEAD_SIZE * heads for w in proxy or [64])
+    return heads if roomy or heads < _PROXY_HEADS else _PROXY_HEADS, None
 
 
 def _shrunk(sizes: dict[str, tuple[Any, Any]]) -> list[str]:
@@ -162,38 +160,27 @@ def _shrunk(sizes: dict[str, tuple[Any, Any]]) -> list[str]:
     return [f"Shrunk to a proxy of the same architecture: {', '.join(changes)}."] if changes else []
 
 
-def _heads_text(options: dict[str, Any]) -> Any:
-    return options.get("heads") or f"width / {options['head_size']}"
-
-
 def _builtin(config: RunConfig, vocab_size: int, proxy: Sequence[int] | None) -> ModelSpec:
     full = config.architecture
-    checkpoint = config.checkpoint_activations
-    heads, depth, notes = full.num_attention_heads, full.num_layers, []
-    options = _head_options(config, heads, full.head_size)
+    width, depth, notes = full.hidden_size, full.num_layers, []
+    heads, head_size = _heads(config, full.num_attention_heads, full.head_size, proxy)
+    changes: dict[str, Any] = {"padded_vocab_size": vocab_size}
     if proxy is not None:
-        options = _proxy_heads(config, heads, proxy)
         depth = depth if "num_layers" in config.overrides or depth <= 4 else 2
+        changes["max_position_embeddings"] = None
+        if head_size and 1 < full.kv_heads < full.num_attention_heads:
+            # Groups that every narrow width can fill.
+            changes["num_kv_heads"] = max(2, full.num_attention_heads // 2)
         sizes = {
             "layers": (full.num_layers, depth),
-            "heads": (heads, _heads_text(options)),
+            "heads": (full.num_attention_heads, heads or f"width / {head_size}"),
             "vocabulary": (full.padded_vocab_size, vocab_size),
-            "width": (
-                full.hidden_size if full.hidden_size > max(proxy or [512]) else None,
-                "as checked",
-            ),
+            "width": (width if width > max(proxy or [512]) else None, "as checked"),
         }
         notes = _shrunk(sizes)
-    positions = None if proxy is not None else full.max_position_embeddings
-    changes = {"padded_vocab_size": vocab_size, "max_position_embeddings": positions}
-    if proxy is not None and "head_size" in options and 1 < full.kv_heads < heads:
-        changes["num_kv_heads"] = max(2, heads // 2)  # groups that every narrow width can fill
-    builder = NeoXBuilder(
-        full.model_copy(update=changes), **options, checkpoint_activations=checkpoint
-    )
-    return _BuiltIn(
-        "GPT-NeoX", builder, full.hidden_size, depth, vocab_size, builder.head_size, notes
-    )
+    architecture = full.model_copy(update=changes)
+    builder = NeoXBuilder(architecture, heads, head_size, config.checkpoint_activations)
+    return _BuiltIn("GPT-NeoX", builder, width, depth, vocab_size, head_size, notes)
 
 
 def _huggingface(
@@ -201,19 +188,19 @@ def _huggingface(
 ) -> ModelSpec:
     full = load_config(name)
     try:
-        width, heads, depth = full.hidden_size, full.num_attention_heads, full.num_hidden_layers
+        width, count, depth = full.hidden_size, full.num_attention_heads, full.num_hidden_layers
     except AttributeError as error:
         raise MupkitError(f"hf:{name} is not a text transformer that mupkit can resize.") from error
     vocab_size = vocab_size or full.vocab_size
     overrides: dict[str, Any] = {"vocab_size": vocab_size}
-    options, notes = _head_options(config, heads, width // heads), []
     if is_model_type(name):  # its default size is an accident, often of billions of weights
         width, proxy = DEFAULT_MODEL["hidden_size"], proxy or []
+    heads, head_size = _heads(config, count, width // count, proxy)
+    notes: list[str] = []
     if proxy is not None:
-        options = _proxy_heads(config, heads, proxy)
         sizes = {
             "layers": (depth, config.num_layers or min(depth, 2)),
-            "heads": (heads, _heads_text(options)),
+            "heads": (count, heads or f"width / {head_size}"),
             "vocabulary": (full.vocab_size, vocab_size),
         }
         # Without dropout, ranks that share a batch measure what one process does.
@@ -223,9 +210,9 @@ def _huggingface(
                 overrides |= {key: 8, "num_experts_per_tok": 2}
                 sizes["experts"] = getattr(full, key), 8
         depth, notes = min(depth, 2), _shrunk(sizes)
-    builder = HuggingFaceBuilder(full, **options, overrides=tuple(overrides.items()))
+    builder = HuggingFaceBuilder(full, heads, head_size, overrides=tuple(overrides.items()))
     width, depth = config.hidden_size or width, config.num_layers or depth
-    return _HuggingFace(f"hf:{name}", builder, width, depth, vocab_size, builder.head_size, notes)
+    return _HuggingFace(f"hf:{name}", builder, width, depth, vocab_size, head_size, notes)
 
 
 def load_model(

@@ -7,13 +7,12 @@ from typing import Any
 import psutil
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from mupkit.data.text import load_tokenizer
 from mupkit.errors import MupkitError
 from mupkit.experiment.config import RunConfig
 from mupkit.experiment.models import ModelSpec, load_model
-from mupkit.scaling.groups import resolve
+from mupkit.scaling.groups import Group, resolve
 from mupkit.scaling.optimizers import make_optimizer
 from mupkit.scaling.parametrize import apply_plan, parametrize, rescale_init
 from mupkit.scaling.patch import is_patched, plan_of
@@ -63,35 +62,31 @@ class Recipe:
         self._plans[key] = plan_of(patched)
         return patched
 
-    def optimizer(self, model: nn.Module) -> Optimizer:
+    def _plain_groups(self, matrices: dict[str, nn.Parameter]) -> list[Group]:
+        """An optimizer that treats tensors unlike needs their roles even in a plain model."""
+        if not self.rule.group_keys:
+            return [{"params": list(matrices.values())}]
+        if not self._plans:
+            with forked_rng():
+                self.build(self.base_width, mup=True)
+        tensors, split = next(iter(self._plans.values())).tensors, defaultdict(list)
+        for name, parameter in matrices.items():
+            keys = self.rule.group_keys(name, tensors[name].role, tensors[name].shape)
+            split[tuple(keys.items())].append(parameter)
+        # Stored optimizer states rely on this order.
+        return [{"params": split[keys], **dict(keys)} for keys in sorted(split, reverse=True)]
+
+    def optimizer(self, model: nn.Module) -> Any:
         """As in GPT-NeoX, biases and norm gains do not decay."""
         trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         matrices = {name: p for name, p in trainable.items() if p.ndim > 1}
         vectors = {"params": [p for p in trainable.values() if p.ndim <= 1], "weight_decay": 0.0}
-        groups: list[dict[str, Any]] = [{"params": list(matrices.values())}, vectors]
-        name, lr, options = (
-            self.config.optimizer_name,
-            self.config.lr,
-            self.config.optimizer_options,
-        )
+        options: dict[str, Any] = self.config.optimizer_options | {"lr": self.config.lr}
         if is_patched(model):
-            return make_optimizer(model, name, lr, groups=groups, **options)
-        if self.rule.group_keys:  # even a plain model needs roles then
-            if not self._plans:
-                with forked_rng():
-                    self.build(self.base_width, mup=True)
-            tensors, split = next(iter(self._plans.values())).tensors, defaultdict(list)
-            for key, parameter in matrices.items():
-                keys = self.rule.group_keys(key, tensors[key].role, tensors[key].shape)
-                split[tuple(keys.items())].append(parameter)
-            # Stored optimizer states rely on this order.
-            groups[:1] = [
-                {"params": split[keys], **dict(keys)} for keys in sorted(split, reverse=True)
-            ]
-        optimizer: Optimizer = self.optimizer_class(
-            [g for g in groups if g["params"]], lr=lr, **options
-        )
-        return optimizer
+            groups: list[Group] = [{"params": matrices.values()}, vectors]
+            return make_optimizer(model, self.config.optimizer_name, groups=groups, **options)
+        groups = [*self._plain_groups(matrices), vectors]
+        return self.optimizer_class([group for group in groups if group["params"]], **options)
 
     def require_memory(self, width: int, depth: int | None = None, *, shards: int = 1) -> None:
         """Refuse a size whose training state cannot fit, before anything is allocated."""

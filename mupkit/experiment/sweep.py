@@ -68,9 +68,8 @@ class Sweep:
         self.rank, self.ranks = world.join() if world.launched() else (0, 1)
         identity = self.data.identity() | {"widths": widths, "depths": depths, "lrs": self.lrs}
         identity |= {"seeds": seeds, "base_width": base, "search": search}
-        self.folder = SweepFolder(
-            output_folder(out, "sweep", identity), identity, create=self.rank == 0
-        )
+        path = output_folder(out, "sweep", identity)
+        self.folder = SweepFolder(path, identity, create=self.rank == 0)
         layers: Sequence[int | None] = depths or (None,)
         points = product(widths, layers, range(seeds), ("mup", "sp"), self.lrs)
         self.grid = [

@@ -12,7 +12,23 @@ from mupkit.neox.settings import GATED, Architecture
 
 @dataclass(frozen=True)
 class NeoXBuilder:
-    """(width, depth) -> model. Give either the count of `heads` or a `head_size`."""
+    """A `build` function for the built-in GPT-NeoX-style model: (width, depth) -> model.
+
+    Args:
+        config: The architecture, at any size.
+        heads: The number of heads, if it stays fixed.
+        head_size: Otherwise, their size.
+        checkpoint_activations: Recompute each block in the backward pass.
+
+    Raises:
+        MupkitError: When called with a width that does not divide into heads.
+
+    Example:
+        >>> from mupkit.neox.settings import Architecture
+        >>> config = Architecture(num_layers=2, hidden_size=64, num_attention_heads=4)
+        >>> NeoXBuilder(config, head_size=16)(128).config.num_attention_heads
+        8
+    """
 
     config: Architecture
     heads: int | None = None
@@ -20,6 +36,7 @@ class NeoXBuilder:
     checkpoint_activations: bool = False
 
     def architecture(self, width: int, depth: int | None = None) -> Architecture:
+        """Return the config at another size."""
         config = self.config
         heads = self.heads or max(1, width // (self.head_size or 1))
         group = min(config.num_attention_heads // config.kv_heads, self.heads or heads)

@@ -102,18 +102,22 @@ class Architecture(Settings):
 
     @property
     def head_size(self) -> int:
+        """The size of one head."""
         return self.hidden_size // self.num_attention_heads
 
     @property
     def kv_heads(self) -> int:
+        """The number of key/value heads."""
         return self.num_kv_heads or self.num_attention_heads
 
     @property
     def rotary_size(self) -> int:
+        """How much of a head is rotated."""
         return int(self.head_size * self.rotary_pct) if self.pos_emb == "rotary" else 0
 
     @property
     def vocab_size(self) -> int:
+        """The number of tokens; bytes by default."""
         return self.padded_vocab_size or 256
 
     @property

@@ -25,8 +25,11 @@ def export_state_dict(model: nn.Module) -> dict[str, Tensor]:
         MupkitError: If no weight can absorb one of the multipliers.
 
     Example:
-        >>> model, plain, x = parametrize(build, 128, 32), build(128), torch.randn(4, 12)
-        >>> _ = plain.load_state_dict(export_state_dict(model))
+        >>> import mupkit, torch
+        >>> from torch import nn
+        >>> build = lambda w: nn.Sequential(nn.Linear(8, w), nn.Linear(w, w), nn.Linear(w, 4))
+        >>> model, plain, x = mupkit.parametrize(build, 128, 32), build(128), torch.randn(4, 8)
+        >>> _ = plain.load_state_dict(mupkit.export_state_dict(model))
         >>> torch.allclose(plain(x), model(x), atol=1e-6)
         True
     """

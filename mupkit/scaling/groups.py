@@ -140,8 +140,11 @@ def param_groups(
         MupkitError: As `make_optimizer` does.
 
     Example:
-        >>> model = parametrize(build, width=128, base_width=32)
-        >>> sorted({group["lr"] for group in param_groups(model, "adamw", lr=0.004)})
+        >>> import mupkit
+        >>> from torch import nn
+        >>> build = lambda w: nn.Sequential(nn.Linear(8, w), nn.Linear(w, w), nn.Linear(w, 4))
+        >>> model = mupkit.parametrize(build, width=128, base_width=32)
+        >>> sorted({group["lr"] for group in mupkit.param_groups(model, "adamw", lr=0.004)})
         [0.001, 0.004]
     """
     groups = base_lr_groups(model, optimizer, lr=lr, **options)

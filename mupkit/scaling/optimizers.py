@@ -117,8 +117,11 @@ def make_optimizer(
             trainable tensor.
 
     Example:
-        >>> model = parametrize(build, width=128, base_width=32)
-        >>> optimizer = make_optimizer(model, "adamw", lr=0.004, weight_decay=0.1)
+        >>> import mupkit
+        >>> from torch import nn
+        >>> build = lambda w: nn.Sequential(nn.Linear(8, w), nn.Linear(w, w), nn.Linear(w, 4))
+        >>> model = mupkit.parametrize(build, width=128, base_width=32)
+        >>> optimizer = mupkit.make_optimizer(model, "adamw", lr=0.004, weight_decay=0.1)
         >>> sorted({(group["lr"], group["width_mult"]) for group in optimizer.param_groups})
         [(0.004, 1.0), (0.004, 4.0)]
     """

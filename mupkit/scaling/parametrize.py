@@ -70,9 +70,12 @@ def parametrize(
         MupkitError: If a layer cannot be scaled. The message names it, and the override to pass.
 
     Example:
-        >>> model = parametrize(build, width=128, base_width=32)
-        >>> [(m.module, m.factor) for m in plan_of(model).multipliers]
-        [('4', 0.25)]
+        >>> import mupkit
+        >>> from torch import nn
+        >>> build = lambda w: nn.Sequential(nn.Linear(8, w), nn.Linear(w, w), nn.Linear(w, 4))
+        >>> model = mupkit.parametrize(build, width=128, base_width=32)
+        >>> [(m.module, m.factor) for m in mupkit.plan_of(model).multipliers]
+        [('2', 0.25)]
     """
     request = Request(
         width=width,
@@ -116,8 +119,12 @@ def apply_plan(model: Model, plan: Plan | PathLike) -> Model:
         MupkitError: If the plan does not fit the model, or the model has one already.
 
     Example:
-        >>> trained = parametrize(build, width=128, base_width=32)
-        >>> apply_plan(build(128), plan_of(trained)).load_state_dict(trained.state_dict())
+        >>> import mupkit
+        >>> from torch import nn
+        >>> build = lambda w: nn.Sequential(nn.Linear(8, w), nn.Linear(w, w), nn.Linear(w, 4))
+        >>> trained = mupkit.parametrize(build, width=128, base_width=32)
+        >>> resumed = mupkit.apply_plan(build(128), mupkit.plan_of(trained))
+        >>> resumed.load_state_dict(trained.state_dict())
         <All keys matched successfully>
     """
     plan = plan if isinstance(plan, Plan) else Plan.load(plan)
@@ -147,11 +154,14 @@ def rescale_init(model: nn.Module) -> None:
         MupkitError: If the model has no plan, or is still on the meta device.
 
     Example:
+        >>> import mupkit, torch
+        >>> from torch import nn
+        >>> build = lambda w: nn.Sequential(nn.Linear(8, w), nn.Linear(w, w), nn.Linear(w, 4))
         >>> with torch.device("meta"):
-        ...     model = parametrize(build, width=128, base_width=32)
-        >>> for layer in model.to_empty(device="cpu")[::2]:
+        ...     model = mupkit.parametrize(build, width=128, base_width=32)
+        >>> for layer in model.to_empty(device="cpu"):
         ...     layer.reset_parameters()
-        >>> rescale_init(model)
+        >>> mupkit.rescale_init(model)
     """
     parameters = patch.planned_parameters(model)
     if any(parameter.is_meta for parameter in parameters.values()):

@@ -133,7 +133,10 @@ def plan_of(model: nn.Module) -> Plan:
         MupkitError: If the model has none.
 
     Example:
-        >>> plan_of(parametrize(build, width=128, base_width=32)).tensors["2.weight"].role
+        >>> import mupkit
+        >>> from torch import nn
+        >>> build = lambda w: nn.Sequential(nn.Linear(8, w), nn.Linear(w, w), nn.Linear(w, 4))
+        >>> mupkit.plan_of(mupkit.parametrize(build, 128, 32)).tensors["1.weight"].role
         'hidden'
     """
     plan: Plan = vars(patched_root(model))[_PLAN]

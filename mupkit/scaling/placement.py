@@ -62,8 +62,8 @@ def output_parts(
         if parts and name.startswith(prefix) and name not in touched:
             # Experts that the example missed, and a bias that is returned for the caller to add.
             returned_bias = names.owner(name) == call.name and len(shape) == 1
-            like_final = all(peer in parts for peer in traced.stand_ins.get(name, [name]))
-            if like_final or returned_bias:
+            peers = [peer for peer in traced.stand_ins.get(name, ()) if peer.startswith(prefix)]
+            if (peers and all(peer in parts for peer in peers)) or returned_bias:
                 parts[name] = Part(parameter=name, columns=columns)
     return tuple(parts.values())
 

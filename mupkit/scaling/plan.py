@@ -79,9 +79,12 @@ class Plan(Versioned):
         MupkitError: From `load` and `from_dict`, if the plan is damaged or from a newer mupkit.
 
     Example:
-        >>> plan = plan_of(parametrize(build, width=128, base_width=32))
+        >>> import mupkit
+        >>> from torch import nn
+        >>> build = lambda w: nn.Sequential(nn.Linear(8, w), nn.Linear(w, w), nn.Linear(w, 4))
+        >>> plan = mupkit.plan_of(mupkit.parametrize(build, width=128, base_width=32))
         >>> plan.save("plan.json")
-        >>> Plan.load("plan.json").factor("2.weight", "adam")
+        >>> mupkit.Plan.load("plan.json").factor("1.weight", "adam")
         0.25
     """
 

@@ -6,11 +6,11 @@ the paths and shapes of their tensors, so a digit in a name means nothing.
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from itertools import product
 from typing import NamedTuple
 
 Shapes = Mapping[str, tuple[int, ...]]
 """By parameter name, in the model's own order."""
-_Signature = frozenset[tuple[str, tuple[int, ...]]]
 
 
 class TensorId(NamedTuple):
@@ -34,11 +34,9 @@ def _children(shapes: Shapes) -> dict[str, Shapes]:
     return dict(children)
 
 
-def _by_signature(children: dict[str, Shapes]) -> dict[_Signature, list[str]]:
-    alike: dict[_Signature, list[str]] = defaultdict(list)
-    for key, child in children.items():
-        alike[frozenset(child.items())].append(key)
-    return alike
+def _alike(children: dict[str, Shapes], child: Shapes, *, sized: bool = True) -> list[str]:
+    """The children with the same paths as this one, and if `sized`, the same shapes."""
+    return [k for k, c in children.items() if (c == child if sized else c.keys() == child.keys())]
 
 
 def _akin(child: Shapes, block: Shapes) -> bool:
@@ -82,31 +80,30 @@ class Pairing:
         return other_keys[index]
 
     def _pair_stack(self, stack: str, ours: dict[str, Shapes], theirs: dict[str, Shapes]) -> None:
-        alike, other_alike = _by_signature(ours), _by_signature(theirs)
-        homogeneous, repeated = len(other_alike) == 1, []
+        repeated = []
         for key, child in ours.items():
-            signature = frozenset(child.items())
-            keys, other_keys = alike[signature], other_alike[signature]
-            if not other_keys and key in theirs:
+            keys, other_keys = _alike(ours, child), _alike(theirs, child)
+            if not other_keys:  # the widths differ, or blocks differ in size
+                keys, other_keys = (_alike(side, child, sized=False) for side in (ours, theirs))
+                # Any layer has a `weight`, so a lone layer must not be free to pair with several.
+                lone = not any("." in path for path in child) and len(keys) != len(other_keys)
+                if lone and any(theirs[other] != theirs[other_keys[0]] for other in other_keys):
+                    other_keys = []
+            if not other_keys and key in theirs:  # a container with a stack of its own
                 self._pair(_join(stack, key), child, theirs[key])
                 continue
-            if len(keys) != len(other_keys):
+            if len(keys) != len(other_keys) and child not in repeated:
                 repeated.append(child)
-            for path in child:
-                if other_keys:
-                    partners = [self._partner(key, keys, other_keys)]
-                else:
-                    # Any layer has a `weight`, so a bare path counts only among like children.
-                    telling = "." in path or homogeneous
-                    partners = [name for name in theirs if telling and path in theirs[name]]
-                if partners:
-                    self.counterparts[_join(stack, key, path)] = _join(stack, partners[-1], path)
+            # A new mix of layers takes each from the last block that has it.
+            partners = [self._partner(key, keys, other_keys)] if other_keys else list(theirs)
+            for partner, path in product(partners, child):
+                if path in theirs[partner] and (other_keys or "." in path):
+                    self.counterparts[_join(stack, key, path)] = _join(stack, partner, path)
 
         blocks = [key for key, child in ours.items() if any(_akin(child, r) for r in repeated)]
         for block, key in enumerate(blocks):
-            self.ids |= {
-                _join(stack, key, path): TensorId(stack, block, path) for path in ours[key]
-            }
+            for path in ours[key]:
+                self.ids[_join(stack, key, path)] = TensorId(stack, block, path)
 
     def modules(self, names: Collection[str], others: Collection[str]) -> dict[str, str]:
         """Pair modules through the tensors in or around them. One with no match is left out."""
@@ -125,20 +122,19 @@ class Pairing:
 
 
 def stand_ins(shapes: Shapes, reached: Collection[str], prefix: str = "") -> dict[str, list[str]]:
-    """For each tensor of a module that no input reached, those at its path in like siblings.
+    """For each tensor that no input reached, the reached ones at its path in like modules.
 
     An expert that got no token is so judged by the experts that did.
     """
-    if all(_join(prefix, name) in reached for name in shapes) or "" in shapes:
-        return {}
-    children = _children(shapes)
-    result: dict[str, list[str]] = {}
-    for keys in _by_signature(children).values():
-        used = [k for k in keys if any(_join(prefix, k, path) in reached for path in children[k])]
-        for key in keys:
-            if key in used:
-                result |= stand_ins(children[key], reached, _join(prefix, key))
-            elif used:
-                for path in children[key]:
-                    result[_join(prefix, key, path)] = [_join(prefix, k, path) for k in used]
+    children, result = _children(shapes), {}
+    for key, child in children.items():
+        unreached = [path for path in child if _join(prefix, key, path) not in reached]
+        if not unreached:
+            continue
+        inner = {} if "" in child else stand_ins(child, reached, _join(prefix, key))
+        siblings = _alike(children, child)
+        for path in unreached:
+            peers = [n for k in siblings if (n := _join(prefix, k, path)) in reached]
+            if peers := peers + inner.get(_join(prefix, key, path), []):
+                result[_join(prefix, key, path)] = peers
     return result

@@ -1,13 +1,16 @@
+import random
 from functools import cache, partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import mupkit
 from mupkit import MupkitError
-from tests.helpers import causes, check_patched, check_plain, seeded
-from zoo import cases
+from mupkit.engines import Engine
+from tests.helpers import causes, check_patched, check_plain, python, seeded
+from zoo import cases, deep
 from zoo.builtin import WIDTHS
 from zoo.plain import NanoGPT, labelled, mlp
 
@@ -135,3 +138,94 @@ def test_trace_takes_a_few_rows_unless_the_loss_needs_them_all():
     cut, whole = (check_plain(mlp, data=DATA[:1], loss=partial(loss, whole=w)) for w in (0, 1))
     assert set(rows) == {6, 32}
     assert causes(cut) == causes(whole) != []
+
+
+def test_cpu_allocation_that_fails_keeps_the_other_widths():
+    def build(width):
+        torch.empty(2**50 if width == 256 else 0)
+        return mupkit.parametrize(mlp, width, 32)
+
+    report = mupkit.coord_check(build, WIDTHS, data=DATA, optimizer=mupkit.make_optimizer, seeds=1)
+    assert report.doubts == ["Width 256 ran out of memory. Leave it out."]
+
+
+def test_error_that_only_speaks_of_memory_is_raised():
+    def build(width):
+        if width == 256:
+            raise RuntimeError("token 7 is out of memory bank 2")
+        return mlp(width)
+
+    with pytest.raises(RuntimeError, match="memory bank"):
+        check_plain(build, data=DATA, seeds=1)
+
+
+def test_each_seed_seeds_python_and_numpy_and_the_callers_streams_stay():
+    def draws(caller_seed):
+        random.seed(caller_seed), np.random.seed(caller_seed)
+        made = []
+
+        def build(width):
+            made.append((width, random.random(), np.random.rand()))
+            return mlp(width)
+
+        check_plain(build, widths=[32, 64], data=DATA, seeds=[5, 6])
+        after = random.random(), np.random.rand()
+        assert after == (
+            random.Random(caller_seed).random(),
+            np.random.RandomState(caller_seed).rand(),
+        )
+        return made[-2:]
+
+    expected = [(64, random.Random(s).random(), np.random.RandomState(s).rand()) for s in (5, 6)]
+    assert draws(1) == draws(2) == expected
+
+
+def test_environment_is_left_as_it_was():
+    """In a new process, since torch and DeepSpeed write to it only on first use."""
+    script = """
+import os, mupkit, mupkit.engines
+from zoo.plain import labelled, mlp
+before = dict(os.environ)
+mupkit.parametrize(mlp, 64, 32)
+zero = {"stage": 3, "reduce_bucket_size": 10**5}
+engine = mupkit.engines.DeepSpeedEngine({"zero_optimization": zero})
+report = mupkit.coord_check(
+    lambda width: mupkit.parametrize(mlp, width, 32), [32, 128], data=labelled(64, 12),
+    optimizer=mupkit.make_optimizer, seeds=2, engine=engine,
+)
+assert report.verdict == "pass", report
+assert dict(os.environ) == before, os.environ.items() ^ before.items()
+"""
+    result = python("-c", script)
+    assert result.returncode == 0, result.stderr
+
+
+def test_arrays_serve_as_lists_and_a_repeated_seed_counts_once(tmp_path):
+    report = mupkit.coord_check(
+        partial(deep.plain, deep.Listed),
+        np.array([32]),
+        depths=np.array([4, 2]),
+        seeds=np.array([7, 7, 1]),
+        steps=np.int64(2),
+        data=DATA,
+        optimizer=lambda model: torch.optim.AdamW(model.parameters()),
+    )
+    report.save(tmp_path)
+    settings = mupkit.Report.load(tmp_path).settings
+    assert (settings["depths"], settings["seeds"]) == ([2, 4], [7, 1])
+    assert not report.frame.duplicated(["depth", "seed", "t", "module"]).any()
+
+
+@pytest.mark.parametrize(
+    "given", [{"seeds": []}, {"seeds": 0}, {"seeds": [0.5]}, {"steps": [2, 3]}, {"depths": 4}]
+)
+def test_bad_count_is_named(given):
+    with pytest.raises(MupkitError, match=next(iter(given))):
+        check_plain(mlp, widths=[32] if "depths" in given else WIDTHS, data=DATA, **given)
+
+
+@pytest.mark.parametrize(("precision", "said"), [("bf16", True), ("fp32", False)])
+def test_report_says_when_matmuls_went_through_float32(precision, said):
+    engine = Engine(precision=precision)
+    report = check_plain(mlp, widths=[32, 64], data=DATA, seeds=1, engine=engine)
+    assert any("went through float32" in note for note in report.notes) == said

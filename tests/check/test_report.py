@@ -4,7 +4,9 @@ import pandas as pd
 import pytest
 from torch import nn
 
+import mupkit
 from mupkit import MupkitError, Report
+from mupkit.check.thresholds import THRESHOLDS
 from tests.helpers import check_plain
 from zoo import cases
 from zoo.models import MLP, Dials
@@ -40,3 +42,27 @@ def test_picture_marks_the_offending_curve():
         return sum(len(c.get_paths()) for c in collections if c.get_alpha() == 0.45)
 
     assert (marked(Dials(one_matrix_rate=0)), marked(Dials())) == (1, 0)
+
+
+def test_report_keeps_its_evidence_thresholds_and_version(tmp_path):
+    report = cases.check(MLP, Dials(one_matrix_rate=0, scheduler=cases.warm_up), seeds=1)
+    report.save(tmp_path)
+    loaded = Report.load(tmp_path)
+    assert loaded.evidence == report.evidence
+    probe, last = (loaded.evidence.tensors[f"{name}.weight"] for name in ("probe", "last"))
+    exponents = [fit.exponent for fit in (probe.init, probe.lr, last.multiplier["last"])]
+    assert exponents == pytest.approx([-0.5, 0, -1], abs=0.03)
+    lrs = {
+        step: by_group[probe.groups[256]]
+        for step, by_group in loaded.evidence.schedule[256].items()
+    }
+    assert lrs == pytest.approx({step: 2e-3 * min(1, step / 2000) for step in lrs})
+    assert (loaded.thresholds, loaded.mupkit_version) == (THRESHOLDS.to_dict(), mupkit.__version__)
+
+
+def test_damaged_report_names_the_place(tmp_path):
+    Report([]).save(tmp_path)
+    stored = json.loads((tmp_path / "report.json").read_text())
+    (tmp_path / "report.json").write_text(json.dumps(stored | {"findings": [{"cause": "init"}]}))
+    with pytest.raises(MupkitError, match=r"damaged at findings\.0\.modules"):
+        Report.load(tmp_path)

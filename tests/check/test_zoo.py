@@ -6,7 +6,7 @@ import torch
 import mupkit
 from mupkit.testing import assert_mup
 from tests.helpers import causes
-from zoo import cases
+from zoo import cases, deep
 from zoo.builtin import WIDTHS, text_batches
 from zoo.megatron import Megatron
 from zoo.models import MLP, Dials, Transformer, optimizer_for
@@ -17,13 +17,26 @@ def test_fault_is_named(name, architecture):
     case = cases.FAULTS[name]
     report = cases.check(architecture, case.dials)
     assert report.verdict == "fail"
-    assert cases.leads_rightly(report, case), report
+    assert cases.leads_rightly(report, case, architecture), report
     assert len(report.findings) == 1 or name == "m is always 1", report
 
 
 @pytest.mark.parametrize(("name", "architecture"), list(cases.pairs(cases.CORRECT)))
 def test_correct_model_passes(name, architecture):
     report = cases.check(architecture, cases.CORRECT[name].dials)
+    assert report.verdict == "pass", report
+
+
+@pytest.mark.parametrize(("name", "layout"), deep.pairs(deep.FAULTS))
+def test_fault_across_depth_is_named(name, layout):
+    report = deep.check(layout, deep.FAULTS[name].dials, seeds=2)
+    assert deep.leads_rightly(report, deep.FAULTS[name], layout), report
+    assert len(report.findings) == 1, report
+
+
+@pytest.mark.parametrize(("name", "layout"), deep.pairs(deep.CORRECT))
+def test_correct_depth_scaling_passes(name, layout):
+    report = deep.check(layout, deep.CORRECT[name].dials)
     assert report.verdict == "pass", report
 
 

@@ -109,3 +109,18 @@ def test_gated_mlp_is_sized_as_in_neox(tmp_path, size, multiple, inner):
 
 def test_tiny_config_is_the_default_model():
     assert read_config([ROOT / "configs/tiny.yml"]).architecture == read_config([]).architecture
+
+
+def test_overrides_go_over_deepspeeds_file_and_that_over_neoxs(tmp_path):
+    (neox := tmp_path / "my.yml").write_text("{seed: 3, optimizer: {type: sgd, params: {lr: 0.5}}}")
+    (deepspeed := tmp_path / "ds.json").write_text('{"optimizer": {"type": "Adam"}}')
+    configs = [
+        read_config([neox]),
+        read_config([neox], deepspeed),
+        read_config([neox], deepspeed, {"optimizer": "muon", "lr": 0.25, "seed": 4}),
+    ]
+    assert [(c.optimizer_name, c.lr, c.seed) for c in configs] == [
+        ("sgd", 0.5, 3),
+        ("adamw", 2e-3, 3),
+        ("muon", 0.25, 4),
+    ]

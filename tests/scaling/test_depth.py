@@ -1,3 +1,6 @@
+from functools import partial
+from itertools import product
+
 import pytest
 import torch
 
@@ -5,9 +8,10 @@ import mupkit
 from mupkit import MupkitError, parametrize, plan_of
 from mupkit.engines.batches import logits_of
 from tests.helpers import TOKENS, causes, distance, hf, perturb, seeded
+from zoo import deep
 from zoo.builtin import neox, text_batches
 from zoo.megatron import Megatron
-from zoo.plain import mlp
+from zoo.plain import labelled, mlp
 
 WANG = neox(init_method="small_init", output_layer_init_method="wang_init", gpt_j_residual=True)
 
@@ -99,3 +103,31 @@ def test_branches_are_asked_for_when_none_is_found():
         parametrize(build, 32, 32, depth=4, base_depth=2)
     plan = plan_of(parametrize(build, 32, 32, depth=4, base_depth=2, branches=["1.*"]))
     assert [m.factor for m in plan.multipliers] == [0.5] * 4
+
+
+@pytest.mark.parametrize("layout", deep.LAYOUTS)
+@pytest.mark.parametrize(("depth", "base_depth"), [(8, 2), (4, 1), (2, 4)])
+def test_every_block_starts_as_the_base_blocks_do(layout, depth, base_depth):
+    build = partial(deep.plain, layout)
+    model = parametrize(build, 128, 32, depth=depth, base_depth=base_depth)
+    base = deep.blocks_of(build(32, base_depth))[0]
+    for block, layer in product(deep.blocks_of(model), (1, 3)):
+        expected = base[layer].weight.std().item() / 2
+        assert block[layer].weight.std().item() == pytest.approx(expected, rel=0.04)
+    inside = {name for name, t in plan_of(model).tensors.items() if t.m_depth != 1}
+    assert len(inside) == 6 * depth
+
+    plain, x = build(128, depth), torch.randn(4, 12)
+    plain.load_state_dict(mupkit.export_state_dict(model))
+    torch.testing.assert_close(plain(x), model(x))
+
+
+@pytest.mark.parametrize("layout", deep.LAYOUTS)
+def test_patch_passes_the_check_in_any_layout(layout):
+    build, options = partial(deep.plain, layout), {"data": labelled(64, 12), "depths": [2, 4, 8]}
+
+    def verdict(patched):
+        return mupkit.coord_check(patched, [32], optimizer=mupkit.make_optimizer, **options).verdict
+
+    assert verdict(lambda w, d: parametrize(build, w, 32, depth=d, base_depth=2)) == "pass"
+    assert verdict(lambda w, d: parametrize(partial(build, depth=d), w, 32)) == "fail"

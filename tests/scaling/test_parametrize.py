@@ -1,8 +1,11 @@
 import copy
 import math
 import pickle
+import random
+from collections import OrderedDict
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -310,3 +313,69 @@ def test_model_with_an_unusual_input_asks_for_an_example():
 def test_bad_arguments_are_named(options):
     with pytest.raises(MupkitError, match=next(iter(options))):
         parametrize(mlp, **{"width": 64, "base_width": 32} | options)
+
+
+@pytest.mark.parametrize("width", [32, 128])
+@pytest.mark.parametrize(("build", "options"), [(mlp, {}), (NanoGPT, {"zero_query": True})])
+def test_second_rescale_changes_nothing(build, options, width):
+    model = parametrize(build, width, 32, init_scale=3.0, **options)
+    once = copy.deepcopy(model)
+    mupkit.rescale_init(model)
+    assert distance(model, once) == 0
+
+
+def test_layer_that_was_initialized_again_is_rescaled_again():
+    model = parametrize(mlp, 32, 32, init_scale=3.0)
+    first, hidden = (model[layer].weight.detach().clone() for layer in (0, 2))
+    model[2].reset_parameters()
+    mupkit.rescale_init(model)
+    assert torch.equal(model[0].weight, first)
+    assert model[2].weight.std().item() == pytest.approx(hidden.std().item(), rel=0.1)
+
+
+def test_one_pattern_may_be_a_string():
+    plan = plan_of(parametrize(partial(NanoGPT, style="linear"), 64, 32, keep_attention="attn"))
+    assert [m.reason for m in plan.multipliers] == ["readout"]
+
+
+def test_python_and_numpy_streams_advance_as_for_one_plain_build():
+    def build(width):
+        random.random(), np.random.rand()
+        return mlp(width)
+
+    def draws_after(make):
+        random.seed(0), np.random.seed(0)
+        make()
+        return random.random(), np.random.rand()
+
+    assert draws_after(lambda: parametrize(build, 128, 32)) == draws_after(lambda: build(128))
+
+
+def test_export_folds_the_right_layer_of_an_expert_that_the_example_missed():
+    class Experts(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.choice = 0
+            self.experts = nn.ModuleList(
+                nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
+                for _ in range(2)
+            )
+
+        def forward(self, x):
+            return self.experts[self.choice](x)
+
+    def build(width):
+        return nn.Sequential(
+            OrderedDict(
+                first=nn.Linear(12, width), mixture=Experts(width), last=nn.Linear(width, 5)
+            )
+        )
+
+    model, plain, x = (
+        parametrize(build, 64, 32, multipliers={"mixture": 3.0}),
+        build(64),
+        torch.randn(4, 12),
+    )
+    plain.load_state_dict(mupkit.export_state_dict(model))
+    model[1].choice = plain[1].choice = 1
+    torch.testing.assert_close(plain(x), model(x))

@@ -37,7 +37,7 @@ def _band(tensor: TensorEvidence, axis: Axis, head_growth: float) -> tuple[float
 
     Where the step is proportional to the gradient, a share goes as its square: `power` is 2.
     """
-    power, slack = tensor.update_model.power, THRESHOLDS.attention_share_slack
+    power, slack = tensor.behaviour.model.power, THRESHOLDS.attention_share_slack
     margin = THRESHOLDS.wider_share_margins.get(
         tensor.behaviour.update_model, THRESHOLDS.share_margin
     )
@@ -65,7 +65,7 @@ def judge_shares(evidence: Evidence) -> list[Share]:
     for tensor in evidence.tensors.values():
         if (line := tensor.share) and tensor.label not in shares:
             error = line.leverage * max(
-                line.scatter, THRESHOLDS.min_scatter * tensor.update_model.power
+                line.scatter, THRESHOLDS.min_scatter * tensor.behaviour.model.power
             )
             band = _band(tensor, evidence.axis, head_growth)
             shares[tensor.label] = Share(tensor.label, line.exponent, error, *band)

@@ -8,18 +8,8 @@ from statistics import geometric_mean, median
 
 from mupkit import names
 from mupkit.check.diagnose.fit import Fit, fit, slope
-from mupkit.check.records import (
-    Axis,
-    Behaviour,
-    GroupReading,
-    RunRecord,
-    Schedule,
-    Structure,
-    TensorReading,
-    Update,
-)
+from mupkit.check.records import Axis, Behaviour, GroupReading, RunRecord, TensorReading, Update
 from mupkit.check.thresholds import THRESHOLDS
-from mupkit.check.update_models import UPDATE_MODELS, UpdateModel
 from mupkit.trace.identity import Pairing, TensorId
 
 
@@ -43,10 +33,6 @@ class TensorEvidence:
     def label(self) -> str:
         """The name of its share, which across depths is that of all blocks together."""
         return f"{self.id.stack}.*.{self.id.path}".strip(".") if self.id else self.name
-
-    @property
-    def update_model(self) -> UpdateModel:
-        return UPDATE_MODELS[self.behaviour.update_model]
 
     @property
     def largest(self) -> TensorReading:
@@ -102,36 +88,32 @@ class Evidence:
         self.axis = axis
         records = sorted(records, key=lambda record: record.size(axis))
         self.runs = [r for r in records if r.activations and not r.first_non_finite]
-        self.structures: dict[int, Structure] = {r.size(axis): r.structure for r in self.runs}
+        self.structures = {r.size(axis): r.structure for r in self.runs}
+        self.schedules = {r.size(axis): r.schedule for r in records if r.schedule}
         self.sizes = list(self.structures)
-        self.schedules: dict[int, Schedule] = {
-            r.size(axis): r.schedule for r in records if r.schedule
-        }
         self.tensors: dict[str, TensorEvidence] = {}
         if len(self.sizes) > 1:
             self.tensors = self._follow(records)
             self._drop_rounding_noise()
             self._fit_shares()
 
-    def pairing(self, size: int, structure: Structure) -> Pairing:
-        """From the largest model to the one of this size."""
-        added_depth = self.sizes[-1] - size if self.axis == "depth" else 0
-        return Pairing(self.runs[-1].structure.shapes, structure.shapes, added_depth)
+    def _pairing(self, record: RunRecord) -> Pairing:
+        """From the largest model to a record's."""
+        added_depth = self.sizes[-1] - record.size("depth") if self.axis == "depth" else 0
+        return Pairing(self.runs[-1].structure.shapes, record.structure.shapes, added_depth)
 
     def _follow(self, records: Sequence[RunRecord]) -> dict[str, TensorEvidence]:
         smallest, largest, by_depth = self.runs[0], self.runs[-1], self.axis == "depth"
-        ids = self.pairing(self.sizes[0], smallest.structure).ids if by_depth else {}
+        ids = self._pairing(smallest).ids if by_depth else {}
+        narrower = None if by_depth else smallest.structure
         tensors = {}
         for name, reading in largest.structure.tensors.items():
-            last = [
-                not use.later_weights if by_depth else smallest.structure.is_last(name, use)
-                for use in reading.uses
-            ]
+            last = [use.is_last(name, narrower) for use in reading.uses]
             tensors[name] = TensorEvidence(name, largest.behaviour(name), last, ids.get(name))
         for record in records:
             size, claimed = record.size(self.axis), set()
             usable = any(record is run for run in self.runs)
-            for name, other in self.pairing(size, record.structure).counterparts.items():
+            for name, other in self._pairing(record).counterparts.items():
                 if other in claimed and not by_depth:
                     continue  # a layer that only wider models have is not judged by another's
                 claimed.add(other)
@@ -139,27 +121,22 @@ class Evidence:
                 if other in record.groups:
                     tensor.groups[size] = record.groups[other]
                 if usable:
-                    tensor.names[size], tensor.readings[size] = (
-                        other,
-                        record.structure.tensors[other],
-                    )
+                    tensor.names[size] = other
+                    tensor.readings[size] = record.structure.tensors[other]
                 if usable and other in record.updates:
                     tensor.updates.append((size, record.updates[other]))
         return {name: tensor for name, tensor in tensors.items() if len(tensor.readings) > 1}
 
     def _drop_rounding_noise(self) -> None:
-        gradients = {
-            t: t.mean_at(self.sizes[0], lambda u: u.gradient) for t in self.tensors.values()
-        }
+        tensors, smallest = self.tensors.values(), self.sizes[0]
+        gradients = {tensor: tensor.mean_at(smallest, lambda u: u.gradient) for tensor in tensors}
         typical = median([value for value in gradients.values() if value] or [0.0])
         for tensor, gradient in gradients.items():
             floor = THRESHOLDS.bias_gradient_floor
             if tensor.largest.scores_only:
                 floor = THRESHOLDS.key_bias_gradient_floor
-            if (
-                all(use.kind == "bias" for use in tensor.largest.uses)
-                and gradient < floor * typical
-            ):
+            is_bias = all(use.kind == "bias" for use in tensor.largest.uses)
+            if is_bias and gradient < floor * typical:
                 tensor.updates = []
 
     def _fit_shares(self) -> None:

@@ -1,6 +1,6 @@
 """Runs that break, overflow, or in which too little happens to judge."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from mupkit import names
 from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
@@ -21,7 +21,7 @@ def stale_graph(holders: Sequence[tuple[str, str]]) -> Finding:
     )
 
 
-def wrong_gradients(check: GradientCheck, tensors: Iterable[str]) -> Finding:
+def wrong_gradients(check: GradientCheck, tensors: Collection[str]) -> Finding:
     first, ratio = next(iter(check.wrong.items()))
     return Finding(
         "gradient",

@@ -43,7 +43,7 @@ class Layer:
 
     @property
     def power(self) -> int:
-        return self.tensor.update_model.power
+        return self.tensor.behaviour.model.power
 
     @property
     def common_error(self) -> float:
@@ -77,7 +77,7 @@ class Layer:
 
 
 def _layer(tensor: TensorEvidence, at: int) -> Layer:
-    use, last, model = tensor.largest.uses[at], tensor.last[at], tensor.update_model
+    use, last, model = tensor.largest.uses[at], tensor.last[at], tensor.behaviour.model
     fan_in = tensor.exponent(lambda r: r.uses[at].fan_in) or 0.0
     fan_out = (tensor.exponent(lambda r: r.size) or 0.0) - fan_in
     a = tensor.exponent(lambda r: r.uses[at].multiplier) or 0.0

@@ -84,7 +84,7 @@ def weight_decay(evidence: Evidence, wrong_lrs: set[str]) -> Finding | None:
     growing = {}
     for tensor in tensors:
         decay = slope((size, group.weight_decay) for size, group in tensor.groups.items())
-        comparable = tensor.name not in wrong_lrs and not tensor.update_model.spectral
+        comparable = tensor.name not in wrong_lrs and not tensor.behaviour.model.spectral
         if decay is not None and tensor.lr is not None and comparable:
             growing[tensor.name] = decay + tensor.lr
     growing = {name: x for name, x in growing.items() if x > THRESHOLDS.max_decay_growth}

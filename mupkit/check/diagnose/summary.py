@@ -80,6 +80,8 @@ def notes(records: Sequence[RunRecord], evidence: Evidence) -> Iterator[str]:
             "Not judged, for want of a gradient or of an update above rounding: "
             f"{names.summarize(unseen, tensors)}."
         )
+    if tensors and (lone := evidence.runs[-1].structure.tensors.keys() - tensors.keys()):
+        yield f"Not judged, since only the largest model has it: {names.summarize(sorted(lone))}."
     if frozen := [name for name, tensor in tensors.items() if not tensor.largest.trainable]:
         yield f"Frozen: {names.summarize(frozen, tensors)}."
     if len(audits) > 1:

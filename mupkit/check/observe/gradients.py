@@ -117,7 +117,7 @@ def _wrong_gradients(model: nn.Module, batch: Any, loss: Loss, each: bool) -> di
     return {name: ratio for name, ratio in ratios.items() if ratio is not None}
 
 
-def check_gradients(model: nn.Module, batch: Any, loss: Loss, *, each: bool) -> GradientCheck:
+def check_gradients(model: nn.Module, batch: Any, loss: Loss, each: bool = False) -> GradientCheck:
     """Turns the model to float64. Without `each`, all tensors are first tried together."""
     try:
         return GradientCheck(wrong=_wrong_gradients(model, batch, loss, each))

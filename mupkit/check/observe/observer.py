@@ -42,9 +42,8 @@ class Observer:
         self.meter.before()
 
     def end_step(self, *_: Any) -> None:
-        totals = add_up(
-            row for rank in self.gather(self.recorder.collect()) for row in rank.items()
-        )
+        ranks = self.gather(self.recorder.collect())
+        totals = add_up(row for rank in ranks for row in rank.items())
         self.activations.append({label: total / max(n, 1) for label, (total, n) in totals.items()})
         self.meter.after(len(self.activations))
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from mupkit.check.observe.structure import sample
 from mupkit.check.records import RunRecord, Update
 from mupkit.check.thresholds import THRESHOLDS
-from mupkit.check.update_models import UPDATE_MODELS, Step
+from mupkit.check.update_models import Step
 from mupkit.engines.local import Weights
 
 
@@ -25,9 +25,7 @@ class UpdateMeter:
 
     def __init__(self, weights: Weights, start: RunRecord) -> None:
         self.weights, self.groups = weights, start.groups
-        self.models = {
-            n: UPDATE_MODELS[start.behaviour(n).update_model] for n in weights.parameters
-        }
+        self.models = {name: start.behaviour(name).model for name in weights.parameters}
         self.updates: dict[str, Update] = {}
         self._held: dict[str, tuple[Tensor, Tensor]] = {}
 
@@ -55,21 +53,14 @@ class UpdateMeter:
         share = descent * top * (after.numel() / unit.numel())
         rounding = torch.finfo(after.dtype).eps * (unit * before).abs().sum()
         resolved = (unit * fall).abs().sum() > rounding
-        return torch.stack(
-            [share, lr, damping, top * unit.square().mean().sqrt(), resolved]
-        ).float()
+        rms = top * unit.square().mean().sqrt()
+        return torch.stack([share, lr, damping, rms, resolved]).float()
 
     def after(self, step: int) -> None:
         held, self._held = self._held, {}
         rows = [self._statistics(n, *pair, self.weights.weight(n)) for n, pair in held.items()]
         table = torch.stack([row.to(rows[0].device) for row in rows]).tolist() if rows else []
-        for name, (share, lr, damping, gradient, resolved) in zip(held, table, strict=True):
-            if gradient > THRESHOLDS.min_gradient:
-                self.updates[name] = Update(
-                    step=step,
-                    share=share,
-                    lr=lr,
-                    damping=damping,
-                    gradient=gradient,
-                    resolved=resolved,
-                )
+        for name, row in zip(held, table, strict=True):
+            values = dict(zip(("share", "lr", "damping", "gradient", "resolved"), row, strict=True))
+            if values["gradient"] > THRESHOLDS.min_gradient:
+                self.updates[name] = Update(step=step, **values)

@@ -11,14 +11,13 @@ from mupkit.check.records import LOGITS, Axis, RunRecord, Structure, module_of
 def _module_kinds(smallest: Structure, largest: Structure, axis: Axis) -> dict[str, str]:
     """What each module is, for the figure's colours."""
     attention = tuple(f"{site.module}." for site in largest.attention.values())
+    narrower = smallest if axis == "width" and smallest != largest else None
     kinds = {}
     for name, tensor in largest.tensors.items():
         for use in tensor.uses:
             if use.kind == "matmul":
-                comparable = axis == "width" and smallest is not largest
-                last = smallest.is_last(name, use) if comparable else not use.later_weights
                 inner = "attention" if f"{use.module}.".startswith(attention) else "hidden"
-                kinds[use.module] = "readout" if last else inner
+                kinds[use.module] = "readout" if use.is_last(name, narrower) else inner
             elif use.kind in ("lookup", "gain"):
                 kinds[use.module] = "embedding" if use.kind == "lookup" else "norm"
     return kinds
