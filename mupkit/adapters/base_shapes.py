@@ -73,6 +73,9 @@ def write_base_shapes(plan: Plan, path: files.PathLike) -> None:
         plan: From `plan_of`.
         path: The file.
 
+    Returns:
+        Nothing. An earlier file is replaced only by a complete one.
+
     Raises:
         MupkitError: If it cannot be written.
 

@@ -33,7 +33,7 @@ def _rows(model: nn.Module, recipe: Recipe) -> list[list[str]]:
         id(p): group for group in recipe.optimizer(model).param_groups for p in group["params"]
     }
     zeroed = {part.parameter for part in plan.zeroed if part.columns is None}
-    stds: dict[str, float] = {}
+    stds: dict[tuple[str, tuple[int, ...]], float] = {}
     rows: Counter[tuple[str, ...]] = Counter()
     for name, parameter in model.named_parameters():
         tensor, group = plan.tensors[name], groups.get(id(parameter))
@@ -46,10 +46,9 @@ def _rows(model: nn.Module, recipe: Recipe) -> list[list[str]]:
                 eps,
             ]
         # Stds are measured, so like layers differ in the third digit.
-        value = stds.setdefault(names.abbreviate(name), tensor.std)
-        value = (
-            value if math.isclose(value, tensor.std, rel_tol=0.1) else tensor.std
-        ) * plan.init_scale
+        usual = stds.setdefault((names.abbreviate(name), tensor.shape), tensor.std)
+        value = usual if math.isclose(usual, tensor.std, rel_tol=0.1) else tensor.std
+        value *= plan.init_scale
         std = "0" if name in zeroed else f"{value:.2g}" if value else "constant"
         role = tensor.role + ("+readout" if tensor.tied_readout else "")
         shape = "x".join(map(str, tensor.shape))

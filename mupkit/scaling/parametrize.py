@@ -143,12 +143,15 @@ def apply_plan(model: Model, plan: Plan | PathLike) -> Model:
 
 
 def rescale_init(model: nn.Module) -> None:
-    """Rescale a patched model's fresh init in place, as after a build on the meta device.
+    """Rescale a patched model's fresh init, as after a build on the meta device.
 
     A second call changes only the tensors that were initialized again in between.
 
     Args:
         model: From `parametrize` or `apply_plan`, after its own init has run.
+
+    Returns:
+        Nothing: the weights change in place.
 
     Raises:
         MupkitError: If the model has no plan, or is still on the meta device.

@@ -1,5 +1,6 @@
 """Decide what each tensor is, from how its shape grows and how the model uses it."""
 
+import fnmatch
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -31,13 +32,6 @@ class Classified:
     tied_readout: bool = False
 
 
-def _unknown(name: str, shapes: str, why: str) -> MupkitError:
-    return MupkitError(
-        f"Cannot tell the role of {name}, whose shape goes {shapes}: {why}. Name it with "
-        f"roles={{{names.abbreviate(name)!r}: ...}}, one of {', '.join(get_args(Role))}."
-    )
-
-
 class _Classifier:
     def __init__(self, narrow: ModelTrace, wide: ModelTrace) -> None:
         self.narrow, self.wide = narrow, wide
@@ -61,6 +55,16 @@ class _Classifier:
             use.op: 1 for use in wide.uses if use.kind == "matmul" and use.parameter in growing
         }
         self.later_layers = later_labels(wide.tape, layers) if wide.tape else {}
+
+    def _unknown(self, name: str, why: str) -> MupkitError:
+        shapes, pattern = self.wide.shapes, names.abbreviate(name)
+        if any(shapes[other] != shapes[name] for other in fnmatch.filter(shapes, pattern)):
+            pattern = name
+        return MupkitError(
+            f"Cannot tell the role of {name}, whose shape goes "
+            f"{self.narrow.shapes[self.narrow_name[name]]} -> {shapes[name]}: {why}. Name it with "
+            f"roles={{{pattern!r}: ...}}, one of {', '.join(get_args(Role))}."
+        )
 
     def _growing_axes(self, name: str) -> tuple[int, ...]:
         pairs = zip(self.narrow.shapes[self.narrow_name[name]], self.wide.shapes[name], strict=True)
@@ -90,7 +94,7 @@ class _Classifier:
         choices = {"topk", "argmax", "sort", *SOFTMAXES}
         return not reached & scores and any(op.name in choices for op in reached)
 
-    def _narrowing_role(self, name: str, shapes: str) -> Role:
+    def _narrowing_role(self, name: str) -> Role:
         """For a layer from the width to a fixed size."""
         matmuls = [use for use in self._uses(name) if use.kind == "matmul"]
         if matmuls:
@@ -100,11 +104,10 @@ class _Classifier:
         matrices = [n for n, axes in self.axes.items() if axes and len(self.wide.shapes[n]) > 1]
         if self.wide.tape is None and name == matrices[-1]:
             return "readout"
-        raise _unknown(name, shapes, "no forward pass reached it (example= may), to see its use")
+        raise self._unknown(name, "no forward pass reached it (example= may), to see its use")
 
     def classify(self, name: str, given: Role | None) -> Classified:
         axes, shape = self.axes[name], self.wide.shapes[name]
-        shapes = f"{self.narrow.shapes[self.narrow_name[name]]} -> {shape}"
         summed = self._summed_axes(name)
         if given:
             guess = axes[-1:] if summed is None else summed
@@ -115,7 +118,7 @@ class _Classifier:
         if not axes:
             return Classified("fixed", axes)
         if len(axes) > 2:
-            raise _unknown(name, shapes, "more than two dimensions grow")
+            raise self._unknown(name, "more than two dimensions grow")
         if len(axes) == 2:
             if summed:
                 return Classified("hidden", axes, summed)
@@ -123,16 +126,16 @@ class _Classifier:
             alike = math.isclose(*(shape[axis] / base[axis] for axis in axes))
             if alike and len(shape) == 2 and kinds <= {"opaque"}:
                 return Classified("hidden", axes, axes[-1:])
-            raise _unknown(name, shapes, "two dimensions grow, and no layer sums over either")
+            raise self._unknown(name, "two dimensions grow, and no layer sums over either")
         if "lookup" in kinds or isinstance(module, nn.Embedding | nn.EmbeddingBag):
             return Classified("embedding", axes, tied_readout="matmul" in kinds)
         if summed:
-            return Classified(self._narrowing_role(name, shapes), axes, summed)
+            return Classified(self._narrowing_role(name), axes, summed)
         if summed is not None:
             return Classified("input", axes)
         if sum(size > 1 for size in shape) == 1 or (kinds and kinds <= {"bias", "gain"}):
             return Classified("vector", axes)
-        raise _unknown(name, shapes, "it is in no known layer, and no forward pass shows its use")
+        raise self._unknown(name, "it is in no known layer, and no forward pass shows its use")
 
 
 def classify(

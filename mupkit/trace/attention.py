@@ -54,8 +54,8 @@ class Side:
         if self.source is None:
             return 1.0
         total = gain(self.source.op.outputs[0], self.value, _column_factors(self.source))
-        own = factor_of(self.source.after)
-        return total / own if own != 1 and self.proportional else total
+        native_factor = factor_of(self.source.after)
+        return total / native_factor if native_factor != 1 and self.proportional else total
 
 
 @dataclass(eq=False)
@@ -141,29 +141,29 @@ def _claim_factors(site: Attention, uses: list[Use]) -> None:
 def find_attention(tape: Tape, uses: list[Use]) -> dict[str, Attention]:
     """Attention by module name; a module's second one is `name#2`."""
     layers = {use.op: use for use in uses if use.is_layer}
-    found: dict[str, Attention] = {}
+    sites: dict[str, Attention] = {}
     count: Counter[str] = Counter()
     for op in tape.ops:
         if is_fused_attention(op.function):
-            product, size = op, op.args[0].shape[-1]
+            matmul, size = op, op.args[0].shape[-1]
             query, key = op.arg(0), op.arg(1)
             scale = op.kwargs.get("scale") or 1 / math.sqrt(size)
         elif logits := _weighing_logits(op):
-            product, scale = logits
-            if any(site.op is product for site in found.values()):
+            matmul, scale = logits
+            if any(site.op is matmul for site in sites.values()):
                 continue
-            factors = _between_activations(product) or _summed_product(product)
+            factors = _between_activations(matmul) or _summed_product(matmul)
             assert factors
             query, key, size = factors
         else:
             continue
         assert query and key
-        site = Attention(product, _side(query, layers), _side(key, layers), size, scale, op.name)
+        site = Attention(matmul, _side(query, layers), _side(key, layers), size, scale, op.name)
         _claim_factors(site, uses)
         count[site.module] += 1
         suffix = f"#{count[site.module]}" if count[site.module] > 1 else ""
-        found[site.module + suffix] = site
-    return found
+        sites[site.module + suffix] = site
+    return sites
 
 
 def other_matmuls(tape: Tape, attention: dict[str, Attention]) -> dict[str, list[int]]:

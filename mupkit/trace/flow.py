@@ -53,34 +53,34 @@ def origin(value: Value) -> Value:
 
 def factor_of(ops: Iterable[Op | None]) -> float:
     """The product of the constant factors among some operators."""
-    product = 1.0
+    factor = 1.0
     for op in ops:
         if step := passage(op):
-            product *= step[1]
-    return product
+            factor *= step[1]
+    return factor
 
 
 def upstream(value: Value, since: int = 0, stop: Callable[[Op], bool] | None = None) -> set[Op]:
     """Operators from index `since` on that a value depends on; `stop` ends a path."""
-    found: set[Op] = set()
+    reached: set[Op] = set()
     pending = [value]
     while pending:
         op = pending.pop().producer
-        if op is not None and op.index >= since and op not in found:
-            found.add(op)
+        if op is not None and op.index >= since and op not in reached:
+            reached.add(op)
             if not (stop and stop(op)):
                 pending += op.inputs
-    return found
+    return reached
 
 
 def downstream(value: Value, stop: Callable[[Op], bool]) -> set[Op]:
     """Operators that depend on a value; `stop` ends a path."""
-    found: set[Op] = set()
+    reached: set[Op] = set()
     pending = [value]
     while pending:
         for op in pending.pop().consumers:
-            if op not in found:
-                found.add(op)
+            if op not in reached:
+                reached.add(op)
                 if not stop(op):
                     pending += op.outputs
-    return found
+    return reached

@@ -67,7 +67,7 @@ class TensorEvidence:
 
     @cached_property
     def lr_fit(self) -> Fit | None:
-        # A later step carries momentum from other batches, so only like steps are compared.
+        # A later step carries momentum from counterpart batches, so only like steps are compared.
         steps = [update.step for _, update in self.moved]
         usual = max(set(steps), key=steps.count, default=0)
         return fit((size, u.lr) for size, u in self.moved if u.step == usual)
@@ -113,18 +113,18 @@ class Evidence:
         for record in records:
             size, claimed = record.size(self.axis), set()
             usable = any(record is run for run in self.runs)
-            for name, other in self._pairing(record).counterparts.items():
-                if other in claimed and not by_depth:
+            for name, counterpart in self._pairing(record).counterparts.items():
+                if counterpart in claimed and not by_depth:
                     continue  # a layer that only wider models have is not judged by another's
-                claimed.add(other)
+                claimed.add(counterpart)
                 tensor = tensors[name]
-                if other in record.groups:
-                    tensor.groups[size] = record.groups[other]
+                if counterpart in record.groups:
+                    tensor.groups[size] = record.groups[counterpart]
                 if usable:
-                    tensor.names[size] = other
-                    tensor.readings[size] = record.structure.tensors[other]
-                if usable and other in record.updates:
-                    tensor.updates.append((size, record.updates[other]))
+                    tensor.names[size] = counterpart
+                    tensor.readings[size] = record.structure.tensors[counterpart]
+                if usable and counterpart in record.updates:
+                    tensor.updates.append((size, record.updates[counterpart]))
         return {name: tensor for name, tensor in tensors.items() if len(tensor.readings) > 1}
 
     def _drop_rounding_noise(self) -> None:

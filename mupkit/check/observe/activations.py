@@ -47,8 +47,8 @@ def _fused_logits(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
     if mask is not None:
         logits = logits + mask[..., -_QUERIES:, :]
     if given.get("is_causal"):
-        seen = torch.ones_like(logits, dtype=torch.bool).tril(rows - logits.shape[-2])
-        logits = logits.masked_fill(~seen, -math.inf)
+        visible = torch.ones_like(logits, dtype=torch.bool).tril(rows - logits.shape[-2])
+        logits = logits.masked_fill(~visible, -math.inf)
     return logits
 
 

@@ -25,7 +25,7 @@ _TAKES_ONE = re.compile("metric|loss|score|increment")
 # What torch, Hugging Face, DeepSpeed, GPT-NeoX, Megatron-LM, timm and nanoGPT call the length.
 _LENGTHS = (
     "T_max", "total_steps", "total_iters", "num_training_steps", "total_num_steps", "end_iter",
-    "lr_decay_steps", "t_initial", "lr_decay_iters", "max_iters", "max_steps",
+    "lr_decay_steps", "t_initial", "lr_decay_iters", "max_iters", "max_steps", "T_0", "total_size",
 )  # fmt: skip
 
 
@@ -67,9 +67,8 @@ def stated_length(scheduler: Any) -> int | None:
     lengths = [*map(stated_length, parts), *(getattr(scheduler, name, None) for name in _LENGTHS)]
     for function in getattr(scheduler, "lr_lambdas", ()):  # Hugging Face's are partials
         lengths += map(getattr(function, "keywords", {}).get, _LENGTHS)
-    return max(
-        (int(float(n)) for n in lengths if isinstance(n, Real) and math.isfinite(n)), default=None
-    )
+    numbers = [float(length) for length in lengths if isinstance(length, Real)]
+    return max((int(number) for number in numbers if 0 < number < math.inf), default=None)
 
 
 def _audit(optimizer: Optimizer, stepper: Stepper, steps: int, max_steps: int = 0) -> list[Any]:

@@ -1,10 +1,10 @@
 """The picture of a check: rows of curves, and a panel of exponents."""
 
+import re
 import textwrap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection, PolyCollection
@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from mupkit import names
-from mupkit.check.records import module_of
+from mupkit.check.records import ROOT, module_of
 
 if TYPE_CHECKING:
     from mupkit.check.report import Report
@@ -32,14 +32,22 @@ _MOST_COLUMNS = 6
 _MOST_TENSORS = 40
 
 
-def _curves(axes: Axes, rows: pd.DataFrame, axis: str, blamed: set[str]) -> None:
-    rows = rows[np.isfinite(rows["l1"]) & (rows["l1"] > 0)]
-    if axis == "depth":  # no one layer exists at every depth, so average over layers
-        rows = rows.assign(
-            module=rows["module"].str.replace(r"(?<![^.])\d+(?=\.|$)", "*", regex=True)
-        )
+def _over_blocks(name: str, report: "Report") -> str:
+    """Across depths, the name with `*` for its block. The shares' names give the stacks."""
+    for stack, star, _ in (share.tensor.partition("*") for share in report.shares):
+        if star and name.startswith(stack) and not name.startswith(ROOT):
+            return stack + re.sub(r"^[^.\[#:]+", "*", name.removeprefix(stack))
+    return name
+
+
+def _curves(axes: Axes, report: "Report", t: int, blamed: set[str]) -> None:
+    axis, rows = report.settings["axis"], report.frame
+    rows = rows[(rows["t"] == t) & np.isfinite(rows["l1"]) & (rows["l1"] > 0)]
+    if axis == "depth":  # no one block exists at every depth, so average over blocks
+        labels = {label: _over_blocks(label, report) for label in rows["module"].unique()}
+        rows = rows.assign(module=rows["module"].map(labels))
         rows = rows.groupby(["kind", "module", axis, "seed"], as_index=False)["l1"].mean()
-        blamed = set(map(names.abbreviate, blamed))
+        blamed = {_over_blocks(module, report) for module in blamed}
     stats = rows.groupby(["kind", "module", axis])["l1"].agg(["mean", "min", "max"]).reset_index()
     thin = min(1.0, (40 / max(stats["module"].nunique(), 1)) ** 0.4)
     for kind, colour in _COLOURS.items():
@@ -56,19 +64,21 @@ def _curves(axes: Axes, rows: pd.DataFrame, axis: str, blamed: set[str]) -> None
 
 def _exponents(axes: Axes, report: "Report", axis: str) -> None:
     blamed = {tensor for finding in report.findings for tensor in finding.tensors}
-    rows: dict[str, list[Any]] = {}
-    for share in report.shares:
-        rows.setdefault(names.abbreviate(share.tensor), []).append(share)
-    worst = sorted(rows, key=lambda name: -max(s.excess for s in rows[name]))[:_MOST_TENSORS]
-    shown = [name for name in rows if name in worst]
-    for y, name in enumerate(shown):
-        shares = rows[name]
+    blamed |= {_over_blocks(tensor, report) for tensor in blamed}
+    rows: dict[Any, list[Any]] = {}
+    for share in report.shares:  # one row has one band
+        rows.setdefault((names.abbreviate(share.tensor), share.low, share.high), []).append(share)
+    worst = sorted(rows, key=lambda key: -max(s.excess for s in rows[key]))[:_MOST_TENSORS]
+    shown = [key for key in rows if key in worst]
+    for y, key in enumerate(shown):
+        shares = rows[key]
         axes.barh(y, shares[0].high - shares[0].low, 0.8, shares[0].low, color="#d5ecd9")
         for off in (False, True):
             chosen = [s for s in shares if (s.tensor in blamed or s.excess > s.error) == off]
             x, errors = [s.exponent for s in chosen], [s.error for s in chosen]
             axes.errorbar(x, [y] * len(x), xerr=errors, fmt="o", ms=3, c=_BLAMED if off else "k")
-    axes.set_yticks(range(len(shown)), [name[-44:] for name in shown], fontsize=7)
+    labels = [names.summarize(share.tensor for share in rows[key])[-44:] for key in shown]
+    axes.set_yticks(range(len(shown)), labels, fontsize=7)
     axes.axvline(0, color="grey", lw=0.5)
     axes.use_sticky_edges = False
     axes.margins(x=0.1, y=0.02)
@@ -97,9 +107,7 @@ def _draw(report: "Report") -> Figure:
     for line, (title, shown) in zip(grid, rows.items(), strict=True):
         for axes, t in zip(line, steps, strict=True):
             axes.set(xscale="log", yscale="log")
-            _curves(
-                axes, shown.frame[shown.frame["t"] == t], axis, blamed if shown is report else set()
-            )
+            _curves(axes, shown, t, blamed if shown is report else set())
             axes.set_xticks(sizes, map(str, sizes), fontsize=8)
             axes.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
             axes.autoscale_view()
