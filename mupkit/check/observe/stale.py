@@ -19,14 +19,14 @@ class StaleGraphError(Exception):
         """Each module, with its attribute."""
 
 
-def _graphs(item: Any, depth: int = 4) -> Iterator[Any]:
+def _with_graphs(item: Any, depth: int = 4) -> Iterator[Tensor]:
     if isinstance(item, Tensor):
         if item.grad_fn is not None:
-            yield item.grad_fn
+            yield item
     elif depth and not callable(item):
         inner = item if isinstance(item, dict | list | tuple) else getattr(item, "__dict__", ())
         for child in inner.values() if hasattr(inner, "values") else inner:
-            yield from _graphs(child, depth - 1)
+            yield from _with_graphs(child, depth - 1)
 
 
 class GraphWatch(TorchFunctionMode):
@@ -34,14 +34,13 @@ class GraphWatch(TorchFunctionMode):
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.held: dict[Any, tuple[str, str]] = {}
+        self.held: dict[Tensor, tuple[str, str]] = {}
+        self.graphs: dict[Any, tuple[str, str]] = {}
         self.read: dict[tuple[str, str], None] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Note each held graph that an operation builds on, or fails on."""
-        inputs = [
-            self.held[t.grad_fn] for t in tensors_in((args, kwargs)) if t.grad_fn in self.held
-        ]
+        inputs = [self.held[t] for t in tensors_in((args, kwargs)) if t in self.held]
         earlier, self.read = self.read, self.read | dict.fromkeys(inputs)
         result = func(*args, **(kwargs or {}))
         if not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(result))):
@@ -50,14 +49,17 @@ class GraphWatch(TorchFunctionMode):
 
     def check(self, loss: Tensor) -> None:
         """Raise if the loss depends on a held graph."""
-        pending, visited = [loss.grad_fn] if self.held else [], set()
+        pending, visited = [loss.grad_fn] if self.graphs else [], set()
         while pending:
             node = pending.pop()
             if node is not None and node not in visited:
                 visited.add(node)
-                pending += [] if node in self.held else [after for after, _ in node.next_functions]
-        if stale := [place for node, place in self.held.items() if node in visited]:
+                pending += (
+                    [] if node in self.graphs else [after for after, _ in node.next_functions]
+                )
+        if stale := [place for node, place in self.graphs.items() if node in visited]:
             raise StaleGraphError(stale)
+        self._note_graphs()  # the next micro-batch must not read these either
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -69,8 +71,13 @@ class GraphWatch(TorchFunctionMode):
             if self.read:
                 raise StaleGraphError(self.read) from error
             raise
+        self._note_graphs()
+
+    def _note_graphs(self) -> None:
         self.held, self.read = {}, {}
         for name, module in hookable_modules(self.model):
             attributes = own_attributes(module)
             for key, value in (attributes.pop("") | attributes).items():
-                self.held |= dict.fromkeys(_graphs(value), (name, key))
+                self.held |= dict.fromkeys(_with_graphs(value), (name, key))
+        # Now, since an in-place update in the next step would give a tensor another graph.
+        self.graphs = {tensor.grad_fn: place for tensor, place in self.held.items()}

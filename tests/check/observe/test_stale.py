@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import mupkit
+from mupkit.engines import Engine
 from tests.helpers import causes, check_patched, check_plain
 from zoo.builtin import text_batches
 from zoo.plain import NanoGPT, labelled, mlp
@@ -44,3 +45,8 @@ def test_other_error_is_not_blamed_on_a_graph_that_is_only_kept():
     data = [DATA[0], (DATA[1][0], DATA[1][1][:-1].float())]
     with pytest.raises(RuntimeError, match="shape"):
         check_plain(partial(Remembers, reads=False), data=data)
+
+
+def test_graph_kept_from_one_micro_batch_to_the_next_is_named():
+    report = check_plain(partial(NanoGPT, style="cached"), engine=Engine(accumulation=2))
+    assert causes(report) == ["stale-graph"]
