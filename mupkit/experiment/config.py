@@ -163,9 +163,7 @@ class RunConfig(Settings):
         # NeoX writes one file for each rank.
         path = next((p for p in (file, f"{file}.0") if Path(p).is_file()), None)
         if path is None and missing_ok:
-            return None, [
-                f"base_shapes_file {file} is absent, so the base width is mupkit's choice."
-            ]
+            return None, [f"base_shapes_file {file} is absent, so mupkit chooses the base width."]
         return read_base_width(path or file), []
 
 

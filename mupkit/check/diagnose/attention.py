@@ -11,13 +11,10 @@ from mupkit.check.records import ROOT
 
 def fit_attention(evidence: Evidence) -> dict[str, tuple[Fit | None, float]]:
     """By attention of the largest model: its scale's fit, and its head size's exponent."""
-    largest, fits = evidence.runs[-1].structure.attention if evidence.runs else {}, {}
-    for key in largest:
-        sites = [
-            (size, s.attention[key])
-            for size, s in evidence.structures.items()
-            if key in s.attention
-        ]
+    fits: dict[str, tuple[Fit | None, float]] = {}
+    by_size = {size: structure.attention for size, structure in evidence.structures.items()}
+    for key in by_size.get(max(by_size, default=0), {}):
+        sites = [(size, attention[key]) for size, attention in by_size.items() if key in attention]
         head_growth = slope((size, site.head_size) for size, site in sites) or 0.0
         fits[key] = fit((size, site.scale) for size, site in sites), head_growth
     return fits

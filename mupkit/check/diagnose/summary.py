@@ -38,13 +38,12 @@ class Summary(Data):
 
 def _tensor_fits(tensor: TensorEvidence) -> TensorFits:
     uses = [(size, use) for size, reading in tensor.readings.items() for use in reading.uses]
+    multipliers = {}
+    for use in tensor.largest.uses:
+        points = [(size, like.multiplier) for size, like in uses if like.kind == use.kind]
+        multipliers[use.module or tensor.name] = fit(points)
     return TensorFits(
-        multiplier={
-            use.module or tensor.name: fit(
-                (at, u.multiplier) for at, u in uses if u.kind == use.kind
-            )
-            for use in tensor.largest.uses
-        },
+        multiplier=multipliers,
         init=fit((size, reading.rms) for size, reading in tensor.readings.items()),
         lr=tensor.lr_fit,
         share=tensor.share,
@@ -57,10 +56,8 @@ def summarize(evidence: Evidence) -> Summary:
     schedule = {}
     for size, audit in evidence.schedules.items():
         # Geometric steps show the warm-up, and even ones the decay.
-        spacings = (
-            space(1, audit.steps, _SCHEDULE_POINTS) for space in (np.geomspace, np.linspace)
-        )
-        steps = sorted({0, *(round(step) for spacing in spacings for step in spacing)})
+        span = 1, audit.steps, _SCHEDULE_POINTS
+        steps = sorted({0, *map(round, np.geomspace(*span)), *map(round, np.linspace(*span))})
         schedule[size] = {step: [series[step] for series in audit.lrs] for step in steps}
     return Summary(
         tensors={name: _tensor_fits(tensor) for name, tensor in evidence.tensors.items()},

@@ -38,10 +38,10 @@ def _broken_runs(records: Sequence[RunRecord], axis: Axis) -> list[Finding]:
 
 def _wrong_constants(evidence: Evidence, layers: list[Layer], shares: list[Share]) -> list[Finding]:
     """Faults of the multipliers, the init, the optimizer and its schedule."""
-    by_width = evidence.axis == "width"
-    forward, lr_faults = (
-        width_faults(evidence, layers, shares) if by_width else depth_faults(evidence)
-    )
+    if evidence.axis == "width":
+        forward, lr_faults = width_faults(evidence, layers, shares)
+    else:
+        forward, lr_faults = depth_faults(evidence)
     schedule = optimizer.scheduler(evidence, lr_faults)
     in_groups = [f for f in lr_faults if not (schedule and f.tensor.name in schedule.tensors)]
     damped = optimizer.epsilon(evidence, forward_is_wrong=bool(forward))

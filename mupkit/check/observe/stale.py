@@ -54,9 +54,8 @@ class GraphWatch(TorchFunctionMode):
             node = pending.pop()
             if node is not None and node not in visited:
                 visited.add(node)
-                pending += (
-                    [] if node in self.graphs else [after for after, _ in node.next_functions]
-                )
+                if node not in self.graphs:
+                    pending += [after for after, _ in node.next_functions]
         if stale := [place for node, place in self.graphs.items() if node in visited]:
             raise StaleGraphError(stale)
         self._note_graphs()  # the next micro-batch must not read these either
