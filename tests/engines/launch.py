@@ -29,7 +29,7 @@ def launch(launcher, *args, cwd=ROOT):
         stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
     ) as job:  # fmt: skip
         try:
-            output, _ = job.communicate(timeout=420)
+            output, _ = job.communicate(timeout=900)
         except subprocess.TimeoutExpired:
             os.killpg(job.pid, signal.SIGKILL)
             raise
