@@ -47,16 +47,15 @@ def refuse_unsafe(config: dict[str, Any], optimizer: Optimizer | None, pipeline:
     offload = zero.get("offload_optimizer") or {}
     muon = optimizer is not None and any(g.get("use_muon") for g in optimizer.param_groups)
     named = str(config.get("optimizer", {}).get("type", "adam")).lower()
+    partial_offload = offload.get("ratio", 1) < 1
+    second_optimizer = partial_offload or offload.get("super_offload") or zero.get("zenflow")
     problems = {
         "Muon needs whole matrices, and ZeRO and DeepSpeed's half precision step on flat shards. "
         "Use ZeRO stage 0 in fp32, or DDP.": muon and (stage > 0 or precision_of(config) != "fp32"),
         f"The config's optimizer, {named}, has no muP rule or regroups parameters. Use Adam, AdamW "
         "or SGD there, or pass mupkit.make_optimizer's.": named not in ("adam", "adamw", "sgd"),
         "Partial offload, ZenFlow and SuperOffload step a second optimizer, which lacks the "
-        "per-group learning rates. Offload all of the optimizer, or none.": offload.get("ratio", 1)
-        < 1
-        or offload.get("super_offload")
-        or zero.get("zenflow"),
+        "per-group learning rates. Offload all of the optimizer, or none.": second_optimizer,
         "In fp16 without ZeRO, DeepSpeed divides gradients by a loss scale that it never applied. "
         "Use ZeRO stage 1 or higher, or bf16.": precision_of(config) == "fp16" and not stage,
         "A pipeline runs with ZeRO stage 0 or 1 only.": pipeline and stage > 1,

@@ -59,7 +59,7 @@ def _optimum(losses: pd.Series) -> Optimum:
 
 
 def _mean_losses(trials: pd.DataFrame, axis: str) -> dict[int, pd.Series]:
-    """A lr at which any seed diverged has an infinite mean."""
+    """A learning rate at which any seed diverged has an infinite mean."""
     return {
         int(size): rows.groupby("lr")["loss"].agg(lambda losses: np.mean(losses.to_numpy()))
         for size, rows in trials.groupby(axis)

@@ -197,9 +197,7 @@ class AttentionPlanner:
                 raise _cannot(name, "it sums products of activations over the width, no softmax")
         sites = {key: s for key, s in self.wide.attention.items() if s.module not in kept}
         if not sites and (mult != 1 or zero_query):
-            raise MupkitError(
-                "attention_mult and zero_query need attention, and none was multiplier."
-            )
+            raise MupkitError("attention_mult and zero_query need attention, and none was found.")
         multipliers: list[Multiplier] = []
         zeroed: list[Part] = []
         for key, base_name in pairing.modules(sites, self.base.attention).items():

@@ -46,9 +46,7 @@ class ForwardPlanner:
     def embeddings(self, mult: float) -> list[Multiplier]:
         tables = self._named("embedding") or self._named("input")[:1]
         if mult != 1 and not tables:
-            raise MupkitError(
-                "embedding_mult needs an embedding or input layer; none was multipliers."
-            )
+            raise MupkitError("embedding_mult needs an embedding or input layer; none was found.")
         multipliers = []
         for name in tables:
             kind = "lookup" if self.tensors[name].role == "embedding" else "matmul"
@@ -78,7 +76,7 @@ class ForwardPlanner:
     def readouts(self, mult: float) -> list[Multiplier]:
         heads = self._named("readout") + [n for n, t in self.tensors.items() if t.tied_readout]
         if mult != 1 and not heads:
-            raise MupkitError("output_mult needs a readout, and none was multipliers.")
+            raise MupkitError("output_mult needs a readout, and none was found.")
         multipliers = []
         for name in heads + self._named("router"):
             tensor = self.tensors[name]

@@ -100,7 +100,7 @@ def make_optimizer(
     Args:
         model: From `parametrize` or `apply_plan`; it may be wrapped or sharded.
         optimizer: "adamw", "adam", "sgd", "muon", or any optimizer class with `family`.
-        lr: The base model's learning lr.
+        lr: The base model's learning rate.
         family: "adam" or "sgd", the rule that another optimizer class follows.
         groups: Your own parameter groups. Each is split further and keeps its settings.
         no_decay: Name patterns of parameters that take no weight decay.

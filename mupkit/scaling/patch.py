@@ -47,7 +47,7 @@ class _ScaleOutput(_Hook):
 
 
 class _ShadowParameters(_Hook):
-    """An instance attribute is parameters before a registered parameter of the same name."""
+    """An instance attribute is found before a registered parameter of the same name."""
 
     def __call__(self, module: nn.Module, args: Any) -> None:
         for part in self.multiplier.folds:

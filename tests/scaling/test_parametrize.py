@@ -379,3 +379,16 @@ def test_export_folds_the_right_layer_of_an_expert_that_the_example_missed():
     plain.load_state_dict(mupkit.export_state_dict(model))
     model[1].choice = plain[1].choice = 1
     torch.testing.assert_close(plain(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("constant", "roles"),
+    [
+        ("attention_mult", {}),
+        ("embedding_mult", {"0.weight": "vector"}),
+        ("output_mult", {"6.weight": "hidden"}),
+    ],
+)
+def test_constant_with_nothing_to_scale_is_refused(constant, roles):
+    with pytest.raises(MupkitError, match=rf"^{constant} .* none was found\.$"):
+        parametrize(mlp, 64, 32, roles=roles, **{constant: 2.0})

@@ -67,7 +67,7 @@ class TensorEvidence:
 
     @cached_property
     def lr_fit(self) -> Fit | None:
-        # A later step carries momentum from counterpart batches, so only like steps are compared.
+        # A later step carries momentum from other batches, so only like steps are compared.
         steps = [update.step for _, update in self.moved]
         usual = max(set(steps), key=steps.count, default=0)
         return fit((size, u.lr) for size, u in self.moved if u.step == usual)

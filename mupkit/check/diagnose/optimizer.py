@@ -54,10 +54,8 @@ def scheduler(evidence: Evidence, lr_faults: list[Fault]) -> Finding | None:
     if not blamed:
         return None
     error = max(errors, key=lambda series: np.abs(series).max())
-    worst, steps = (
-        error[np.abs(error).argmax()],
-        np.flatnonzero(np.abs(error) > THRESHOLDS.schedule_drift / 2),
-    )
+    worst = error[np.abs(error).argmax()]
+    steps = np.flatnonzero(np.abs(error) > THRESHOLDS.schedule_drift / 2)
     when = f"between steps {steps[0]} and {steps[-1]} of the {len(error) - 1} audited"
     return about(
         "scheduler",

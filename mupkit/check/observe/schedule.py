@@ -105,9 +105,8 @@ def read_schedule(
     )
     for group in doubled.param_groups:
         group["lr"] = group["lr"] * 2
-    from_doubled = np.array(_audit(doubled, Stepper(make(doubled)), min(len(lrs[0]) - 1, 20)))[
-        :, 1:
-    ]
+    first_steps = _audit(doubled, Stepper(make(doubled)), min(len(lrs[0]) - 1, 20))
+    from_doubled = np.array(first_steps)[:, 1:]
     usual = [series[1 : 1 + from_doubled.shape[1]] for series in lrs]
     overwrites = np.allclose(from_doubled, usual, rtol=1e-6, atol=0) and from_doubled.any()
     return Schedule(lrs=tuple(lrs), overwrites=bool(overwrites), stated_steps=stated)
