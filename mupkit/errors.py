@@ -43,7 +43,8 @@ def require(module: str, extra: str) -> ModuleType:
     except ImportError as error:
         raise MupkitError(
             f"This needs {module}, which did not import ({error}). Install it with "
-            f"`pip install {module}`, or `pip install '.[{extra}]'` in mupkit's checkout."
+            f"`pip install {module.partition('.')[0]}`, or "
+            f"`pip install '.[{extra}]'` in mupkit's checkout."
         ) from error
 
 

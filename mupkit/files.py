@@ -1,16 +1,17 @@
 """Reading text as people save it, and writing results so that a failure loses nothing."""
 
-import codecs
+import hashlib
+import io
 import json
 import math
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mupkit.encoding import decoded, detect_encoding, require_text
 from mupkit.errors import MupkitError
 
 if TYPE_CHECKING:
@@ -18,42 +19,36 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    # Unmarked UTF-16 of mostly Latin text has a zero in every other byte.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 and min(even, odd) <= len(head) / 32:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8-sig"
-
-
 @contextmanager
-def open_text(path: PathLike) -> Iterator[Any]:
-    """Open UTF-8, UTF-16, UTF-32 or Windows-1252 text; every line ending reads as `\\n`."""
+def reading(path: PathLike) -> Iterator[None]:
+    """Turn a missing file or a refused read into a clear error."""
     try:
-        with open(path, "rb") as raw:
-            encoding = _encoding(raw.read(1 << 20))
-        with open(path, encoding=encoding) as file:
-            yield file
-    except UnicodeError as error:
-        raise MupkitError(f"{path} is not text, or is cut off: {error}") from error
+        yield
     except OSError as error:
-        raise MupkitError(f"Cannot read {path}: {error.strerror}.") from error
+        raise MupkitError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def read_text(path: PathLike, encoding: str | None = None, limit: int | None = None) -> str:
+    """Read a small file, or a pipe, whole. `encoding` is for a file that is not Unicode."""
+    with reading(path), open(path, "rb") as file:
+        content = file.read(4 * (limit + 2) if limit else -1)
+    encoding = detect_encoding(content, encoding or "cp1252") or encoding
+    with decoded(io.BytesIO(content), encoding, path) as stream:
+        text = stream.read(limit + 1 if limit else -1)
+    if limit and len(text) > limit:
+        raise MupkitError(f"{path} is over the limit of {limit} characters.")
+    return require_text(text, path).removeprefix("\ufeff")
+
+
+def checksum(content: bytes | Path) -> str:
+    """SHA-256, of bytes or of a file."""
+    if isinstance(content, bytes):
+        return hashlib.sha256(content).hexdigest()
+    with reading(content), open(content, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager
@@ -94,24 +89,6 @@ def replacing(path: PathLike) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
 
 
-@contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
-    """The same for a folder, which no rename can replace: the old one steps aside first."""
-    draft, old = (path.with_name(f".{path.name}.{end}") for end in ("partial", "old"))
-    with writing(path):
-        shutil.rmtree(draft, ignore_errors=True)
-        try:
-            yield draft
-            flush(draft)
-            if path.exists():
-                shutil.rmtree(old, ignore_errors=True)
-                path.rename(old)
-            draft.rename(path)
-            shutil.rmtree(old, ignore_errors=True)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-
-
 def write_files(folder: PathLike, contents: Mapping[str, bytes]) -> None:
     """Write files that belong together: none is replaced until all are on disk."""
     root = prepare_folder(folder)
@@ -135,11 +112,10 @@ def to_json(value: Any, indent: int | None = 1) -> bytes:
 
 def read_json(path: PathLike) -> Any:
     """Read one of mupkit's own JSON files."""
-    with open_text(path) as file:
-        try:
-            return json.load(file)
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise MupkitError(f"{path} is empty, cut off or not JSON: {error}") from error
+    try:
+        return json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise MupkitError(f"{path} is empty, cut off or not JSON: {error}") from error
 
 
 def to_csv(frame: "pd.DataFrame") -> bytes:
@@ -151,10 +127,11 @@ def to_csv(frame: "pd.DataFrame") -> bytes:
     return frame.map(quote).to_csv(index=False, lineterminator="\n").encode()
 
 
-def read_csv(path: PathLike, text: tuple[str, ...]) -> "pd.DataFrame":
+def from_csv(content: str, text: tuple[str, ...]) -> "pd.DataFrame":
     """Undo `to_csv`. The `text` columns stay text, even where they look like numbers."""
     import pandas as pd
 
-    with open_text(path) as file:
-        unquote = dict.fromkeys(text, lambda cell: cell.removeprefix("'"))
-        return pd.read_csv(file, converters=unquote, keep_default_na=False, na_values=[""])
+    unquote = dict.fromkeys(text, lambda cell: cell.removeprefix("'"))
+    return pd.read_csv(
+        io.StringIO(content), converters=unquote, keep_default_na=False, na_values=[""]
+    )

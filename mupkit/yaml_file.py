@@ -6,90 +6,88 @@ from typing import Any
 import yaml
 
 from mupkit.errors import MupkitError
-from mupkit.files import PathLike, open_text
+from mupkit.files import PathLike, read_text
 
 MAX_CHARACTERS = 1 << 18
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
 
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+_]?\d+)?")
-_QUOTED_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*"|#.*)|(?:^|(?<=[\s,{\[]))//.*', re.MULTILINE)
-_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_TAG = "tag:yaml.org,2002:"
+_KEPT_OR_BLANK = re.compile(
+    r"""(?<![^\s,:{\[]) ( "(?:[^"\\]|\\.)*" | '(?:[^']|'')*' | \#[^\n\x1a]* | //[\w.$-]+/[^\s'"]* )
+    | (?<![^\s,{\[]) //.* | [\t\xa0\ufeff\x1a]""",
+    re.VERBOSE,
+)
+"""Quoted text, comments and network paths, which are kept; or blanks that YAML does not know."""
 
 
-def _scalar(value: Any) -> Any:
-    """PyYAML reads `1e-4` and `None` as text; people mean a number and null."""
-    if not isinstance(value, str):
-        return value
-    text = value.strip()
-    if _NUMBER.fullmatch(text):
-        # One of GPT-NeoX's own configs has 1.0e_8 for 1.0e-8.
-        number = float(text.replace("_", "-"))
-        return int(number) if number.is_integer() and "." not in text else number
-    return _WORDS.get(text.lower(), value)
+def _blank(match: re.Match[str]) -> str:
+    return match[1] or {"\t": "  ", "\xa0": " "}.get(match[0], "")
 
 
-class _Builder:
-    """Turns nodes into values, counting each expansion of an alias."""
+class _Loader(yaml.SafeLoader):
+    """Counts each expansion of an alias, and refuses a key that is set twice."""
 
-    def __init__(self, loader: yaml.SafeLoader, path: PathLike, fold_keys: bool) -> None:
-        self.loader, self.path, self.fold_keys, self.values = loader, path, fold_keys, 0
+    def __init__(self, text: str, fold_keys: bool) -> None:
+        super().__init__(text)
+        self.fold_keys, self.depth, self.count = fold_keys, 0, 0
+        self.sizes: dict[yaml.Node, int] = {}
 
-    def build(self, node: yaml.Node, depth: int = 0) -> Any:
-        self.values += 1
-        if depth > MAX_DEPTH or self.values > MAX_VALUES:
-            raise MupkitError(
-                f"{self.path} is over the limit of {MAX_DEPTH} levels of nesting or "
-                f"{MAX_VALUES} values, with aliases expanded."
-            )
-        if node.tag not in self.loader.yaml_constructors:
-            raise MupkitError(f"{self.path} uses the tag {node.tag}; only plain data is read.")
-        if isinstance(node, yaml.SequenceNode):
-            return [self.build(item, depth + 1) for item in node.value]
-        if not isinstance(node, yaml.MappingNode):
-            return _scalar(self.loader.construct_object(node))
-        merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
-        for key_node, value_node in node.value:
-            key, value = str(key_node.value).strip(), self.build(value_node, depth + 1)
-            if key == "<<":
-                for parent in value if isinstance(value, list) else [value]:
-                    merged = {**parent, **merged}
+    def compose_node(self, parent: Any, index: Any) -> yaml.Node:
+        is_alias, before = self.check_event(yaml.AliasEvent), self.count
+        self.depth += 1
+        if self.depth > MAX_DEPTH + 1:
+            raise MupkitError(f"is over the limit of {MAX_DEPTH} levels of nesting")
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        # A node that is not yet counted holds its own alias.
+        self.count += self.sizes.get(node, MAX_VALUES) if is_alias else 1
+        self.sizes.setdefault(node, self.count - before)
+        if self.count > MAX_VALUES:
+            raise MupkitError(f"is over the limit of {MAX_VALUES} values, with aliases expanded")
+        return node
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        first: dict[str, yaml.Node] = {}
+        for index, (key, value) in enumerate(node.value):
+            if key.tag == f"{_TAG}merge":
                 continue
-            key = key.lower().replace("-", "_") if self.fold_keys else key
-            if own.setdefault(key, value) != value:
-                raise MupkitError(
-                    f"{self.path} sets {key} twice, to {own[key]!r} and, on line "
-                    f"{key_node.start_mark.line + 1}, to {value!r}."
-                )
-        return merged | own
+            name = str(key.value).strip()
+            name = name.lower().replace("-", "_") if self.fold_keys else name
+            node.value[index] = yaml.ScalarNode(f"{_TAG}str", name), value
+            if first.setdefault(name, value) is not value:
+                old, new = (self.construct_object(n, deep=True) for n in (first[name], value))
+                if old != new:
+                    line = key.start_mark.line + 1
+                    raise MupkitError(f"sets {name} twice, to {old!r} and, on line {line}, {new!r}")
+        return node
+
+    def construct_exponent(self, node: yaml.ScalarNode) -> float:
+        number = float(node.value)
+        return int(number) if number.is_integer() and "." not in node.value else number
+
+    def construct_undefined(self, node: yaml.Node) -> Any:
+        raise MupkitError(f"uses the tag {node.tag}; only plain data is read")
 
 
-def _refuse_deep_nesting(text: str, path: PathLike) -> None:
-    """Look before parsing: PyYAML takes quadratic time over open brackets."""
-    depth = 0
-    for bracket in re.findall(r"[\[\]{}]", _QUOTED_OR_COMMENT.sub("", text)):
-        depth = depth + 1 if bracket in "[{" else max(0, depth - 1)
-        if depth > MAX_DEPTH:
-            raise MupkitError(f"{path} is over the limit of {MAX_DEPTH} levels of nesting.")
+# YAML 1.1 reads an unquoted `1e-4` or `None` as text; people mean a number and null.
+_Loader.add_implicit_resolver("!exponent", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
+_Loader.add_implicit_resolver(f"{_TAG}null", re.compile("none$", re.IGNORECASE), "nN")
+_Loader.add_constructor("!exponent", _Loader.construct_exponent)
+_Loader.add_constructor(None, _Loader.construct_undefined)
 
 
-def read_mapping(path: PathLike, *, fold_keys: bool = True) -> dict[str, Any]:
-    """With `fold_keys`, `Hidden-Size` reads as `hidden_size`."""
-    with open_text(path) as file:
-        text = file.read(MAX_CHARACTERS + 1)
-    if len(text) > MAX_CHARACTERS:
-        raise MupkitError(f"{path} is over the limit of {MAX_CHARACTERS} characters.")
-    text = text.replace("\xa0", " ").replace("\ufeff", "").rstrip("\x1a").expandtabs(2)
-    text = _QUOTED_OR_COMMENT.sub(lambda match: match[1] or "", text)
-    _refuse_deep_nesting(text, path)
+def read_mapping(
+    path: PathLike, *, fold_keys: bool = True, encoding: str | None = None
+) -> dict[str, Any]:
+    """With `fold_keys`, `Hidden-Size` reads as `hidden_size`. Quoted text stays as typed."""
+    text = read_text(path, encoding, limit=MAX_CHARACTERS)
     try:
-        loader = yaml.SafeLoader(text)
-        root = loader.get_single_node()
-        content = _Builder(loader, path, fold_keys).build(root) if root else None
-    except MupkitError:
-        raise
-    except (yaml.YAMLError, RecursionError, ValueError, TypeError, KeyError) as error:
+        content = _Loader(_KEPT_OR_BLANK.sub(_blank, text), fold_keys).get_single_data()
+    except MupkitError as error:
+        raise MupkitError(f"{path} {error}.") from error
+    except (yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError) as error:
         detail = " ".join(str(error).replace('in "<unicode string>",', "at").split())[:300]
         raise MupkitError(f"{path} is cut off, or is not valid YAML or JSON: {detail}") from error
     if not content or not isinstance(content, dict):

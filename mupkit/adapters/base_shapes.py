@@ -4,13 +4,16 @@ from collections import Counter
 from pathlib import Path
 
 import yaml
+from pydantic import TypeAdapter, ValidationError
 
 from mupkit import files
 from mupkit.errors import MupkitError
+from mupkit.fields import Count, as_option
 from mupkit.scaling.plan import Plan
 from mupkit.yaml_file import read_mapping
 
 BaseShapes = dict[str, list[int | None]]
+_SHAPES = TypeAdapter(dict[str, list[Count | None]])
 
 
 def read_base_shapes(path: files.PathLike) -> BaseShapes:
@@ -32,13 +35,13 @@ def read_base_shapes(path: files.PathLike) -> BaseShapes:
         {'head.weight': [None, 32]}
     """
     shapes = read_mapping(path, fold_keys=False)
-    for name, shape in shapes.items():
-        sizes = isinstance(shape, list) and all(
-            size is None or (type(size) is int and size > 0) for size in shape
-        )
-        if not sizes:
-            raise MupkitError(f"{path}: {name} must be a list of sizes and nulls, not {shape!r}.")
-    return shapes
+    try:
+        return _SHAPES.validate_python({name: as_option(shape) for name, shape in shapes.items()})
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        raise MupkitError(
+            f"{path}: {name} must be a list of sizes and nulls, not {shapes[name]!r}."
+        ) from error
 
 
 def read_base_width(path: files.PathLike) -> int:
@@ -66,6 +69,14 @@ def read_base_width(path: files.PathLike) -> int:
     return max(counts, key=lambda size: (counts[size], -size))
 
 
+def base_shapes_text(plan: Plan) -> bytes:
+    shapes = {
+        name: [size if axis in t.width_axes else None for axis, size in enumerate(t.base_shape)]
+        for name, t in plan.tensors.items()
+    }
+    return yaml.safe_dump(shapes).encode()
+
+
 def write_base_shapes(plan: Plan, path: files.PathLike) -> None:
     """Write a file that `mup.set_base_shapes` takes.
 
@@ -85,8 +96,4 @@ def write_base_shapes(plan: Plan, path: files.PathLike) -> None:
         >>> build = lambda w: nn.Sequential(nn.Linear(8, w), nn.Linear(w, w), nn.Linear(w, 4))
         >>> write_base_shapes(mupkit.plan_of(mupkit.parametrize(build, 128, 32)), "model.bsh")
     """
-    shapes = {
-        name: [size if axis in t.width_axes else None for axis, size in enumerate(t.base_shape)]
-        for name, t in plan.tensors.items()
-    }
-    files.write_files(Path(path).parent, {Path(path).name: yaml.safe_dump(shapes).encode()})
+    files.write_files(Path(path).parent, {Path(path).name: base_shapes_text(plan)})

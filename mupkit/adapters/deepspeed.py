@@ -9,20 +9,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from mupkit.compat import is_partitioned
-from mupkit.engines.deepspeed import (
-    keep_only,
-    precision_of,
-    refuse_unsafe,
-    start_deepspeed,
-    undo_empty_step,
-    zero_stage,
-)
+from mupkit.engines.deepspeed import keep_only, refuse_unsafe, start_deepspeed, undo_empty_step
+from mupkit.engines.deepspeed_config import precision_of, read_deepspeed, zero_stage
 from mupkit.errors import MupkitError
 from mupkit.files import PathLike
 from mupkit.scaling.groups import base_lr_groups
 from mupkit.scaling.optimizers import divide_during_step, divides_during_step
 from mupkit.scaling.patch import hook_modules, patched_root, plan_of
-from mupkit.yaml_file import read_mapping
 
 
 def _groups_for_config(
@@ -30,6 +23,8 @@ def _groups_for_config(
 ) -> list[dict[str, Any]]:
     section = config["optimizer"]
     kind, params = section["type"].lower(), section.setdefault("params", {})
+    if unset := [key for key, value in params.items() if value == "auto"]:
+        raise MupkitError(f'optimizer.params.{unset[0]} is "auto", which only Trainer fills in.')
     if kind != "sgd":
         # DeepSpeed's "Adam" is AdamW unless told otherwise, and its fused kernel needs a compiler.
         kind = "adamw" if kind == "adamw" or params.get("adam_w_mode", True) else "adam"
@@ -84,7 +79,7 @@ def deepspeed_initialize(
         4.0
     """
     plan, root = plan_of(model), patched_root(model)
-    config = copy.deepcopy(config) if isinstance(config, dict) else read_mapping(config)
+    config = copy.deepcopy(config) if isinstance(config, dict) else read_deepspeed(config)
     if (optimizer is None) == ("optimizer" not in config):
         raise MupkitError("Name an optimizer in the config, or pass optimizer=, but not both.")
     if optimizer is not None and (group_options or not divides_during_step(optimizer)):

@@ -23,13 +23,18 @@ def is_model_type(name: str) -> bool:
     return name.lower() in require("transformers", "hf").CONFIG_MAPPING
 
 
+def config_file(name: str) -> Path | None:
+    """None for a model type or a hub name."""
+    path = Path(name) / "config.json" if Path(name).is_dir() else Path(name)
+    return path if not is_model_type(name) and (path.is_file() or path.suffix == ".json") else None
+
+
 def load_config(name: str) -> Any:
     transformers = require("transformers", "hf")
-    path = Path(name) / "config.json" if Path(name).is_dir() else Path(name)
     try:
         if is_model_type(name):
             return transformers.AutoConfig.for_model(name.lower())
-        if path.is_file() or path.suffix == ".json":
+        if path := config_file(name):
             return transformers.AutoConfig.for_model(**read_json(path))
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except MupkitError:

@@ -7,7 +7,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from mupkit.check.arguments import distinct, is_array, one_optimizer, positive, take_batches
+from mupkit import limits
+from mupkit.check.arguments import (
+    distinct,
+    one_optimizer,
+    positive,
+    seed_list,
+    take_batches,
+)
 from mupkit.check.diagnose.verdict import diagnose
 from mupkit.check.loop import Loop
 from mupkit.check.observe.schedule import MakeScheduler
@@ -77,10 +84,11 @@ def coord_check(
     widths = _sizes(widths, "widths", 1 if by_depth else 2)
     if by_depth and len(widths) > 1:
         raise MupkitError(f"A check across depths takes one width, not {widths}.")
-    steps = positive(steps, "steps")
+    steps = limits.at_most(limits.CHECK_STEPS, positive(steps, "steps"), "steps")
     if schedule_steps is not None:
         schedule_steps = positive(schedule_steps, "schedule_steps")
-    seeds = distinct(seeds if is_array(seeds) else range(positive(seeds, "seeds")), "seeds", 1)
+        limits.at_most(limits.STEPS, schedule_steps, "schedule_steps")
+    seeds = seed_list(seeds)
     with preserve_environment(), forked_rng(), torch.enable_grad():
         loop = Loop(
             build=(lambda depth: build(widths[0], depth)) if by_depth else build,

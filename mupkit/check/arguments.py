@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from contextlib import suppress
 from itertools import cycle, islice
 from typing import Any
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from mupkit.engines.local import MakeOptimizer
 from mupkit.errors import MupkitError
+from mupkit.limits import SEEDS, at_most
 from mupkit.trace.state import forked_rng, require_module
 
 
@@ -32,6 +33,15 @@ def distinct(values: Any, what: str, least: int) -> list[int]:
             return integers
     wanted = "one or more" if least == 1 else "two or more different"
     raise MupkitError(f"{what} must list {wanted} integers, not {values!r}.")
+
+
+def seed_list(seeds: Any) -> list[int]:
+    """From a number of seeds, or the seeds themselves."""
+    if not is_array(seeds):
+        return list(range(at_most(SEEDS, positive(seeds, "seeds"), "The number of seeds")))
+    if isinstance(seeds, Sized):
+        at_most(SEEDS, len(seeds), "The number of seeds")
+    return distinct(seeds, "seeds", 1)
 
 
 def take_batches(data: Iterable[Any], count: int) -> list[Any]:

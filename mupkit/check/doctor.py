@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mupkit import names
+from mupkit import limits, names
 from mupkit.check.arguments import new_model, one_optimizer, take_batches
 from mupkit.check.diagnose.health import stale_graph, wrong_gradients
 from mupkit.check.findings import Finding
@@ -102,6 +102,7 @@ def doctor(
     """
     if steps < 4:
         raise MupkitError(f"steps must be at least 4, not {steps}.")
+    limits.at_most(limits.STEPS, steps, "steps")
     optimizer = one_optimizer(optimizer or (lambda m: torch.optim.Adam(m.parameters(), lr=3e-3)))
     with preserve_environment(), forked_rng(0), torch.enable_grad():
         (batch,), loss = take_batches(data, 1), loss or default_loss

@@ -1,6 +1,8 @@
 """The result of a check, and its stored form."""
 
 import io
+import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -8,16 +10,20 @@ from typing import TYPE_CHECKING, Any, Self
 import pandas as pd
 from pydantic import ConfigDict, SerializerFunctionWrapHandler, field_serializer
 
-from mupkit import __version__, files
+from mupkit import __version__, files, folders
 from mupkit.check.diagnose.bands import Share
 from mupkit.check.diagnose.summary import Summary
 from mupkit.check.findings import Finding, Verdict
 from mupkit.check.thresholds import THRESHOLDS
-from mupkit.errors import MupkitError, describe
+from mupkit.errors import MupkitError, MupkitWarning, describe
 from mupkit.stored import Data, Versioned
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_REPORT, _TABLE, _PICTURE = "report.json", "coords.csv", "coord_check.png"
+_SAVE_WAIT = 60
+"""Seconds. Every rank of a job may save its copy of a report."""
 
 
 class _Content(Data):
@@ -47,6 +53,20 @@ class _ReportFile(Versioned, _Content):
     VERSION = 2
     model_config = _Content.model_config
 
+    checksums: dict[str, str] | None = None
+    """Of the files beside this one. Version 1 has none."""
+
+
+def require_room(folder: files.PathLike) -> None:
+    """Raise if a report would replace anything but the untouched files of an earlier report."""
+    record: dict[str, list[str]] = {}
+    with suppress(MupkitError):
+        stored = _ReportFile.load(Path(folder) / _REPORT).checksums
+        record = {name: [value] for name, value in (stored or {}).items()} | {_REPORT: []}
+        if stored is None:
+            record |= {_TABLE: [], _PICTURE: []}
+    folders.require_ours(Path(folder), (_REPORT, _TABLE, _PICTURE), record)
+
 
 def provenance() -> dict[str, Any]:
     """The fields that say what reached a new report's verdict."""
@@ -71,7 +91,8 @@ class Report:
         mupkit_version: The version that reached it.
 
     Raises:
-        MupkitError: From `save`, `load` and `plot`, if there is nothing to write to, read or draw.
+        MupkitError: From `save`, if it would replace someone else's file; from `load`, if a file
+            is missing or damaged; from `plot`, if there is nothing to draw.
 
     Example:
         >>> import mupkit, torch
@@ -120,30 +141,36 @@ class Report:
         """Write `report.json`, `coords.csv` and `coord_check.png`: all of them, or none."""
         parts = {"mup": self.frame} | ({"sp": self.control.frame} if self.control else {})
         table = pd.concat(parts, names=["parametrization"]).reset_index(level=0)
-        contents = {
-            "report.json": _ReportFile.model_validate(self).to_json(),
-            "coords.csv": files.to_csv(table),
-        }
+        contents = {_TABLE: files.to_csv(table)}
         if not self.frame.empty:
             self.plot().savefig(picture := io.BytesIO(), format="png")
-            contents["coord_check.png"] = picture.getvalue()
-        files.write_files(folder, contents)
-        if self.frame.empty:  # an earlier run's picture would pass for this one's
-            (Path(folder) / "coord_check.png").unlink(missing_ok=True)
+            contents[_PICTURE] = picture.getvalue()
+        checksums = {name: folders.content_checksum(name, c) for name, c in contents.items()}
+        stored = _ReportFile.model_validate(self).model_copy(update={"checksums": checksums})
+        with folders.locked(files.prepare_folder(folder), "report", _SAVE_WAIT):
+            require_room(folder)
+            files.write_files(folder, {_REPORT: stored.to_json()} | contents)
+            if self.frame.empty:  # an earlier run's picture would pass for this one's
+                (Path(folder) / _PICTURE).unlink(missing_ok=True)
 
     @classmethod
     def _from_content(cls, content: _Content, table: pd.DataFrame, which: str) -> Self:
         rows = table[table["parametrization"] == which].drop(columns="parametrization")
         control = cls._from_content(content.control, table, "sp") if content.control else None
-        fields = {key: value for key, value in content if key not in ("verdict", "control")}
+        fields = {k: v for k, v in content if k not in ("verdict", "control", "checksums")}
         return cls(**fields, frame=rows.reset_index(drop=True), control=control)
 
     @classmethod
     def load(cls, folder: files.PathLike) -> Self:
         """Return the report that `save` wrote to a folder."""
-        content = _ReportFile.load(Path(folder) / "report.json")
+        content = _ReportFile.load(Path(folder) / _REPORT)
+        record = {name: [value] for name, value in (content.checksums or {}).items()}
+        if _TABLE in record and (fault := folders.obstacle(Path(folder), _TABLE, record)):
+            raise MupkitError(f"The report in {folder} fails its checksum: {fault}.")
+        if _PICTURE in record and (fault := folders.obstacle(Path(folder), _PICTURE, record)):
+            warnings.warn(f"The report in {folder} is whole, but {fault}.", MupkitWarning, 2)
         try:
-            table = files.read_csv(Path(folder) / "coords.csv", text=("module",))
+            table = files.from_csv(files.read_text(Path(folder) / _TABLE), text=("module",))
             return cls._from_content(content, table, "mup")
         except (KeyError, pd.errors.ParserError, pd.errors.EmptyDataError) as error:
             raise MupkitError(f"The report in {folder} is damaged ({describe(error)}).") from error

@@ -1,15 +1,18 @@
 """Every command's flags. Nothing here imports torch, so help and errors come at once."""
 
 import argparse
+import codecs
 import math
 from collections.abc import Callable
 from typing import Any
 
-from mupkit import __version__
+from mupkit import __version__, limits
 from mupkit.scaling.rules import OPTIMIZERS
 
 
-def _number(kind: Callable[[str], float], least: float, what: str) -> Callable[[str], Any]:
+def _number(
+    kind: Callable[[str], float], least: float, what: str, most: float = math.inf
+) -> Callable[[str], Any]:
     def parse(text: str) -> float:
         try:
             value = kind(text)
@@ -17,6 +20,8 @@ def _number(kind: Callable[[str], float], least: float, what: str) -> Callable[[
             value = math.nan
         if not least <= value < math.inf:
             raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
+        if value > most:
+            raise argparse.ArgumentTypeError(f"{text} is over the limit of {most:,}")
         return value
 
     return parse
@@ -26,8 +31,12 @@ def _power_or_float(text: str) -> float:
     return 2.0 ** float(text[2:]) if text.startswith("2^") else float(text)
 
 
-_count = _number(int, 1, "a positive integer")
-_whole = _number(int, 0, "an integer from 0 up")
+def _count_to(most: float) -> Callable[[str], Any]:
+    return _number(int, 1, "a positive integer", most)
+
+
+_count = _count_to(math.inf)
+_seed = _number(int, 0, "an integer from 0 up", limits.LARGEST_SEED)
 _lr = _number(_power_or_float, 1e-300, "a positive number")
 
 
@@ -49,6 +58,14 @@ def _optimizer(text: str) -> str:
     return text if ":" in text else text.lower()
 
 
+def _encoding(text: str) -> str:
+    try:
+        "".encode(text)
+    except LookupError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is no text encoding") from error
+    return codecs.lookup(text).name
+
+
 def _model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add(
@@ -66,16 +83,26 @@ def _model(parser: argparse.ArgumentParser) -> None:
     add("--vocab-size", type=_count, metavar="N", help="default: the tokenizer's")
     add("--optimizer", type=_optimizer, metavar="NAME", help=", ".join(OPTIMIZERS))
     add("--lr", type=_lr, help="the base model's learning rate, as 0.004 or 2^-8")
+    parser.add_argument(
+        "--encoding",
+        type=_encoding,
+        metavar="NAME",
+        help="of the corpus, and of non-Unicode configs",
+    )
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
 
 
-def _data(parser: argparse.ArgumentParser, steps: str) -> None:
+def _data(parser: argparse.ArgumentParser, steps: str, most_steps: int = limits.STEPS) -> None:
     add = parser.add_argument_group("data").add_argument
-    add("--data", metavar="PATH", help="text, JSON Lines, or .bin/.idx (default: built-in text)")
+    add(
+        "--data",
+        metavar="PATH",
+        help="a file, folder or glob of text, JSON, Parquet or tokens (default: built-in text)",
+    )
     add("--tokenizer", metavar="NAME", help="a Hugging Face tokenizer (default: bytes)")
     add("--batch-size", type=_count, metavar="N", help="sequences a step, over all ranks")
     add("--seq-length", type=_count, metavar="N")
-    add("--steps", type=_count, metavar="N", help=steps)
+    add("--steps", type=_count_to(most_steps), metavar="N", help=steps)
 
 
 def _own_code(parser: argparse.ArgumentParser) -> None:
@@ -112,7 +139,13 @@ def _sizes(parser: argparse.ArgumentParser, seeds: int) -> None:
         metavar="L",
         help="vary depth, at one width",
     )
-    add("--seeds", type=_count, default=seeds, metavar="N", help=f"default: {seeds}")
+    add(
+        "--seeds",
+        type=_count_to(limits.SEEDS),
+        default=seeds,
+        metavar="N",
+        help=f"default: {seeds}",
+    )
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -145,7 +178,7 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--base-depth", type=_count, metavar="L", help="scale across depth too"
         )
-    _data(check, "forward passes to record (default: 4)")
+    _data(check, "forward passes to record (default: 4)", limits.CHECK_STEPS)
     _data(doctor, "steps allowed for learning one batch (default: 400)")
     _data(train, "default: the config's train_iters, or 150")
     _data(sweep, "steps a trial (default: 150)")
@@ -156,17 +189,19 @@ def build_parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--scheduler", metavar="SPEC", help="module:function, optimizer -> scheduler"
     )
-    check.add_argument("--schedule-steps", type=_count, metavar="N", help="the length to audit")
+    check.add_argument(
+        "--schedule-steps", type=_count_to(limits.STEPS), metavar="N", help="the length to audit"
+    )
     train.add_argument(
         "--parametrization", choices=("mup", "sp"), type=str.lower, help="default: mup"
     )
-    train.add_argument("--seed", type=_whole)
+    train.add_argument("--seed", type=_seed)
     train.add_argument("--save-every", type=_count, metavar="N", help="steps between checkpoints")
     add = sweep.add_argument
     add("--lrs", nargs="+", action=_list_of(_lr), metavar="RATE", help="default: 8 octaves")
     add(
         "--search",
-        type=_count,
+        type=_count_to(limits.SEARCH_TRIALS),
         default=0,
         metavar="N",
         help="N Optuna trials over lr and multipliers",

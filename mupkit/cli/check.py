@@ -3,10 +3,11 @@
 from argparse import Namespace
 
 from mupkit.check.render.table import steepest_slope
-from mupkit.check.report import Report
+from mupkit.check.report import Report, require_room
 from mupkit.cli import options, terminal
 from mupkit.cli.status import INTERRUPTED, STATUS
 from mupkit.experiment.check import Check
+from mupkit.experiment.runs import holding
 
 
 def _show(report: Report) -> None:
@@ -33,11 +34,13 @@ def run(args: Namespace) -> int:
     check = Check(
         config, code, args.widths, args.depths, args.steps, options.engine_options(args), args.out
     )
-    report, interrupted = check.run(args.seeds, args.schedule_steps, terminal.progress)
-    if check.engine.rank == 0:
-        _show(report)
-        report.save(check.folder)
-        terminal.say(f"Results: {check.folder}")
+    with holding(check.folder, check.engine.rank):
+        require_room(check.folder)
+        report, interrupted = check.run(args.seeds, args.schedule_steps, terminal.progress)
+        if check.engine.rank == 0:
+            _show(report)
+            report.save(check.folder)
+            terminal.say(f"Results: {check.folder}")
     # A launcher kills the other ranks as soon as one exits with a failure.
     status: int = check.engine.gather(INTERRUPTED if interrupted else STATUS[report.verdict])[0]
     return status

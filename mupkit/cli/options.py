@@ -17,6 +17,7 @@ _KEYS = {
     "layers": "num_layers",
     "data": "data_path",
     "tokenizer": "mupkit_tokenizer",
+    "encoding": "mupkit_encoding",
     "batch_size": "train_batch_size",
     "seq_length": "seq_length",
     "seed": "seed",

@@ -3,14 +3,17 @@
 import math
 from argparse import Namespace
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 from torch import nn
 
-from mupkit import names
-from mupkit.adapters.base_shapes import write_base_shapes
+from mupkit import files, names
+from mupkit.adapters.base_shapes import base_shapes_text
 from mupkit.cli import options, terminal
+from mupkit.errors import MupkitError
 from mupkit.experiment.recipe import Recipe, plan_on_meta
+from mupkit.folders import require_ours
 from mupkit.scaling.patch import plan_of
 from mupkit.scaling.plan import Plan
 
@@ -56,6 +59,17 @@ def _rows(model: nn.Module, recipe: Recipe) -> list[list[str]]:
     return [[row[0] + (f" (x{n})" if n > 1 else ""), *row[1:]] for row, n in rows.items()]
 
 
+def _save(plan: Plan, folder: Path) -> None:
+    """An earlier plan is the record of the base shapes that were written with it."""
+    record: dict[str, list[str]] = {}
+    with suppress(MupkitError):
+        shapes = base_shapes_text(Plan.load(folder / "plan.json"))
+        record = {"plan.json": [], "base_shapes.bsh": [files.checksum(shapes)]}
+    contents = {"plan.json": plan.to_json(), "base_shapes.bsh": base_shapes_text(plan)}
+    require_ours(folder, contents, record)
+    files.write_files(folder, contents)
+
+
 def run(args: Namespace) -> int:
     recipe, model, notes = plan_on_meta(options.run_config(args), args.width)
     plan, config = plan_of(model), recipe.config
@@ -70,6 +84,5 @@ def run(args: Namespace) -> int:
         terminal.table(["forward multiplier", "module", "factor"], factors)
     terminal.notes([*notes, *plan.notes])
     if args.out:
-        plan.save(Path(args.out) / "plan.json")
-        write_base_shapes(plan, Path(args.out) / "base_shapes.bsh")
+        _save(plan, Path(args.out))
     return 0

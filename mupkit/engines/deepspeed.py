@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -15,8 +16,9 @@ from torch.optim import Optimizer
 from mupkit import compat
 from mupkit.engines import world
 from mupkit.engines.batches import Loss, place
+from mupkit.engines.deepspeed_config import precision_of, with_precision_sections, zero_stage
 from mupkit.engines.local import DTYPES, Engine, MakeOptimizer, Session
-from mupkit.errors import MupkitError, require
+from mupkit.errors import MupkitError, MupkitWarning, require
 from mupkit.trace.state import preserve_environment
 
 ToPipeline = Callable[[nn.Module], nn.Module]
@@ -31,15 +33,6 @@ def start_deepspeed() -> ModuleType:
     return deepspeed
 
 
-def zero_stage(config: dict[str, Any]) -> int:
-    return int(config.get("zero_optimization", {}).get("stage", 0))
-
-
-def precision_of(config: dict[str, Any]) -> str:
-    enabled = (key for key in ("bf16", "fp16") if config.get(key, {}).get("enabled") is True)
-    return next(enabled, "fp32")
-
-
 def refuse_unsafe(config: dict[str, Any], optimizer: Optimizer | None, pipeline: bool) -> None:
     """Raise on a set-up in which DeepSpeed would not take the steps that the optimizer means."""
     stage = zero_stage(config)
@@ -47,7 +40,7 @@ def refuse_unsafe(config: dict[str, Any], optimizer: Optimizer | None, pipeline:
     offload = zero.get("offload_optimizer") or {}
     muon = optimizer is not None and any(g.get("use_muon") for g in optimizer.param_groups)
     named = str(config.get("optimizer", {}).get("type", "adam")).lower()
-    partial_offload = offload.get("ratio", 1) < 1
+    partial_offload = float(offload.get("ratio", 1)) < 1
     second_optimizer = partial_offload or offload.get("super_offload") or zero.get("zenflow")
     problems = {
         "Muon needs whole matrices, and ZeRO and DeepSpeed's half precision step on flat shards. "
@@ -56,6 +49,8 @@ def refuse_unsafe(config: dict[str, Any], optimizer: Optimizer | None, pipeline:
         "or SGD there, or pass mupkit.make_optimizer's.": named not in ("adam", "adamw", "sgd"),
         "Partial offload, ZenFlow and SuperOffload step a second optimizer, which lacks the "
         "per-group learning rates. Offload all of the optimizer, or none.": second_optimizer,
+        "zero_optimization.reflow builds the optimizer again, with one learning rate for all "
+        "groups. Leave it out.": zero.get("reflow") is not None,
         "In fp16 without ZeRO, DeepSpeed divides gradients by a loss scale that it never applied. "
         "Use ZeRO stage 1 or higher, or bf16.": precision_of(config) == "fp16" and not stage,
         "A pipeline runs with ZeRO stage 0 or 1 only.": pipeline and stage > 1,
@@ -115,6 +110,9 @@ class DeepSpeedEngine(Engine):
     def __init__(
         self, config: dict[str, Any], *, clip: float = 0.0, pipeline: ToPipeline | None = None
     ) -> None:
+        config, notes = with_precision_sections(config)
+        for note in notes:
+            warnings.warn(note, MupkitWarning, stacklevel=2)
         with preserve_environment():
             self.deepspeed = start_deepspeed()
         super().__init__(

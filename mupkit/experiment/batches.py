@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mupkit.data.corpus import Corpus
+from mupkit.data.corpus import Mixture
 from mupkit.engines.batches import logits_of
 from mupkit.errors import MupkitError
 from mupkit.experiment.models import ModelSpec
@@ -18,13 +18,13 @@ from mupkit.trace.uses import find_uses
 
 @dataclass(frozen=True)
 class TextBatches:
-    corpus: Corpus
+    data: Mixture
     model: ModelSpec
     rows: int
     length: int
 
     def __call__(self, *key: int) -> Any:
-        tokens = self.corpus.windows(self.rows, self.length, self.model.vocab_size or 2**62, *key)
+        tokens = self.data.windows(self.rows, self.length, self.model.vocab_size or 2**62, *key)
         return self.model.batch(tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous())
 
 

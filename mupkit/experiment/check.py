@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 from torch import nn
 
@@ -11,10 +12,10 @@ from mupkit.check.observe.schedule import MakeScheduler
 from mupkit.check.report import Report
 from mupkit.errors import MupkitError, require
 from mupkit.experiment.check_inputs import OwnCode, load_check_inputs
-from mupkit.experiment.checkpoints import output_folder
 from mupkit.experiment.config import RunConfig
 from mupkit.experiment.engine import EngineOptions, choose_engine
 from mupkit.experiment.recipe import Recipe
+from mupkit.experiment.runs import RUNS
 from mupkit.experiment.train import Progress
 
 
@@ -57,8 +58,8 @@ class Check:
             base = self.widths[0]
         self.recipe = Recipe(inputs.model, inputs.config, base, min(depths, default=None))
         self.recipe.require_memory(self.widths[-1], max(depths, default=None))
-        self.folder = output_folder(out, "check")
-        self.engine, engine_notes = choose_engine(config, engine, training=False)
+        self.folder = Path(out or RUNS / "check")
+        self.engine, engine_notes = choose_engine(config, engine)
         self.notes += engine_notes
         self.scheduler = code.scheduler or _deepspeed_scheduler(config)
 

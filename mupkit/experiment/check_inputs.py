@@ -6,11 +6,13 @@ from typing import Any
 
 from mupkit.check.arguments import take_batches
 from mupkit.check.observe.schedule import MakeScheduler
-from mupkit.data.corpus import exists, load_corpus
+from mupkit.data.shards import exists
 from mupkit.engines.batches import Loss
 from mupkit.engines.local import MakeOptimizer
+from mupkit.experiment import unused
 from mupkit.experiment.batches import TextBatches, longest_input, random_batches, token_table
 from mupkit.experiment.config import RunConfig
+from mupkit.experiment.corpora import load_mixture, training_sources
 from mupkit.experiment.models import ModelSpec, load_model
 
 
@@ -39,15 +41,18 @@ def load_check_inputs(
     config: RunConfig, code: OwnCode, widths: Sequence[int], steps: int, rows: int | None = None
 ) -> CheckInputs:
     """A file's learning rate, batch and vocabulary are for a long run, so only overrides count."""
-    overrides, notes = config.overrides, list(config.neox.notes)
+    overrides, notes = config.overrides, unused.in_any_command(config)
     rows, length = overrides.get("train_batch_size", rows), overrides.get("seq_length", 32)
-    path = next(iter(config.data_paths), None)
-    if path and not exists(path) and "data_path" not in overrides:
-        notes.append(f"The config's data path {path} is absent, so the built-in text is used.")
-        path = None
-    corpus = load_corpus(path, config.mupkit_tokenizer)
+    sources = training_sources(config)
+    absent = [path for path in sources if path and not exists(path)]
+    if absent and "data_path" not in overrides:
+        sources = {path: weight for path, weight in sources.items() if path not in absent}
+        instead = "the others are" if sources else "the built-in text is"
+        notes.append(f"The config's data path {absent[0]} is absent, so {instead} used.")
+    data = load_mixture(config, sources or {None: 1.0})
+    notes += dict.fromkeys(note for corpus in data.corpora for note in corpus.notes)
     vocab_size = config.vocabulary(
-        corpus, stated="padded_vocab_size" in overrides or not corpus.vocab_size
+        data, stated="padded_vocab_size" in overrides or not data.tokenizer
     )
     model = load_model(config.updated(seq_length=length), vocab_size, proxy=widths)
     notes += model.notes
@@ -65,9 +70,12 @@ def load_check_inputs(
             batches = random_batches(narrow, rows or 64, steps)
         else:
             length = longest_input(narrow, length)
-            if corpus.vocab_size == 256 > model.vocab_size:
+            if data.tokenizer and data.tokenizer.vocab_size == 256 > model.vocab_size:
                 notes.append(f"Bytes are wrapped into the model's {model.vocab_size} tokens.")
-                corpus = replace(corpus, tokens=corpus.tokens[: 1 << 24] % model.vocab_size)
+                wrapped = [
+                    replace(c, shards=[c[: 1 << 24] % model.vocab_size]) for c in data.corpora
+                ]
+                data = replace(data, corpora=wrapped)
     if batches is None:
-        batches = list(map(TextBatches(corpus, model, rows or 8, length), range(steps)))
+        batches = list(map(TextBatches(data, model, rows or 8, length), range(steps)))
     return CheckInputs(config.with_lr(overrides.get("lr")), model, widths, batches, notes)

@@ -1,26 +1,35 @@
 """A run's folder: its checkpoints and metrics, safe against a kill at any moment."""
 
-import hashlib
-import json
-import shutil
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from mupkit import files
 from mupkit.engines.local import Session
-from mupkit.errors import MupkitError, describe
+from mupkit.errors import MupkitError, MupkitWarning, describe
+from mupkit.experiment.export import MODEL_FILES
+from mupkit.experiment.runs import RUNS, Identity, differences, digest
+from mupkit.folders import Name, OutputFolder, checksums, names_in
 from mupkit.scaling.patch import is_patched, plan_of
 from mupkit.scaling.plan import Plan
 from mupkit.stored import Data, Measured, Versioned
 
+_CHECKPOINT, _METRICS = "checkpoint.json", "metrics.jsonl"
+
 
 class Checkpoint(Versioned):
     FORMAT = "checkpoint"
+    VERSION = 2
 
     step: int
     settings: dict[str, Any]
     plan: dict[str, Any] | None
     """In its stored form, with a version of its own."""
+    # Version 1 has no checksums.
+    checksums: dict[Name, str] = {}
+    metrics_checksum: str | None = None
 
 
 class Metrics(Data):
@@ -30,21 +39,13 @@ class Metrics(Data):
     val_loss: float | None = None
 
 
-def output_folder(out: str | None, command: str, settings: Any = None) -> Path:
-    """By default, a run that can resume gets a folder of its own, named by its settings."""
-    digest = f"-{hashlib.sha256(files.to_json(settings)).hexdigest()[:8]}" if settings else ""
-    return files.prepare_folder(out or Path("plots", "runs", command + digest))
-
-
-def require_same(stored: dict[str, Any], settings: dict[str, Any], folder: Path) -> None:
-    now = json.loads(files.to_json(settings))
-    # Only stored keys count, so that a setting added in a later release does not bar a resume.
-    changed = [f"{k} was {v!r} and is {now.get(k)!r}" for k, v in stored.items() if now.get(k) != v]
-    if changed:
-        raise MupkitError(
-            f"{folder} holds a run with other settings ({'; '.join(changed[:4])}). Use those to "
-            "resume it, or choose another --out."
-        )
+def default_folder(identity: Identity) -> Path:
+    """The one that holds this run already, or else one named by its settings."""
+    for file in sorted(RUNS.glob(f"train-*/{_CHECKPOINT}")):
+        with suppress(MupkitError):
+            if not differences(Checkpoint.load(file).settings, identity):
+                return file.parent
+    return RUNS / f"train-{digest(identity)}"
 
 
 def _scaling(plan: Plan) -> Any:
@@ -55,47 +56,99 @@ def _scaling(plan: Plan) -> Any:
 class RunFolder:
     """`checkpoint.json` names the one complete state folder, and is replaced last."""
 
-    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
-        self.path, self.settings, self.file = path, settings, path / "checkpoint.json"
-        self.checkpoint = Checkpoint.load(self.file) if self.file.exists() else None
-        if self.checkpoint:
-            require_same(self.checkpoint.settings, settings, path)
+    def __init__(self, path: Path) -> None:
+        self.path, self.output, file = path, OutputFolder(path), path / _CHECKPOINT
+        self.checkpoint = Checkpoint.load(file) if file.exists() else None
+        self.step = self.checkpoint.step if self.checkpoint else 0
 
-    def resume(self, session: Session) -> int:
-        """Load the checkpoint, if there is one, and return its step."""
-        step = self.checkpoint.step if self.checkpoint else 0
-        if self.checkpoint:
-            plan = self.checkpoint.plan
-            if plan and _scaling(Plan.from_dict(plan)) != _scaling(plan_of(session.model)):
-                raise MupkitError(f"The model is no longer scaled as in {self.path}.")
-            try:
-                session.load(self.path / f"step-{step}")
-            except Exception as error:
-                raise MupkitError(
-                    f"The checkpoint in {self.path} is damaged ({describe(error)})."
-                ) from error
-        session.engine.gather(None)
-        log = self.path / "metrics.jsonl"
-        if session.engine.rank == 0:
-            # A step has one line, and a kill leaves lines from after the checkpoint.
-            kept = log.read_bytes().splitlines(keepends=True)[:step] if log.exists() else []
-            files.write_files(self.path, {log.name: b"".join(kept)})
-        return step
+    def _metrics(self) -> list[bytes]:
+        """The log's whole lines."""
+        log = self.path / _METRICS
+        with files.reading(log):
+            lines = log.read_bytes().splitlines(keepends=True) if log.exists() else []
+        return [line.rstrip() + b"\n" for line in lines if line.endswith(b"\n")]
+
+    def _adopt(self, checkpoint: Checkpoint) -> None:
+        """Version 1 kept no record. Its log ends at the step whose save a kill cut short."""
+        steps = {checkpoint.step, len(self._metrics())}
+        finished = checkpoint.step == checkpoint.settings.get("train_iters")
+        patterns = [f"step-{step}/**/*" for step in steps]
+        self.output.adopt(names_in(self.path, *patterns, *(MODEL_FILES if finished else ())))
+        self.output.claim([_CHECKPOINT, _METRICS])
+
+    def _verify(self, checkpoint: Checkpoint) -> None:
+        present = [name for name in checkpoint.checksums if (self.path / name).is_file()]
+        now = checksums(self.path, present)
+        for name, recorded in checkpoint.checksums.items():
+            if now.get(name) != recorded:
+                fault = "does not match its checksum" if name in now else "is missing"
+                raise MupkitError(f"The checkpoint in {self.path} is damaged: {name} {fault}.")
+
+    def prepare(self, will_save: Callable[[int], bool]) -> None:
+        """On one rank: refuse damage, and whatever is in the run's way, before any work."""
+        output, checkpoint = self.output, self.checkpoint
+        if checkpoint:
+            self._verify(checkpoint)
+            if _METRICS not in output.record:
+                self._adopt(checkpoint)
+        elif _CHECKPOINT in output.record and names_in(self.path, "step-*/**/*", *MODEL_FILES):
+            raise MupkitError(
+                f"{self.path} holds a run's weights, but its {_CHECKPOINT} is gone. Put that "
+                "back, or choose another --out."
+            )
+        steps = (path.name.removeprefix("step-") for path in self.path.glob("step-*"))
+        states = [f"step-{step}" for step in steps if step.isdecimal() and will_save(int(step))]
+        patterns = [*states, *(f"{state}/**/*" for state in states), *MODEL_FILES]
+        output.require_ours([_METRICS, *names_in(self.path, *patterns)])
+        output.claim([_METRICS])
+        # A step has one line, and a kill leaves lines from after the checkpoint.
+        kept = b"".join(self._metrics()[: self.step])
+        if checkpoint and checkpoint.metrics_checksum not in (None, files.checksum(kept)):
+            message = f"{self.path / _METRICS} is cut off or damaged. The weights are whole."
+            warnings.warn(message, MupkitWarning, stacklevel=1)
+        files.write_files(self.path, {_METRICS: kept})
+
+    def resume(self, session: Session) -> None:
+        """Load the checkpoint, if there is one."""
+        if not self.checkpoint:
+            return
+        plan = self.checkpoint.plan
+        if plan and _scaling(Plan.from_dict(plan)) != _scaling(plan_of(session.model)):
+            raise MupkitError(f"The model is no longer scaled as in {self.path}.")
+        try:
+            session.load(self.path / f"step-{self.step}")
+        except Exception as error:
+            raise MupkitError(
+                f"The checkpoint in {self.path} is damaged ({describe(error)})."
+            ) from error
 
     def log(self, metrics: Metrics) -> None:
-        with files.writing(self.path), open(self.path / "metrics.jsonl", "ab") as log:
+        with files.writing(self.path), open(self.path / _METRICS, "ab") as log:
             log.write(files.to_json(metrics.model_dump(exclude_none=True), indent=None))
 
-    def save(self, session: Session, step: int) -> None:
-        state = files.prepare_folder(self.path / f"step-{step}")
-        with files.writing(state):
-            session.save(state)
-        session.engine.gather(None)
-        if session.engine.rank == 0:
-            files.flush(state)
-            plan = plan_of(session.model).to_dict() if is_patched(session.model) else None
-            Checkpoint(step=step, settings=self.settings, plan=plan).save(self.file)
-            for old in self.path.glob("step-*"):
-                if old != state and old.name.removeprefix("step-").isdigit():
-                    shutil.rmtree(old)
-        session.engine.gather(None)
+    def _commit(self, session: Session, step: int, identity: Identity) -> None:
+        output = self.output
+        written = output.publish()
+        files.flush(self.path / _METRICS)
+        Checkpoint(
+            step=step,
+            settings=identity,
+            plan=plan_of(session.model).to_dict() if is_patched(session.model) else None,
+            checksums=written,
+            metrics_checksum=files.checksum(self.path / _METRICS),
+        ).save(self.path / _CHECKPOINT)
+        output.claim([_CHECKPOINT])
+        output.remove([n for n in output.record if n.startswith("step-") and n not in written])
+
+    def save(self, session: Session, step: int, identity: Identity) -> None:
+        engine = session.engine
+        with self.output.drafting() if engine.rank == 0 else nullcontext():
+            engine.gather(None)
+            state = files.prepare_folder(self.output.draft / f"step-{step}")
+            with files.writing(self.path):
+                session.save(state)
+            engine.gather(None)
+            if engine.rank == 0:
+                self._commit(session, step, identity)
+        engine.gather(None)
+        self.step = step

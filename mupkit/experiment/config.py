@@ -8,28 +8,20 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field
 
 from mupkit.adapters.base_shapes import read_base_width
-from mupkit.data.corpus import Corpus
-from mupkit.data.text import stated_vocabulary
+from mupkit.data.corpus import Mixture
+from mupkit.data.tokenizer import stated_vocabulary
+from mupkit.engines.deepspeed_config import read_deepspeed
 from mupkit.errors import MupkitError
+from mupkit.fields import Choice, Count, Fraction, NonNegative, Option, Positive, Settings, Whole
 from mupkit.files import PathLike
 from mupkit.neox.config import NeoXConfig, read_neox
-from mupkit.neox.settings import (
-    Architecture,
-    Choice,
-    Count,
-    Fraction,
-    NonNegative,
-    Positive,
-    Settings,
-    Whole,
-)
+from mupkit.neox.settings import Architecture
 from mupkit.scaling.rules import OPTIMIZERS
-from mupkit.yaml_file import read_mapping
 
 VERSION = 1
 SIZES = ("hidden_size", "num_layers", "padded_vocab_size", "seq_length")
 # NeoX's and DeepSpeed's "Adam" decays as AdamW does; "adam_l2" is torch.optim.Adam.
-_ALIASES = {"adam": "adamw", "cpu_adam": "adamw", "adam_l2": "adam", "cpu_torch_adam": "adam"}
+_ALIASES = {"adam": "adamw", "cpu_adam": "adamw", "adam_l2": "adam"}
 
 
 class OptimizerParams(Settings):
@@ -47,10 +39,7 @@ class OptimizerSection(Settings):
 
 
 class RunConfig(Settings):
-    """How a model is trained and parametrized. A key has GPT-NeoX's name where NeoX has one.
-
-    Stored runs are named by a hash of these fields, in this order, less `SIZES`.
-    """
+    """How a model is trained and parametrized. A key has GPT-NeoX's name where NeoX has one."""
 
     optimizer: OptimizerSection = OptimizerSection()
     weight_decay: NonNegative = 0.1
@@ -74,13 +63,15 @@ class RunConfig(Settings):
     data_path: str | None = None
     train_data_paths: list[str] | None = None
     valid_data_paths: list[str] | None = None
+    train_data_weights: list[NonNegative] | None = None
+    valid_data_weights: list[NonNegative] | None = None
     tokenizer_type: str | None = None
     vocab_file: str | None = None
     make_vocab_size_divisible_by: Count = 128
     precision: Annotated[Literal["fp32", "fp16", "bfloat16", "bf16"], Choice] | None = None
-    fp16: dict[str, Any] | None = None
-    bf16: dict[str, Any] | None = None
-    zero_optimization: dict[str, Any] | None = None
+    fp16: dict[str, Option] | None = None
+    bf16: dict[str, Option] | None = None
+    zero_optimization: dict[str, Option] | None = None
 
     use_mup: bool | None = None
     base_shapes_file: str | None = None
@@ -97,6 +88,7 @@ class RunConfig(Settings):
     mup_zero_query: bool = False
     mupkit_model: str | None = None
     mupkit_tokenizer: str | None = None
+    mupkit_encoding: str | None = None
     mupkit_version: Count = 1
 
     hidden_size: Count | None = None
@@ -107,6 +99,8 @@ class RunConfig(Settings):
     neox: NeoXConfig = Field(default=NeoXConfig(), exclude=True)
     """The files as written, for the built-in model's layers and for what a target config keeps."""
     deepspeed_file: dict[str, Any] = Field(default={}, exclude=True)
+    """DeepSpeed's config, less the values that it leaves as "auto"."""
+    left_auto: list[str] = Field(default=[], exclude=True)
     overrides: dict[str, Any] = Field(default={}, exclude=True)
     """What was asked for beside the files. Checks and sweeps shrink only the rest."""
 
@@ -118,6 +112,11 @@ class RunConfig(Settings):
     def with_lr(self, lr: float | None) -> Self:
         params = self.optimizer.params.model_copy(update={"lr": lr})
         return self.updated(optimizer=self.optimizer.model_copy(update={"params": params}))
+
+    @property
+    def from_neox(self) -> bool:
+        """Whether a file describes a NeoX model, and was not written for mupkit."""
+        return "hidden_size" in self.neox.sources and "mupkit_version" not in self.neox.sources
 
     @property
     def architecture(self) -> Architecture:
@@ -143,16 +142,15 @@ class RunConfig(Settings):
         stated = self.optimizer.params.model_dump(include=keys, exclude_none=True)
         return {"weight_decay": self.weight_decay} | stated
 
-    @property
-    def data_paths(self) -> list[str]:
-        return [self.data_path] if self.data_path else self.train_data_paths or []
-
-    def vocabulary(self, corpus: Corpus | None, *, stated: bool = True) -> int:
+    def vocabulary(self, data: Mixture | None, *, stated: bool = True) -> int:
         """The config's if it is `stated`, or else the tokenizer's, padded as GPT-NeoX pads it."""
         if stated and self.padded_vocab_size:
             return self.padded_vocab_size
-        size = (corpus and corpus.vocab_size) or stated_vocabulary(self.vocab_file)
-        size = size or (corpus.largest_sampled_token() + 1 if corpus else 256)
+        if data and data.tokenizer:
+            size = data.tokenizer.vocab_size
+        else:
+            listed = stated_vocabulary(self.vocab_file)
+            size = listed or (data.largest_sampled_token() + 1 if data else 256)
         return -(-size // self.make_vocab_size_divisible_by) * self.make_vocab_size_divisible_by
 
     def base_width(self, *, missing_ok: bool = False) -> tuple[int | None, list[str]]:
@@ -167,10 +165,18 @@ class RunConfig(Settings):
         return read_base_width(path or file), []
 
 
-def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
-    """Files written for Hugging Face's Trainer leave values as "auto"."""
-    kept = {key: value for key, value in section.items() if value != "auto"}
-    return {k: _without_auto(v) if isinstance(v, dict) else v for k, v in kept.items()}
+def _without_auto(section: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Return what is stated, and the keys that are left for Hugging Face's Trainer to fill in."""
+    kept, left = {}, []
+    for key, value in section.items():
+        if isinstance(value, dict):
+            kept[key], inner = _without_auto(value)
+            left += [f"{key}.{name}" for name in inner]
+        elif value == "auto":
+            left.append(key)
+        else:
+            kept[key] = value
+    return kept, left
 
 
 def read_config(
@@ -182,16 +188,20 @@ def read_config(
 
     `overrides` takes the config's keys, and also `optimizer` by name and `lr`.
     """
-    overrides, neox = dict(overrides or {}), read_neox(paths, RunConfig().model_dump())
-    deepspeed_file = _without_auto(read_mapping(deepspeed)) if deepspeed else {}
+    overrides = dict(overrides or {})
+    encoding = overrides.get("mupkit_encoding")
+    neox = read_neox(paths, RunConfig().model_dump(), encoding)
+    deepspeed_file, left_auto = _without_auto(
+        read_deepspeed(deepspeed, encoding) if deepspeed else {}
+    )
     if (section := deepspeed_file.get("optimizer")) is not None:
         # mupkit's default decay is NeoX's, and DeepSpeed's is none.
         values = {"weight_decay": 0.0} | neox.values | {"optimizer": section}
         neox = replace(neox, values=values, sources=neox.sources | {"optimizer": str(deepspeed)})
     if not (overrides.get("mupkit_model") or neox.values.get("mupkit_model")):
         neox = neox.with_default_model()
-    origins = {"neox": neox, "deepspeed_file": deepspeed_file, "overrides": overrides}
-    config = neox.validate(RunConfig, neox.values | origins)
+    origins = {"neox": neox, "deepspeed_file": deepspeed_file, "left_auto": left_auto}
+    config = neox.validate(RunConfig, neox.values | origins | {"overrides": overrides})
     if config.mupkit_version > VERSION:
         raise MupkitError(
             f"{neox.sources['mupkit_version']} has format version {config.mupkit_version}, newer "
@@ -202,5 +212,7 @@ def read_config(
         kind, changes["weight_decay"] = "adam_l2", 0.0  # L2 decay does not transfer
     elif kind == "adam" and section and section.get("params", {}).get("adam_w_mode") is False:
         kind = "adam_l2"
+    elif kind == "cpu_torch_adam":
+        kind = "adam"  # version 1 of a run means L2 decay by the other name
     changes["optimizer"] = config.optimizer.model_copy(update={"type": kind})
     return config.updated(**changes).with_lr(overrides.get("lr", config.optimizer.params.lr))

@@ -1,17 +1,24 @@
 """What `train` and `sweep` share: the full-size model, and data split for validation."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
-from mupkit.data.corpus import load_corpus
+from mupkit import limits
 from mupkit.errors import MupkitError
+from mupkit.experiment import unused
 from mupkit.experiment.batches import TextBatches, longest_input, token_table
 from mupkit.experiment.config import SIZES, RunConfig
+from mupkit.experiment.corpora import load_corpora
+from mupkit.experiment.model_checksum import model_checksum
 from mupkit.experiment.models import ModelSpec, load_model
+from mupkit.experiment.runs import Identity
 
-# These change what a run reports or where it finds things, and not its result.
+# These change what a run reports, and not its result.
 _INTERVALS = ("checkpoint_factor", "eval_interval")
-_PATHS = ("data_path", "train_data_paths", "valid_data_paths")
+# The corpora's checksums stand for these.
+_SOURCES = (
+    "data_path", "train_data_paths", "valid_data_paths", "train_data_weights",
+    "valid_data_weights", "mupkit_encoding",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -21,39 +28,44 @@ class TrainingData:
     model: ModelSpec
     batches: TextBatches
     validation: TextBatches
+    notes: list[str]
 
-    def identity(self) -> dict[str, Any]:
-        """What must stay the same for a run to be resumed. Its hash names the default folder."""
-        settings = self.config.model_dump(mode="json", exclude={*_INTERVALS, *_PATHS, *SIZES})
-        if not self.config.mupkit_model:
-            settings |= self.config.architecture.model_dump(mode="json")
-        data = [part.corpus.fingerprint() for part in (self.batches, self.validation)]
-        return settings | {"data": data, "seq_length": self.batches.length}
+    def identity(self, base_width: int) -> Identity:
+        """What must stay the same for a run to be resumed."""
+        config, parts = self.config, (self.batches.data, self.validation.data)
+        settings = config.model_dump(mode="json", exclude={*_INTERVALS, *_SOURCES, *SIZES})
+        if not config.mupkit_model:
+            settings |= config.architecture.model_dump(mode="json")
+        return settings | {
+            "data": [part.fingerprint() for part in parts],
+            "corpus_checksums": [part.checksum() for part in parts],
+            "model_checksum": model_checksum(self.model, config.mupkit_model, base_width),
+            "seq_length": self.batches.length,
+            "base_width": base_width,
+        }
 
 
-def load_training_data(config: RunConfig, width: int | None, ranks: int = 1) -> TrainingData:
-    """`ranks` share each batch."""
-    micro = (config.train_micro_batch_size_per_gpu or 0) * config.gradient_accumulation_steps
-    rows, length = config.train_batch_size or micro * ranks or 8, config.seq_length or 64
-    if len(set(config.data_paths)) > 1:
-        raise MupkitError("train_data_paths mixes several corpora; mupkit trains on one.")
-    corpus = load_corpus(next(iter(config.data_paths), None), config.mupkit_tokenizer)
-    vocab_size = config.vocabulary(corpus)
+def load_training_data(config: RunConfig, width: int | None, rows: int) -> TrainingData:
+    """`rows` is the number of sequences in a step."""
+    for key in ("train_iters", "eval_iters"):
+        limits.at_most(limits.STEPS, getattr(config, key), key)
+    length = config.seq_length or 64
+    training, held_out, notes = load_corpora(config, rows * length + 1)
+    bytes_are_tokens = training.tokenizer is not None and not config.mupkit_tokenizer
+    notes[:0] = unused.in_training(config, bytes_are_tokens=bytes_are_tokens)
+    vocab_size = config.vocabulary(training)
     config = config.updated(padded_vocab_size=vocab_size, train_batch_size=rows, seq_length=length)
     model = load_model(config, vocab_size)
     if model.vocab_size is None:
         narrow = model.at(min(width or 64, model.suitable_widths()[0]))
         model = replace(model, vocab_size=token_table(narrow))
-        length = longest_input(narrow, length)
         if model.vocab_size is None:
             raise MupkitError(
                 f"{model.name} has no token embedding; mupkit trains language models."
             )
-    held_out = [path for path in config.valid_data_paths or () if path not in config.data_paths]
-    if held_out and not config.data_path:
-        parts = corpus, load_corpus(held_out[0], config.mupkit_tokenizer)
-    else:
-        parts = corpus.split(rows * length + 1)
-    batches, validation = (TextBatches(part, model, rows, length) for part in parts)
+        if (longest := longest_input(narrow, length)) < length:
+            notes.append(f"{model.name} fails on {length} tokens, so sequences have {longest}.")
+            length = longest
+    batches, validation = (TextBatches(part, model, rows, length) for part in (training, held_out))
     batches(0), validation(0)  # refuse a short corpus or a stray token before any work
-    return TrainingData(config, model, batches, validation)
+    return TrainingData(config, model, batches, validation, [*notes, *model.notes])

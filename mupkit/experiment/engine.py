@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from mupkit.engines import DeepSpeedEngine, Engine, TorchEngine, world
-from mupkit.engines.deepspeed import precision_of
+from mupkit.engines.deepspeed_config import precision_of, with_precision_sections
 from mupkit.errors import MupkitError
+from mupkit.experiment.batch_size import BatchSize
 from mupkit.experiment.config import RunConfig
 from mupkit.neox.pipeline import as_pipeline
 
@@ -41,28 +42,60 @@ def _pipe_stages(config: RunConfig, options: EngineOptions) -> tuple[int, list[s
     return stages, []
 
 
-def choose_engine(
-    config: RunConfig, options: EngineOptions, *, training: bool
-) -> tuple[Engine, list[str]]:
-    """Return the engine, and notes. A check never clips: that would hide the growth."""
-    file, notes = config.deepspeed_file, []
-    in_config = config.model_dump(include={"fp16", "bf16", "zero_optimization"}, exclude_none=True)
-    sections = in_config | file
-    stated = "bf16" if config.precision == "bfloat16" else config.precision
-    precision = options.precision or stated or precision_of(sections)
-    if precision == "fp16" and not (options.precision or torch.cuda.is_available()):
-        notes.append("The config asks for fp16, which needs a GPU; running in fp32.")
-        precision = "fp32"
-    clip = file.get("gradient_clipping", config.gradient_clipping) if training else 0.0
-    accumulation = config.gradient_accumulation_steps if training else 1
-    accumulation = file.get("gradient_accumulation_steps", accumulation)
-    wants_deepspeed = bool(file) or options.zero_stage is not None or (options.pipe_stages or 1) > 1
+def _kind(config: RunConfig, options: EngineOptions) -> str | None:
+    """None for one process."""
+    flagged = options.zero_stage is not None or (options.pipe_stages or 1) > 1
+    wants_deepspeed = flagged or bool(config.deepspeed_file or config.left_auto)
     if options.kind in ("ddp", "fsdp2") and wants_deepspeed:
         raise MupkitError(f"--engine {options.kind} does not go with DeepSpeed's options.")
     kind = options.kind or ("deepspeed" if wants_deepspeed else None)
     if kind is None and world.launched():
-        kind = "ddp" if "TORCHELASTIC_RUN_ID" in os.environ else "deepspeed"
-    settings = {"precision": precision, "accumulation": accumulation, "clip": clip}
+        return "ddp" if "TORCHELASTIC_RUN_ID" in os.environ else "deepspeed"
+    return kind
+
+
+def replicas(config: RunConfig, options: EngineOptions) -> int:
+    """How many copies of the model share a batch."""
+    stages = _pipe_stages(config, options)[0] if _kind(config, options) == "deepspeed" else 1
+    return world.size() // stages
+
+
+def numerics(config: RunConfig) -> dict[str, Any]:
+    """The sections of DeepSpeed's file that change results in ways that the engine's name hides."""
+    keys = ("fp16", "bf16", "bfloat16", "data_types")
+    return {key: config.deepspeed_file[key] for key in keys if key in config.deepspeed_file}
+
+
+def _precision(
+    config: RunConfig, options: EngineOptions, file: dict[str, Any], sections: dict[str, Any]
+) -> tuple[str, list[str]]:
+    """From the flag, DeepSpeed's file or the NeoX config, in that order."""
+    if options.precision:
+        return options.precision, []
+    stated = "bf16" if config.precision == "bfloat16" else config.precision
+    precision, notes = precision_of(file), []
+    if precision == "fp32":
+        precision = stated or precision_of(sections)
+    elif stated not in (None, precision):
+        notes.append(f"Not used: precision {stated} (DeepSpeed's file asks for {precision}).")
+    if precision == "fp16" and not torch.cuda.is_available():
+        return "fp32", [*notes, "The config asks for fp16, which needs a GPU; running in fp32."]
+    return precision, notes
+
+
+def choose_engine(
+    config: RunConfig, options: EngineOptions, batch: BatchSize | None = None
+) -> tuple[Engine, list[str]]:
+    """Return the engine, and notes. A check has no `batch`, and never clips: that hides growth."""
+    file, notes = with_precision_sections(config.deepspeed_file)
+    in_config = config.model_dump(include={"fp16", "bf16", "zero_optimization"}, exclude_none=True)
+    sections = in_config | {key: value for key, value in file.items() if value != {}}
+    precision, precision_notes = _precision(config, options, file, sections)
+    notes += precision_notes
+    clip = file.get("gradient_clipping", config.gradient_clipping) if batch else 0.0
+    accumulation = batch.accumulation if batch else file.get("gradient_accumulation_steps", 1)
+    kind = _kind(config, options)
+    settings: dict[str, Any] = {"precision": precision, "accumulation": accumulation, "clip": clip}
     if kind is None:
         return Engine(device=world.local_device(), **settings), notes
     if kind != "deepspeed":

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -125,21 +126,28 @@ class _HuggingFace(ModelSpec):
         return {"input_ids": masked, "labels": inputs.masked_fill(~hidden, -100)}
 
 
-def import_function(spec: str) -> Any:
-    """`package.module:name` or `path/to/file.py:name`."""
+def import_source(spec: str) -> ModuleType:
+    """The module of `package.module:name` or `path/to/file.py:name`."""
     source, _, name = spec.rpartition(":")
     if not source or not name:
         raise MupkitError(f"Expected module:function, not {spec!r}.")
-    is_file = source.endswith(".py")
-    folder = str(Path(source).resolve().parent if is_file else Path.cwd())
+    file = Path(source).resolve() if source.endswith(".py") else None
+    folder = str(file.parent if file else Path.cwd())
     if folder not in sys.path:
         sys.path.insert(0, folder)
     try:
-        function = getattr(importlib.import_module(Path(source).stem if is_file else source), name)
+        module = importlib.import_module(file.stem if file else source)
     except Exception as error:
         raise MupkitError(f"Cannot import {spec}: {describe(error)}") from error
+    if file and Path(vars(module).get("__file__") or "").resolve() != file:
+        raise MupkitError(f"Cannot import {spec}: {module} has the same name. Rename the file.")
+    return module
+
+
+def import_function(spec: str) -> Any:
+    function = getattr(import_source(spec), spec.rpartition(":")[2], None)
     if not callable(function):
-        raise MupkitError(f"{spec} is not a function.")
+        raise MupkitError(f"Cannot import {spec}: its module has no such function.")
     return function
 
 

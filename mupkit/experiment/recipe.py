@@ -8,8 +8,9 @@ import psutil
 import torch
 from torch import nn
 
-from mupkit.data.text import load_tokenizer
+from mupkit.data.tokenizer import load_tokenizer
 from mupkit.errors import MupkitError
+from mupkit.experiment import unused
 from mupkit.experiment.config import RunConfig
 from mupkit.experiment.models import ModelSpec, load_model
 from mupkit.scaling.groups import Group, resolve
@@ -106,7 +107,7 @@ class Recipe:
 
 def plan_on_meta(config: RunConfig, width: int | None) -> tuple[Recipe, nn.Module, list[str]]:
     """Return the config's recipe, its patched model without weights, and notes."""
-    vocab_size, notes = config.padded_vocab_size, list(config.neox.notes)
+    vocab_size, notes = config.padded_vocab_size, unused.in_any_command(config)
     if not vocab_size and (config.mupkit_tokenizer or not config.mupkit_model):
         tokenizer = config.mupkit_tokenizer
         vocab_size = load_tokenizer(tokenizer).vocab_size if tokenizer else config.vocabulary(None)

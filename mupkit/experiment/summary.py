@@ -7,13 +7,14 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from mupkit.stored import Data, Versioned
+from mupkit.experiment.trials import TrialResult
+from mupkit.stored import Data, Measured, Versioned
 
 
 class Optimum(Data):
     lr: float
     """The best lr on the grid."""
-    loss: float
+    loss: Measured
     octave: float
     """log2 of the best lr, from a parabola through that point and its neighbours."""
     on_edge: bool
@@ -23,9 +24,9 @@ class Outcome(Data):
     """One parametrization's result."""
 
     optima: dict[int, Optimum]
-    drift: float
+    drift: Measured
     """Octaves between the highest and the lowest optimum."""
-    carried: dict[int, float]
+    carried: dict[int, Measured]
     """Each size's loss at the smallest size's best lr."""
     bigger_is_better: bool
     carried_flops: float
@@ -40,6 +41,13 @@ class SweepSummary(Versioned):
 
     sp: Outcome
     mup: Outcome
+
+
+def as_frame(results: list[TrialResult]) -> pd.DataFrame:
+    """One row for each result. A trial that diverged has an infinite loss."""
+    frame = pd.DataFrame([result.to_dict() for result in results])
+    frame = frame.astype({"search": "Int64", "depth": "Int64"}).fillna({"loss": math.inf})
+    return frame.sort_values(["parametrization", "width", "depth", "lr", "seed"], ignore_index=True)
 
 
 def label(parametrization: str, axis: str) -> str:
@@ -105,7 +113,10 @@ def draw(trials: pd.DataFrame, outcomes: dict[str, Outcome], axis: str) -> Figur
             best = outcome.optima[size]
             axes.plot(2**best.octave, best.loss, "*", c=colour, ms=14, mec="k", zorder=5)
         axes.set_xscale("log", base=2)
-        axes.set_title(f"{label(name, axis)}: the optimum drifts {outcome.drift:.1f} octaves")
+        axes.set_xlim(shown["lr"].min() / 1.3, shown["lr"].max() * 1.3)
+        finding = f"the optimum drifts {outcome.drift:.1f} octaves"
+        finding = "every trial diverged" if shown["diverged"].all() else finding
+        axes.set_title(f"{label(name, axis)}: {finding}")
         axes.set_xlabel("learning rate")
         axes.legend(title=axis, frameon=False)
     panels[0].set_ylabel("validation loss")

@@ -2,22 +2,26 @@
 
 import io
 import math
-from collections.abc import Sequence
-from itertools import chain, product
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
-from mupkit import files
+from mupkit import files, limits
 from mupkit.engines import Engine, world
 from mupkit.errors import MupkitError, require
-from mupkit.experiment.checkpoints import output_folder
+from mupkit.experiment import runs, unused
 from mupkit.experiment.config import RunConfig
-from mupkit.experiment.data import load_training_data
+from mupkit.experiment.data import TrainingData, load_training_data
 from mupkit.experiment.recipe import Recipe
 from mupkit.experiment.search import propose
-from mupkit.experiment.summary import Outcome, SweepSummary, draw, summarize
+from mupkit.experiment.summary import Outcome, SweepSummary, as_frame, draw, summarize
+from mupkit.experiment.sweep_folder import SweepFolder, default_folder
 from mupkit.experiment.train import Progress
 from mupkit.experiment.transfer import target_config, winner
-from mupkit.experiment.trials import SweepFolder, Trial, run_trial
+from mupkit.experiment.trials import Grid, run_trial
+from mupkit.scaling.rules import OPTIMIZERS
 
 
 def _shortened(config: RunConfig, steps: int | None) -> RunConfig:
@@ -32,74 +36,49 @@ def _shortened(config: RunConfig, steps: int | None) -> RunConfig:
     )
 
 
+@dataclass(frozen=True)
 class Sweep:
-    """Making one refuses bad input. Every rank then calls `run`, and rank 0 `conclude`."""
+    """Every rank calls `run`, and rank 0 then calls `conclude`."""
 
-    def __init__(
-        self,
-        config: RunConfig,
-        *,
-        widths: Sequence[int] = (),
-        depths: Sequence[int] = (),
-        lrs: Sequence[float] | None = None,
-        seeds: int = 1,
-        steps: int | None = None,
-        search: int = 0,
-        target_width: int | None = None,
-        out: str | None = None,
-    ) -> None:
-        if search:
-            require("optuna", "search")
-        if depths and len(widths) > 1:
-            raise MupkitError("--depths takes one width; sweep the widths in a run of their own.")
-        config = _shortened(config.updated(num_layers=depths[0]) if depths else config, steps)
-        self.data = load_training_data(config, min(widths, default=None))
-        model, self.axis, self.search = self.data.model, "depth" if depths else "width", search
-        widths = widths or (model.suitable_widths()[:1] if depths else model.suitable_widths(32))
-        base = config.base_width()[0] or widths[0]
-        stated_width = model.width if config.neox.sources else None
-        self.target_width = target_width or max(widths[-1], stated_width or 0)
-        model.require([*widths, self.target_width])
-        self.recipe = Recipe(model, self.data.config, base, min(depths, default=None))
-        self.recipe.require_memory(widths[-1], max(depths, default=None))
-        self.lrs = lrs or [2.0 ** (self.recipe.rule.lowest_octave + i) for i in range(8)]
-        self.notes = [*config.neox.notes, *model.notes]
+    recipe: Recipe
+    data: TrainingData
+    grid: Grid
+    folder: SweepFolder
+    target_width: int
+    rank: int
+    notes: list[str]
 
-        self.rank, self.ranks = world.join() if world.launched() else (0, 1)
-        identity = self.data.identity() | {"widths": widths, "depths": depths, "lrs": self.lrs}
-        identity |= {"seeds": seeds, "base_width": base, "search": search}
-        path = output_folder(out, "sweep", identity)
-        self.folder = SweepFolder(path, identity, create=self.rank == 0)
-        layers: Sequence[int | None] = depths or (None,)
-        points = product(widths, layers, range(seeds), ("mup", "sp"), self.lrs)
-        self.grid = [
-            Trial(parametrization=name, width=width, depth=depth, lr=lr, seed=seed, search=None)
-            for width, depth, seed, name, lr in points
-        ]
+    @property
+    def axis(self) -> str:
+        return "depth" if self.grid.depths else "width"
 
     def run(self, progress: Progress) -> None:
         """Run this rank's part of the trials that have no result yet."""
-        folder, mine = self.folder, slice(self.rank, None, self.ranks)
-        pending = world.gather([t for t in self.grid if not folder.file(t.key).exists()])[0][mine]
-        numbers = [n for n in range(self.search)[mine] if not folder.file(f"search-{n}").exists()]
-        proposals = (propose(self.grid[0], n, folder.results(), self.lrs) for n in numbers)
+        folder, mine = self.folder, slice(self.rank, None, world.size())
+        trials, searched = self.grid.trials(), self.grid.search_keys()
+        pending = world.gather([t for t in trials if not folder.has(t.key)])[0][mine]
+        numbers = [n for n in range(self.grid.search)[mine] if not folder.has(searched[n])]
+        proposals = (
+            propose(trials[0], n, folder.results(searched), self.grid.lrs) for n in numbers
+        )
         engine = Engine(device=world.local_device(), clip=self.recipe.config.gradient_clipping)
         with progress(len(pending) + len(numbers), 0) as advance:
             for trial in chain(pending, proposals):
                 result = run_trial(trial, self.recipe, self.data, engine, self.rank)
-                result.save(folder.file(trial.key))
+                folder.add(result)
                 size = getattr(trial, self.axis)
                 advance(f"{trial.parametrization}, {self.axis} {size}, loss {result.loss:.3f}")
         world.gather(None)
 
     def conclude(self) -> tuple[dict[str, Outcome], Path | None]:
-        """Write the results. Return them, and the target's config unless every trial diverged."""
-        folder = self.folder
-        if not all(folder.file(trial.key).exists() for trial in self.grid):
+        """Write the results. Return them, and the target's config if a learning rate was found."""
+        folder, keys, grid = self.folder, self.grid.all_keys(), self.grid.trials()
+        results = folder.results(keys)
+        if len(results) < len(keys):
             raise MupkitError(
                 f"Trials are missing from {folder.path}: every rank must see that folder."
             )
-        trials = folder.frame()
+        trials = as_frame(results)
         on_grid = trials[trials["search"].isna()]
         outcomes = {
             name: summarize(on_grid[on_grid["parametrization"] == name], self.axis)
@@ -113,7 +92,51 @@ class Sweep:
         }
         best = next(iter(outcomes["mup"].optima.values()))
         if math.isfinite(best.loss):
-            recipe = winner(folder.results(), self.grid[0], best.lr).apply_to(self.recipe)
-            contents["target.yml"] = target_config(recipe, self.target_width, self.grid[-1].depth)
-        files.write_files(folder.path, contents)
+            recipe = winner(results, grid[0], best.lr).apply_to(self.recipe)
+            contents["target.yml"] = target_config(recipe, self.target_width, grid[-1].depth)
+        folder.write_summary(contents)
         return outcomes, folder.path / "target.yml" if "target.yml" in contents else None
+
+
+@contextmanager
+def open_sweep(
+    config: RunConfig,
+    *,
+    widths: Sequence[int] = (),
+    depths: Sequence[int] = (),
+    lrs: Sequence[float] | None = None,
+    seeds: int = 1,
+    steps: int | None = None,
+    search: int = 0,
+    target_width: int | None = None,
+    out: str | None = None,
+) -> Iterator[Sweep]:
+    """Refuse bad input, and hold the sweep's folder for the length of the block."""
+    if search:
+        require("optuna", "search")
+    if depths and len(widths) > 1:
+        raise MupkitError("--depths takes one width; sweep the widths in a run of their own.")
+    lrs = lrs or [2.0 ** (OPTIMIZERS[config.optimizer_name].lowest_octave + i) for i in range(8)]
+    config = _shortened(config.updated(num_layers=depths[0]) if depths else config, steps)
+    data = load_training_data(config, min(widths, default=None), config.train_batch_size or 8)
+    model, notes = data.model, data.notes + unused.in_sweep(config)
+    widths = widths or (model.suitable_widths()[:1] if depths else model.suitable_widths(32))
+    grid = Grid(widths=[*widths], depths=[*depths], lrs=[*lrs], seeds=seeds, search=search)
+    limits.at_most(limits.GRID_TRIALS, grid.size(), "The number of trials")
+    stated_width = model.width if config.neox.sources else None
+    target_width = target_width or max(widths[-1], stated_width or 0)
+    model.require([*widths, target_width])
+
+    stored_base = SweepFolder(Path(out)).base_width if out else None
+    base = config.base_width()[0] or stored_base or widths[0]
+    if base != widths[0] and not config.base_width()[0]:
+        notes.append(f"The base width stays {base}, as in the stored trials.")
+    recipe = Recipe(model, data.config, base, min(depths, default=None))
+    recipe.require_memory(widths[-1], max(depths, default=None))
+    identity, (rank, _) = data.identity(base), world.join() if world.launched() else (0, 1)
+    path = Path(out) if out else world.gather(default_folder(identity, grid))[0]
+    with runs.holding(path, rank):
+        if rank == 0:
+            notes += SweepFolder(path).prepare(identity, grid, borrow=out is None)
+        world.gather(None)
+        yield Sweep(recipe, data, grid, SweepFolder(path), target_width, rank, notes)

@@ -3,39 +3,27 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from mupkit.engines import world
 from mupkit.engines.batches import default_loss
 from mupkit.engines.local import Engine, Session
 from mupkit.errors import MupkitError
-from mupkit.experiment.checkpoints import Metrics, RunFolder, output_folder
+from mupkit.experiment import runs
+from mupkit.experiment.batch_size import batch_size
+from mupkit.experiment.checkpoints import Metrics, RunFolder, default_folder
 from mupkit.experiment.config import RunConfig
 from mupkit.experiment.data import TrainingData, load_training_data
-from mupkit.experiment.engine import EngineOptions, choose_engine
+from mupkit.experiment.engine import EngineOptions, choose_engine, numerics, replicas
 from mupkit.experiment.export import export_run
 from mupkit.experiment.recipe import Recipe
+from mupkit.experiment.schedule import LENGTHS, continued, learning_rate
 from mupkit.trace.state import forked_rng, reseed
 
 Progress = Callable[[int, int], AbstractContextManager[Callable[[str], None]]]
 """(total, already done) -> a context that yields the function to call after each piece of work."""
-
-
-def learning_rate(config: RunConfig, step: int) -> float:
-    """GPT-NeoX's schedules, for the update that `step` updates precede."""
-    total, peak = config.lr_decay_iters or config.train_iters, config.lr
-    warmup, floor = round(config.warmup * total), min(config.min_lr, peak)
-    if step < warmup:
-        return peak * (step + 1) / warmup
-    done = min(1.0, (step - warmup) / max(1, total - warmup))
-    by_style = {
-        "constant": peak,
-        "linear": peak * (1 - done),
-        "cosine": floor + (peak - floor) * (1 + math.cos(math.pi * done)) / 2,
-        "exponential": peak * 0.5**done,
-    }
-    return max(by_style[config.lr_decay_style], floor)
 
 
 @dataclass(frozen=True)
@@ -77,6 +65,13 @@ class Trainer:
         session.model.train()
         return sum(losses) / count
 
+    def weights_are_finite(self, session: Session) -> bool:
+        """On every rank. A buffer may hold infinities, as a mask does."""
+        # Lists, since under ZeRO 3 and FSDP every rank must read every weight.
+        weights = [bool(session.weight(name).isfinite().all()) for name in session.parameters]
+        buffers = [not buffer.isnan().any() for buffer in session.model.buffers()]
+        return all(self.engine.gather(all(weights + buffers)))
+
 
 class TrainingResult(NamedTuple):
     step: int
@@ -85,54 +80,102 @@ class TrainingResult(NamedTuple):
     exported: Sequence[str] = ()
 
 
+@dataclass(frozen=True)
 class Training:
-    """A run with checkpoints and an export. Making one refuses bad input; `run` does the work."""
+    """A run with checkpoints and an export."""
 
-    def __init__(
-        self,
-        config: RunConfig,
-        width: int | None,
-        mup: bool,
-        options: EngineOptions,
-        out: str | None,
-    ) -> None:
-        if "scheduler" in config.deepspeed_file:
-            raise MupkitError("train takes its scheduler from --config, not from DeepSpeed's file.")
-        data = load_training_data(config, width, world.size())
-        config, model, width = data.config, data.model, width or data.model.width
-        if width is None:
-            raise MupkitError(f"Give {model.name} a width with --width.")
-        base = (mup and config.base_width()[0]) or model.default_base_width(width)
-        model.require([width])
-        recipe = Recipe(model, config, base, config.mup_base_depth if mup else None)
-        recipe.require_memory(width, shards=world.size())
-        engine, engine_notes = choose_engine(config, options, training=True)
-        sizes = {"width": width, "depth": model.depth, "base_width": base}
-        identity = data.identity() | sizes | {"mup": mup, "engine": engine.describe()}
-        self.folder = RunFolder(output_folder(out, "train", identity), identity)
-        self.trainer = Trainer(recipe, data, engine, width, None, mup, config.seed)
-        self.notes = [*config.neox.notes, *model.notes, *engine_notes]
+    trainer: Trainer
+    folder: RunFolder
+    identity: runs.Identity
+    notes: list[str]
+
+    def will_save(self, step: int) -> bool:
+        config = self.trainer.recipe.config
+        due = step % config.checkpoint_factor == 0 or step == config.train_iters
+        return due and self.folder.step < step <= config.train_iters
 
     def run(self, progress: Progress) -> TrainingResult:
-        trainer, config, val_loss = self.trainer, self.trainer.recipe.config, None
+        trainer, folder, config, val_loss = (
+            self.trainer,
+            self.folder,
+            self.trainer.recipe.config,
+            None,
+        )
         total = config.train_iters
         with trainer.started() as session:
-            first = self.folder.resume(session)
-            with progress(total, first) as advance:
-                for step in range(first + 1, total + 1):
+            folder.resume(session)
+            with progress(total, folder.step) as advance:
+                for step in range(folder.step + 1, total + 1):
                     metrics = trainer.step(session, step - 1)
+                    sound = math.isfinite(metrics.loss) or session.skipped
                     if step % config.eval_interval == 0 or step == total:
                         val_loss = trainer.validate(session)
                         metrics = metrics.model_copy(update={"val_loss": val_loss})
+                        sound = sound and (step < total or math.isfinite(val_loss))
                     if trainer.engine.rank == 0:
-                        self.folder.log(metrics)
-                    if not (math.isfinite(metrics.loss) or session.skipped):
+                        folder.log(metrics)
+                    saving = self.will_save(step)
+                    if not sound or (saving and not trainer.weights_are_finite(session)):
                         return TrainingResult(step)
-                    if step % config.checkpoint_factor == 0 or step == total:
-                        self.folder.save(session, step)
+                    if saving:
+                        folder.save(session, step, self.identity)
                     advance(f"loss {metrics.loss:.3f}")
             if val_loss is None:  # the run had finished before
                 val_loss = trainer.validate(session)
-            exported = export_run(session, self.folder.path)
+                if not (math.isfinite(val_loss) and trainer.weights_are_finite(session)):
+                    return TrainingResult(total)
+            exported = export_run(session, folder.output, trainer.data.batches.data.tokenizer)
         trainer.engine.gather(None)
         return TrainingResult(total, val_loss, exported)
+
+
+def _trainer(
+    config: RunConfig, width: int | None, mup: bool, options: EngineOptions
+) -> tuple[Trainer, list[str]]:
+    if "scheduler" in config.deepspeed_file:
+        raise MupkitError("train takes its scheduler from --config, not from DeepSpeed's file.")
+    batch = batch_size(config, replicas(config, options))
+    data = load_training_data(config, width, batch.rows)
+    config, model, width = data.config, data.model, width or data.model.width
+    if width is None:
+        raise MupkitError(f"Give {model.name} a width with --width.")
+    base = (mup and config.base_width()[0]) or model.default_base_width(width)
+    model.require([width])
+    recipe = Recipe(model, config, base, config.mup_base_depth if mup else None)
+    recipe.require_memory(width, shards=world.size())
+    engine, engine_notes = choose_engine(config, options, batch)
+    trainer = Trainer(recipe, data, engine, width, None, mup, config.seed)
+    return trainer, [*data.notes, *batch.notes, *engine_notes]
+
+
+@contextmanager
+def open_training(
+    config: RunConfig, width: int | None, mup: bool, options: EngineOptions, out: str | None
+) -> Iterator[Training]:
+    """Refuse bad input, and hold the run's folder for the length of the block."""
+    trainer, notes = _trainer(config, width, mup, options)
+    recipe, engine = trainer.recipe, trainer.engine
+    identity = trainer.data.identity(recipe.base_width) | {
+        "width": trainer.width,
+        "depth": recipe.model.depth,
+        "mup": mup,
+        "engine": engine.describe(),
+        "clip": engine.clip,
+        "accumulation": engine.accumulation,
+        "deepspeed_numerics": numerics(config),
+    }
+    path = Path(out) if out else engine.gather(default_folder(identity))[0]
+    with runs.holding(path, engine.rank):
+        folder = RunFolder(path)
+        if folder.checkpoint:
+            stored = folder.checkpoint.settings
+            runs.refuse_changes(path, runs.differences(stored, identity, free=LENGTHS))
+            config, schedule_notes = continued(recipe.config, stored, folder.step)
+            notes += runs.unverified(stored, identity) + schedule_notes
+            identity |= config.model_dump(include={*LENGTHS})
+            trainer = replace(trainer, recipe=replace(recipe, config=config))
+        training = Training(trainer, folder, identity, notes)
+        if engine.rank == 0:
+            folder.prepare(training.will_save)
+        engine.gather(None)
+        yield training

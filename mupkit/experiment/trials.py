@@ -1,20 +1,18 @@
-"""Run trials and keep each one's result, so that a killed sweep resumes."""
+"""One trial of a sweep, and its result."""
 
 import hashlib
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+from itertools import product
 from typing import Any
 
-import pandas as pd
-
 from mupkit.engines.local import Engine
-from mupkit.experiment.checkpoints import require_same
 from mupkit.experiment.data import TrainingData
 from mupkit.experiment.recipe import Recipe
 from mupkit.experiment.train import Trainer
-from mupkit.stored import Data, Measured, Versioned
+from mupkit.stored import Data, Measured
 
 CONSTANTS = ("mup_init_scale", "mup_embedding_mult", "mup_attn_temp", "mup_output_temp")
 
@@ -49,6 +47,48 @@ class Trial(Data):
         return replace(recipe, config=config.with_lr(self.lr).updated(min_lr=floor, **constants))
 
 
+class Grid(Data):
+    """Which trials a sweep has."""
+
+    widths: list[int]
+    depths: list[int]
+    lrs: list[float]
+    seeds: int
+    search: int
+
+    def size(self) -> int:
+        return 2 * len(self.widths) * max(1, len(self.depths)) * len(self.lrs) * self.seeds
+
+    def trials(self) -> list[Trial]:
+        """Without those of the search, which depend on the results before them."""
+        depths: Sequence[int | None] = self.depths or (None,)
+        axes = self.widths, depths, range(self.seeds), ("mup", "sp"), self.lrs
+        return [
+            Trial(parametrization=name, width=width, depth=depth, lr=lr, seed=seed, search=None)
+            for width, depth, seed, name, lr in product(*axes)
+        ]
+
+    def search_keys(self) -> list[str]:
+        return [f"search-{number}" for number in range(self.search)]
+
+    def all_keys(self) -> list[str]:
+        return [trial.key for trial in self.trials()] + self.search_keys()
+
+    def departures(self, stored: "Grid") -> list[str]:
+        """How this grid does otherwise than add to a stored one."""
+        kept = {
+            # A search is run at the narrowest width, and the depth rule starts from the least.
+            "widths": {*stored.widths} <= {*self.widths}
+            and not (stored.search and self.widths[0] < stored.widths[0]),
+            "depths": {*stored.depths} <= {*self.depths} and stored.depths[:1] == self.depths[:1],
+            "lrs": {*stored.lrs} <= {*self.lrs},
+            "seeds": stored.seeds <= self.seeds,
+            "search": stored.search <= self.search,
+        }
+        changed = (key for key, fits in kept.items() if not fits)
+        return [f"{k} was {getattr(stored, k)} and is {getattr(self, k)}" for k in changed]
+
+
 class TrialResult(Trial):
     loss: Measured
     diverged: bool
@@ -65,12 +105,13 @@ def run_trial(
     trainer = Trainer(
         trial.apply_to(recipe), data, engine, trial.width, trial.depth, mup, trial.seed
     )
-    began, steps = time.perf_counter(), 0
+    began, steps, sound = time.perf_counter(), 0, True
     with trainer.started() as session:
-        for steps in range(1, recipe.config.train_iters + 1):
-            if not math.isfinite(trainer.step(session, steps - 1).loss):
-                break
-        loss = trainer.validate(session)
+        while sound and steps < recipe.config.train_iters:
+            sound = math.isfinite(trainer.step(session, steps).loss)
+            steps += 1
+        sound = sound and trainer.weights_are_finite(session)
+        loss = trainer.validate(session) if sound else math.nan
         weights = sum(parameter.numel() for parameter in session.model.parameters())
     return TrialResult(
         **dict(trial),
@@ -80,34 +121,3 @@ def run_trial(
         seconds=round(time.perf_counter() - began, 2),
         rank=rank,
     )
-
-
-class _SweepFile(Versioned):
-    FORMAT = "sweep"
-
-    settings: dict[str, Any]
-
-
-class SweepFolder:
-    """One file a trial, so that ranks never write to the same one."""
-
-    def __init__(self, path: Path, settings: dict[str, Any], *, create: bool) -> None:
-        self.path, file = path, path / "sweep.json"
-        if file.exists():
-            require_same(_SweepFile.load(file).settings, settings, path)
-        elif create:
-            _SweepFile(settings=settings).save(file)
-
-    def file(self, key: str) -> Path:
-        return self.path / "trials" / f"{key}.json"
-
-    def results(self) -> list[TrialResult]:
-        return [TrialResult.load(file) for file in (self.path / "trials").glob("[!.]*.json")]
-
-    def frame(self) -> pd.DataFrame:
-        """One row for each result. A trial that diverged has an infinite loss."""
-        frame = pd.DataFrame([result.to_dict() for result in self.results()])
-        frame = frame.astype({"search": "Int64", "depth": "Int64"}).fillna({"loss": math.inf})
-        return frame.sort_values(
-            ["parametrization", "width", "depth", "lr", "seed"], ignore_index=True
-        )

@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from mupkit.errors import MupkitError
+from mupkit.fields import as_option
 from mupkit.files import PathLike
+from mupkit.neox import keys
 from mupkit.neox.settings import Architecture
 from mupkit.yaml_file import read_mapping
 
@@ -28,14 +30,6 @@ _UNSUPPORTED_SWITCHES = {
     "num_unique_layers": "layer sharing",
     "opt_pos_emb_offset": "OPT's position offset",
 }
-# Real NeoX keys that are one slip away from a key that mupkit reads.
-_NOT_TYPOS = {
-    "test_data_paths", "train_label_data_paths", "valid_label_data_paths", "train_data_weights",
-    "valid_data_weights", "pos_train_data_paths", "neg_train_data_paths", "pos_valid_data_paths",
-    "neg_valid_data_paths", "model_parallel_size", "is_pipe_parallel", "scalenorm_epsilon",
-    "save_base_shapes", "mup_width_scale", "optimizer_type", "mamba_use_bias_in_conv",
-    "train_reward_data_paths", "valid_reward_data_paths", "lr_decay_fraction", "num_workers",
-}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -69,7 +63,24 @@ class NeoXConfig:
                 f"{self.sources[key]}: {key} asks for {name}, which the built-in model does not "
                 "support. Check your own implementation with --model."
             )
+        if self.values.get("pos_emb", "") is None:  # an unquoted `none` was read as null
+            changes = changes | {"pos_emb": "none"}
         return self.validate(Architecture, self.values | changes)
+
+    def asked_for(self, defaults: dict[str, Any]) -> list[str]:
+        """Those keys that a file sets to something other than their default."""
+        asked = []
+        for key, default in defaults.items():
+            value = self.values.get(key) if key in self.sources else None
+            if isinstance(value, dict) and as_option(value.get("enabled")) is False:
+                continue
+            if as_option(value) not in (default, None, "", [], {}):
+                asked.append(key)
+        return asked
+
+    def unused_notes(self, groups: Iterable[keys.Unused]) -> list[str]:
+        asked = ((self.asked_for(group.defaults), group.instead) for group in groups)
+        return [f"Not used: {', '.join(names)} ({instead})." for names, instead in asked if names]
 
     def with_default_model(self) -> "NeoXConfig":
         """A config that gives no size describes the default model."""
@@ -89,20 +100,24 @@ def _unsupported_feature(values: dict[str, Any]) -> tuple[str, str] | None:
         if word not in ("global", "flash", "all"):
             return "attention_config", f"{layers.get(word, f'{word} attention')} layers"
     for key in ("moe_num_experts", "num_experts"):
-        if values.get(key) not in (None, 0, 1):
+        if as_option(values.get(key)) not in (None, 0, 1):
             return key, "a mixture of experts (MoE)"
-    return next(((k, name) for k, name in _UNSUPPORTED_SWITCHES.items() if values.get(k)), None)
+    switches = _UNSUPPORTED_SWITCHES.items()
+    return next(((key, name) for key, name in switches if as_option(values.get(key))), None)
 
 
-def _typo_notes(sources: dict[str, str], known: list[str]) -> list[str]:
+def _unknown_notes(sources: dict[str, str], known: list[str]) -> list[str]:
     notes = []
-    for key in sources.keys() - set(known) - _NOT_TYPOS:
-        if close := difflib.get_close_matches(key, known, 1, cutoff=0.85):
-            notes.append(f"{sources[key]}: {key} is unknown, and ignored. Did you mean {close[0]}?")
-    return sorted(notes)
+    for key in sorted(sources.keys() - set(known)):
+        close = difflib.get_close_matches(key, known, 1, cutoff=0.85)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        notes.append(f"{sources[key]}: {key} is unknown, and ignored.{hint}")
+    return notes
 
 
-def read_neox(paths: Sequence[PathLike], known: Iterable[str]) -> NeoXConfig:
+def read_neox(
+    paths: Sequence[PathLike], known: Iterable[str], encoding: str | None = None
+) -> NeoXConfig:
     """Merge files as NeoX does. A key may repeat only with the same value.
 
     `known` are the keys that the caller reads, beside the built-in model's.
@@ -110,12 +125,16 @@ def read_neox(paths: Sequence[PathLike], known: Iterable[str]) -> NeoXConfig:
     values: dict[str, Any] = {}
     sources: dict[str, str] = {}
     for path in paths:
-        for key, value in read_mapping(path).items():
+        for key, value in read_mapping(path, encoding=encoding).items():
             if values.setdefault(key, value) != value:
                 raise MupkitError(
                     f"{key} is set twice: to {values[key]!r} in {sources[key]} and to {value!r} "
                     f"in {path}."
                 )
             sources.setdefault(key, str(path))
-    notes = _typo_notes(sources, [*Architecture.model_fields, *known])
-    return NeoXConfig(values, sources, tuple(notes))
+    config = NeoXConfig(values, sources)
+    notes = _unknown_notes(sources, sorted({*Architecture.model_fields, *known, *keys.KNOWN}))
+    notes += config.unused_notes(keys.MODEL)
+    if unread := config.asked_for(keys.UNREAD_BY_NEOX):
+        notes.append(f"Applied here, but never read by GPT-NeoX itself: {', '.join(unread)}.")
+    return replace(config, notes=tuple(notes))

@@ -1,29 +1,11 @@
 """The built-in model's settings, under NeoX's names and with its defaults."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
+from mupkit.fields import Choice, Count, Fraction, Positive, Settings
 
-def _lower(value: Any) -> Any:
-    return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
-
-
-def _number(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("Input should be a number")
-    try:
-        return float(value) if isinstance(value, str) else value
-    except ValueError:
-        return value
-
-
-Choice = BeforeValidator(_lower)
-Count = Annotated[int, Field(gt=0, lt=2**40), BeforeValidator(_number)]
-Whole = Annotated[int, Field(ge=0), BeforeValidator(_number)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
-NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
-Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 InitMethod = Annotated[
     Literal[
         "normal", "scaled_normal", "single_residual_scaled_normal", "small_init", "wang_init",
@@ -32,10 +14,6 @@ InitMethod = Annotated[
     Choice,
 ]  # fmt: skip
 GATED = ("geglu", "reglu", "swiglu", "glu", "bilinear")
-
-
-class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True)
 
 
 class Architecture(Settings):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mupkit import MupkitError
-from mupkit.data.corpus import load_corpus
+from mupkit.data.corpus import Mixture, load_corpus
 
 TEXT = "Première ligne.\nSecond line.\n" * 20
 
@@ -35,8 +35,7 @@ def test_token_files_read_whole_or_are_refused(tmp_path_factory, documents, kind
     prefix = tmp_path_factory.mktemp("tokens") / "corpus"
     write_pair(prefix, documents, *kind)
     for path in (prefix, prefix.with_suffix(suffix)):
-        tokens = load_corpus(str(path)).tokens
-        assert isinstance(tokens, np.memmap)
+        tokens = load_corpus(str(path))[:]
         assert tokens.tolist() == [token for document in documents for token in document]
     content = prefix.with_suffix(suffix).read_bytes()
     prefix.with_suffix(suffix).write_bytes(content[: int(kept * len(content))])
@@ -52,7 +51,7 @@ def test_text_and_json_lines_give_the_same_tokens(tmp_path, encoding, newline):
     )
     for name, content in {"mon été.txt": TEXT, "mon été.jsonl": lines}.items():
         (tmp_path / name).write_text(content, encoding, newline=newline)
-        assert load_corpus(str(tmp_path / name)).tokens.tobytes() == TEXT.encode()
+        assert load_corpus(str(tmp_path / name))[:].tobytes() == TEXT.encode()
 
 
 def test_hugging_face_tokenizer(tmp_path):
@@ -61,7 +60,7 @@ def test_hugging_face_tokenizer(tmp_path):
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "a.txt").write_text("Second line.")
     corpus = load_corpus(str(tmp_path / "a.txt"), str(tmp_path / "tokenizer.json"))
-    assert (corpus.tokens.tolist(), corpus.vocab_size) == ([0, 1, 2], 3)
+    assert (corpus[:].tolist(), corpus.tokenizer.vocab_size) == ([0, 1, 2], 3)
 
 
 def test_validation_is_kept_apart(tmp_path):
@@ -73,7 +72,7 @@ def test_validation_is_kept_apart(tmp_path):
 
 def test_short_corpus_and_stray_token(tmp_path):
     write_pair(tmp_path / "corpus", [[300] * 50])
-    corpus = load_corpus(str(tmp_path / "corpus"))
+    corpus = Mixture([load_corpus(str(tmp_path / "corpus"))], [1])
     with pytest.raises(MupkitError, match="shorter than one batch"):
         corpus.windows(8, 32, 512, 0)
     with pytest.raises(MupkitError, match="token 300, beyond the vocabulary of 256"):

@@ -1,0 +1,33 @@
+"""A step's batch, from the three sizes that NeoX and DeepSpeed let a config state."""
+
+from typing import NamedTuple
+
+from mupkit.experiment.config import RunConfig
+
+KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+
+
+class BatchSize(NamedTuple):
+    rows: int
+    accumulation: int
+    notes: list[str]
+
+
+def batch_size(config: RunConfig, replicas: int) -> BatchSize:
+    """Two sizes give the third. The flag goes over DeepSpeed's file, and that over NeoX's."""
+    in_file = {key: config.deepspeed_file[key] for key in KEYS if key in config.deepspeed_file}
+    stated = {key: getattr(config, key) for key in KEYS if key in config.model_fields_set} | in_file
+    rows, micro, accumulation = (stated.get(key) for key in KEYS)
+    if KEYS[1] in in_file and KEYS[0] not in in_file:
+        rows = None  # the file's micro-batch outranks NeoX's total
+    rows = config.overrides.get(KEYS[0], rows) or (micro or 0) * (accumulation or 1) * replicas or 8
+    if accumulation is None:
+        fits = micro and rows % (micro * replicas) == 0
+        accumulation = rows // (micro * replicas) if micro and fits else 1
+    used = dict(zip(KEYS, (rows, rows / (accumulation * replicas), accumulation), strict=True))
+    asked = [*((key, config.neox.values.get(key)) for key in KEYS), *in_file.items()]
+    unused = [f"{key} {value}" for key, value in asked if value and float(value) != used[key]]
+    if not unused:
+        return BatchSize(rows, accumulation, [])
+    instead = f"a step takes {rows} sequences, in {accumulation} x {replicas} micro-batches"
+    return BatchSize(rows, accumulation, [f"Not used: {', '.join(unused)} ({instead})."])

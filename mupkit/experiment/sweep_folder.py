@@ -1,0 +1,129 @@
+"""A sweep's folder: one file a trial, so that ranks never write to the same one."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mupkit.errors import MupkitError
+from mupkit.experiment import runs
+from mupkit.experiment.trials import Grid, TrialResult
+from mupkit.folders import OutputFolder, names_in
+from mupkit.stored import Versioned
+
+_SUMMARY = ("trials.csv", "sweep.png", "summary.json", "target.yml")
+
+
+class _SweepFile(Versioned):
+    FORMAT = "sweep"
+    VERSION = 2
+
+    settings: dict[str, Any]
+    """The trials' identity, and the fields of their `Grid`."""
+    mark: str | None = None
+    """Each trial carries it, since a trial's file has the same name in any sweep."""
+    unmarked: list[str] = []
+    """The trials that version 1 left, which has no mark."""
+
+    @property
+    def grid(self) -> Grid:
+        return Grid.from_dict({key: self.settings.get(key) for key in Grid.model_fields}, "A sweep")
+
+    def differences(self, identity: runs.Identity) -> list[str]:
+        return runs.differences(self.settings, identity, free=Grid.model_fields)
+
+
+class _TrialFile(TrialResult):
+    mark: str | None = None
+
+
+class SweepFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.file = path, path / "sweep.json"
+        self.stored = _SweepFile.load(self.file) if self.file.exists() else None
+
+    @property
+    def base_width(self) -> int | None:
+        return self.stored.settings.get("base_width") if self.stored else None
+
+    def _trial(self, key: str) -> Path:
+        return self.path / "trials" / f"{key}.json"
+
+    def has(self, key: str) -> bool:
+        return self._trial(key).exists()
+
+    def add(self, result: TrialResult) -> None:
+        assert self.stored
+        _TrialFile(**dict(result), mark=self.stored.mark).save(self._trial(result.key))
+
+    def results(self, keys: Iterable[str]) -> list[TrialResult]:
+        """Of those trials that have finished. No other file is read."""
+        stored, results = self.stored, []
+        for key in filter(self.has, keys):
+            if stored is None:
+                raise MupkitError(
+                    f"{self.path} holds trials but no sweep.json, so their settings are unknown. "
+                    "Put that back, or choose another --out."
+                )
+            trial = _TrialFile.load(self._trial(key))
+            if trial.key != key or trial.mark != (None if key in stored.unmarked else stored.mark):
+                raise MupkitError(f"{self._trial(key)} is not a trial of this sweep. Move it away.")
+            results.append(TrialResult(**trial.model_dump(exclude={"mark"})))
+        return results
+
+    def prepare(self, identity: runs.Identity, grid: Grid, *, borrow: bool) -> list[str]:
+        """On one rank: refuse what is in the way, and store the settings. Returns notes."""
+        stored, output = self.stored, OutputFolder(self.path)
+        mark, unmarked, notes = runs.digest(identity), [], []
+        if stored:
+            changes = stored.differences(identity) + grid.departures(stored.grid)
+            runs.refuse_changes(self.path, changes)
+            notes += runs.unverified(stored.settings, identity)
+            earlier = stored.grid.all_keys()
+            mark = stored.mark or mark
+            unmarked = list(filter(self.has, stored.unmarked if stored.mark else earlier))
+            if not stored.mark and unmarked == earlier:  # version 1 had finished
+                output.adopt(names_in(self.path, *_SUMMARY))
+        self.results(grid.all_keys())
+        output.require_ours(_SUMMARY)
+        self.stored = _SweepFile(settings=identity | grid.to_dict(), mark=mark, unmarked=unmarked)
+        self.stored.save(self.file)
+        return notes + (self._borrow(identity, grid) if borrow else [])
+
+    def _borrow(self, identity: runs.Identity, grid: Grid) -> list[str]:
+        """Without `--out`, a larger grid gets a new folder, and the trials of smaller ones."""
+        notes = []
+        for other, stored in _default_folders(identity):
+            missing = [key for key in grid.all_keys() if not self.has(key)]
+            results = [] if grid.departures(stored.grid) else other.results(missing)
+            for result in results:
+                self.add(result)
+            if results:
+                notes.append(f"{len(results)} trials are taken from {other.path}.")
+                notes += runs.unverified(stored.settings, identity)
+        return notes
+
+    def write_summary(self, contents: Mapping[str, bytes]) -> None:
+        """An earlier summary's other files would pass for this one's, and are removed."""
+        output = OutputFolder(self.path)
+        output.require_ours(_SUMMARY)
+        with output.drafting() as draft:
+            for name, content in contents.items():
+                (draft / name).write_bytes(content)
+            output.publish()
+        output.remove({*_SUMMARY} - contents.keys())
+
+
+def _default_folders(identity: runs.Identity) -> Iterator[tuple[SweepFolder, _SweepFile]]:
+    """Those whose trials have these settings."""
+    for path in sorted(runs.RUNS.glob("sweep-*")):
+        with suppress(MupkitError):
+            folder = SweepFolder(path)
+            if folder.stored and not folder.stored.differences(identity):
+                yield folder, folder.stored
+
+
+def default_folder(identity: runs.Identity, grid: Grid) -> Path:
+    """The one that holds this sweep already, or else one named by its settings."""
+    same = (folder.path for folder, stored in _default_folders(identity) if stored.grid == grid)
+    return next(same, runs.RUNS / f"sweep-{runs.digest(identity | grid.to_dict())}")

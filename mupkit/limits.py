@@ -1,0 +1,18 @@
+"""The most work that is accepted. A number beyond these is a slip, and would seem to hang."""
+
+from mupkit.errors import MupkitError
+
+SEEDS = 1_000
+CHECK_STEPS = 10_000
+"""A check holds every step's batch and activations in memory."""
+STEPS = 100_000_000
+"""Of a run, a trial, the doctor or an audited schedule."""
+SEARCH_TRIALS = 10_000
+GRID_TRIALS = 100_000
+LARGEST_SEED = 2**64 - 1
+
+
+def at_most(limit: int, value: int, what: str) -> int:
+    if value > limit:
+        raise MupkitError(f"{what} is {value:,}, over the limit of {limit:,}.")
+    return value
