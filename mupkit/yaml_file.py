@@ -1,6 +1,7 @@
 """Read a YAML or JSON mapping as people write it, safely and within limits."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import yaml
@@ -28,9 +29,9 @@ def _blank(match: re.Match[str]) -> str:
 class _Loader(yaml.SafeLoader):
     """Counts each expansion of an alias, and refuses a key that is set twice."""
 
-    def __init__(self, text: str, fold_keys: bool) -> None:
+    def __init__(self, text: str, fold_keys: bool, keywords: Collection[str]) -> None:
         super().__init__(text)
-        self.fold_keys, self.depth, self.count = fold_keys, 0, 0
+        self.fold_keys, self.keywords, self.depth, self.count = fold_keys, keywords, 0, 0
         self.sizes: dict[yaml.Node, int] = {}
 
     def compose_node(self, parent: Any, index: Any) -> yaml.Node:
@@ -55,6 +56,8 @@ class _Loader(yaml.SafeLoader):
                 continue
             name = str(key.value).strip()
             name = name.lower().replace("-", "_") if self.fold_keys else name
+            if name in self.keywords and str(value.value).lower() == "none":
+                value.tag = f"{_TAG}str"
             node.value[index] = yaml.ScalarNode(f"{_TAG}str", name), value
             if first.setdefault(name, value) is not value:
                 old, new = (self.construct_object(n, deep=True) for n in (first[name], value))
@@ -79,12 +82,20 @@ _Loader.add_constructor(None, _Loader.construct_undefined)
 
 
 def read_mapping(
-    path: PathLike, *, fold_keys: bool = True, encoding: str | None = None
+    path: PathLike,
+    *,
+    fold_keys: bool = True,
+    encoding: str | None = None,
+    keywords: Collection[str] = (),
 ) -> dict[str, Any]:
-    """With `fold_keys`, `Hidden-Size` reads as `hidden_size`. Quoted text stays as typed."""
+    """Quoted text stays as typed.
+
+    With `fold_keys`, `Hidden-Size` reads as `hidden_size`. Under a key in `keywords`, an unquoted
+    `none` is a word, and not null.
+    """
     text = read_text(path, encoding, limit=MAX_CHARACTERS)
     try:
-        content = _Loader(_KEPT_OR_BLANK.sub(_blank, text), fold_keys).get_single_data()
+        content = _Loader(_KEPT_OR_BLANK.sub(_blank, text), fold_keys, keywords).get_single_data()
     except MupkitError as error:
         raise MupkitError(f"{path} {error}.") from error
     except (yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError) as error:

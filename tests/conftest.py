@@ -18,3 +18,10 @@ def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MUPKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """A new working directory."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

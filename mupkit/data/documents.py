@@ -97,4 +97,4 @@ def read_documents(path: Path, encoding: str | None) -> Iterator[str]:
     except MupkitError:
         raise
     except Exception as error:  # each format's library has errors of its own
-        raise MupkitError(f"Cannot read {path}; is it cut off? {describe(error)}") from error
+        raise MupkitError(f"{path} is cut off or unreadable: {describe(error)}") from error

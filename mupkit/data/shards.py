@@ -1,6 +1,7 @@
 """The files that a data path names: one file, a NeoX prefix, a folder or a glob."""
 
 import glob
+import os
 from pathlib import Path
 
 from mupkit.errors import MupkitError
@@ -28,7 +29,7 @@ def _matches(path: str) -> list[Path]:
         return [Path(f"{path}.idx")]
     folder = glob.escape(path) if Path(path).is_dir() else path
     names = {name for end in ("", "/**") for name in glob.glob(folder + end, recursive=True)}
-    return sorted(Path(name) for name in names if not Path(name).is_dir())
+    return sorted(Path(name) for name in names if os.path.lexists(name) and not os.path.isdir(name))
 
 
 def exists(path: str) -> bool:

@@ -18,7 +18,7 @@ _SWITCH = TypeAdapter(bool)
 class _Named(Settings):
     model_config = ConfigDict(extra="allow")
 
-    type: str = ""
+    type: str | None = None
     params: dict[str, Option] = {}
 
 

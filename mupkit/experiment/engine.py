@@ -25,7 +25,10 @@ class EngineOptions(NamedTuple):
 
 def _zero_options(section: dict[str, Any], stage: int | None) -> dict[str, Any]:
     # Buckets sized for a cluster would take gigabytes each, whatever the model's size.
-    kept = {k: min(v, 5_000_000) if k.endswith("bucket_size") else v for k, v in section.items()}
+    buckets = {k: v for k, v in section.items() if k.endswith("bucket_size")}
+    kept = section | {
+        k: min(v, 5_000_000) for k, v in buckets.items() if isinstance(v, int | float)
+    }
     small = {"reduce_bucket_size": 5_000_000, "allgather_bucket_size": 5_000_000}
     return small | kept | ({} if stage is None else {"stage": stage})
 

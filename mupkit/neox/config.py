@@ -63,8 +63,6 @@ class NeoXConfig:
                 f"{self.sources[key]}: {key} asks for {name}, which the built-in model does not "
                 "support. Check your own implementation with --model."
             )
-        if self.values.get("pos_emb", "") is None:  # an unquoted `none` was read as null
-            changes = changes | {"pos_emb": "none"}
         return self.validate(Architecture, self.values | changes)
 
     def asked_for(self, defaults: dict[str, Any]) -> list[str]:
@@ -125,7 +123,7 @@ def read_neox(
     values: dict[str, Any] = {}
     sources: dict[str, str] = {}
     for path in paths:
-        for key, value in read_mapping(path, encoding=encoding).items():
+        for key, value in read_mapping(path, encoding=encoding, keywords=["pos_emb"]).items():
             if values.setdefault(key, value) != value:
                 raise MupkitError(
                     f"{key} is set twice: to {values[key]!r} in {sources[key]} and to {value!r} "

@@ -229,3 +229,9 @@ def test_report_says_when_matmuls_went_through_float32(precision, said):
     engine = Engine(precision=precision)
     report = check_plain(mlp, widths=[32, 64], data=DATA, seeds=1, engine=engine)
     assert any("went through float32" in note for note in report.notes) == said
+
+
+@pytest.mark.parametrize("key", ["seeds", "steps", "schedule_steps"])
+def test_work_beyond_the_limits_is_refused_at_once(key):
+    with pytest.raises(mupkit.MupkitError, match="over the limit"):
+        check_plain(mlp, data=DATA, **{key: 10**12})

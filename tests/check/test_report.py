@@ -66,3 +66,32 @@ def test_damaged_report_names_the_place(tmp_path):
     (tmp_path / "report.json").write_text(json.dumps(stored | {"findings": [{"cause": "init"}]}))
     with pytest.raises(MupkitError, match=r"damaged at findings\.0\.modules"):
         Report.load(tmp_path)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    check_plain(mlp, widths=[32, 64], data=DATA, seeds=1, steps=2).save(tmp_path)
+    return tmp_path
+
+
+def test_cut_table_fails_its_checksum_and_a_resaved_one_does_not(saved):
+    frame, text = Report.load(saved).frame, (saved / "coords.csv").read_text()
+    (saved / "coords.csv").write_text(text, "utf-8-sig", newline="\r\n")
+    pd.testing.assert_frame_equal(Report.load(saved).frame, frame)
+    (saved / "coord_check.png").write_bytes(bytes(99))
+    with pytest.warns(mupkit.MupkitWarning, match="coord_check.png"):
+        Report.load(saved)
+    lines = text.splitlines(keepends=True)
+    (saved / "coords.csv").write_text("".join(lines[: len(lines) // 2]))
+    with pytest.raises(MupkitError, match=r"checksum.*coords\.csv"):
+        Report.load(saved)
+
+
+def test_report_replaces_an_earlier_report_and_nothing_else(saved):
+    Report([]).save(saved)
+    assert sorted(path.name for path in saved.iterdir()) == ["coords.csv", "report.json"]
+    for name in ("coord_check.png", "coords.csv", "report.json"):
+        (saved / name).write_text("mine")
+        with pytest.raises(MupkitError, match=name):
+            Report([]).save(saved)
+        assert (saved / name).read_text() == "mine"

@@ -14,3 +14,8 @@ def run(capsys, *args):
     except SystemExit as stop:
         status = stop.code
     return status, *capsys.readouterr()
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}

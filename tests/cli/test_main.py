@@ -10,7 +10,7 @@ import torch
 import mupkit
 from mupkit.cli.arguments import build_parser
 from mupkit.cli.options import run_config
-from tests.cli.helpers import BIG, run
+from tests.cli.helpers import BIG, contents, run
 from tests.helpers import ROOT, hf, python
 from zoo import cases
 from zoo.models import Dials, Transformer
@@ -148,6 +148,12 @@ def test_doctor(capsys):
         ("check --model nowhere:build", "Cannot import"),
         ("check --out short.txt/results", "Cannot write"),
         ("train --data absent.txt", "Cannot read absent.txt"),
+        ("train --encoding klingon", "no text encoding"),
+        ("check --seeds 1000000000", "over the limit of 1,000"),
+        ("check --steps 1000000", "over the limit of 10,000"),
+        ("train --steps 1000000000000", "over the limit of 100,000,000"),
+        ("sweep --search 1000000", "over the limit of 10,000"),
+        ("sweep --seeds 1000 --widths 16 32 64 128 256 512 1024", "112,000, over the limit"),
     ],
 )
 def test_bad_input_exits_with_two(args, message, tmp_path, monkeypatch, capsys):
@@ -168,21 +174,18 @@ def test_missing_extra_names_the_install_command(monkeypatch, capsys):
 
 
 def test_failed_write_spoils_no_earlier_result(tmp_path):
-    names = ("report.json", "coords.csv", "coord_check.png")
-    for name in names:
-        (tmp_path / name).write_text("earlier")
+    mupkit.Report([], notes=["earlier"]).save(tmp_path)
+    (tmp_path / "text").write_text("some words " * 99)
+    before = contents(tmp_path)
 
     def small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
 
-    (tmp_path / "text").write_text("some words " * 99)
     flags = ["--widths", "32,64", "--seeds", 1, "--out", tmp_path, "--data", tmp_path / "text"]
     result = python("-B", "-m", "mupkit", "check", *flags, preexec_fn=small_disk)
     assert result.returncode == 2
-    assert "Cannot write" in result.stderr
-    assert {p.name: p.read_text() for p in tmp_path.iterdir() if p.name != "text"} == dict.fromkeys(
-        names, "earlier"
-    )
+    assert "File too large" in result.stderr
+    assert contents(tmp_path) == before
 
 
 @pytest.mark.parametrize("args", [["--help"], ["check", "--widths", "x"]])

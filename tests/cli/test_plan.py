@@ -43,3 +43,11 @@ def test_neox_constant_scales_what_it_names(key, expected, tmp_path, capsys):
     assert run(capsys, "plan", "--config", tmp_path / "my.yml", "--out", tmp_path)[0] == 0
     multipliers = mupkit.Plan.load(tmp_path / "plan.json").multipliers
     assert {m.module: m.factor for m in multipliers} == pytest.approx(expected)
+
+
+def test_plan_replaces_its_own_files_only(tmp_path, capsys):
+    for width in (128, 256):
+        assert run(capsys, "plan", "--width", width, "--out", tmp_path)[0] == 0
+    (tmp_path / "base_shapes.bsh").write_text("mine")
+    assert run(capsys, "plan", "--out", tmp_path)[0] == 2
+    assert (tmp_path / "base_shapes.bsh").read_text() == "mine"

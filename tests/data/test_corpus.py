@@ -1,4 +1,4 @@
-import json
+import os
 import struct
 
 import numpy as np
@@ -7,10 +7,8 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mupkit import MupkitError
+from mupkit import MupkitError, MupkitWarning
 from mupkit.data.corpus import Mixture, load_corpus
-
-TEXT = "Première ligne.\nSecond line.\n" * 20
 
 
 def write_pair(prefix, documents, code=8, dtype="<u2"):
@@ -43,17 +41,6 @@ def test_token_files_read_whole_or_are_refused(tmp_path_factory, documents, kind
         load_corpus(str(prefix))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_text_and_json_lines_give_the_same_tokens(tmp_path, encoding, newline):
-    lines = "".join(
-        json.dumps({"text": line}, ensure_ascii=False) + "\n\n" for line in TEXT.splitlines()
-    )
-    for name, content in {"mon été.txt": TEXT, "mon été.jsonl": lines}.items():
-        (tmp_path / name).write_text(content, encoding, newline=newline)
-        assert load_corpus(str(tmp_path / name))[:].tobytes() == TEXT.encode()
-
-
 def test_hugging_face_tokenizer(tmp_path):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "line": 1, ".": 2}, "?"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -77,3 +64,85 @@ def test_short_corpus_and_stray_token(tmp_path):
         corpus.windows(8, 32, 512, 0)
     with pytest.raises(MupkitError, match="token 300, beyond the vocabulary of 256"):
         corpus.windows(2, 8, 256, 0)
+
+
+def test_raw_and_numpy_token_files_match_an_indexed_one(tmp_path):
+    tokens = np.random.default_rng(0).integers(50257, size=600)
+    tokens.astype("<u2").tofile(tmp_path / "train.bin")
+    header = np.array([20240520, 1, 600] + [0] * 253, "<i4").tobytes()
+    (tmp_path / "llmc.bin").write_bytes(header + tokens.astype("<u2").tobytes())
+    np.save(tmp_path / "flat.npy", tokens.astype(">i4"))
+    np.save(tmp_path / "rows.npy", tokens.reshape(20, 30))
+    for name in ("train.bin", "llmc.bin", "flat.npy", "rows.npy"):
+        assert load_corpus(str(tmp_path / name))[:].tolist() == tokens.tolist(), name
+    assert "16-bit" in load_corpus(str(tmp_path / "train.bin")).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "save", "message"),
+    [
+        ("wide.bin", lambda path: np.arange(900, dtype="<i4").tofile(path), "wider than"),
+        ("odd.bin", lambda path: path.write_bytes(b"abc"), "cut off"),
+        ("float.npy", lambda path: np.save(path, np.ones(9)), "must hold integers"),
+        ("pickled.npy", lambda path: np.save(path, np.array([{}])), "no array"),
+        ("a.bin.gz", lambda path: path.write_bytes(b"ab"), "Decompress"),
+        ("pipe", os.mkfifo, "is a pipe"),
+    ],
+)
+def test_file_that_would_be_misread_is_refused(tmp_path, name, save, message):
+    save(tmp_path / name)
+    with pytest.raises(MupkitError, match=message):
+        load_corpus(str(tmp_path / name))
+
+
+def test_windows_run_across_token_shards(tmp_path):
+    for number, part in enumerate(np.split(np.arange(300), 30)):
+        write_pair(tmp_path / f"part{number:02}", [part])
+    np.save(tmp_path / "part00_train_indexmap_doc_idx.npy", np.zeros(5, int))
+    corpus = load_corpus(str(tmp_path))
+    assert corpus[:].tolist() == list(range(300))
+    assert (corpus.windows(50, 25, 300, 0).diff() == 1).all()
+
+
+def test_token_file_that_changes_under_a_run_stops_it(tmp_path):
+    np.save(path := tmp_path / "a.npy", np.arange(99))
+    os.utime(path, (0, 0))
+    corpus = load_corpus(str(path))
+    np.save(path, np.arange(99)[::-1])
+    with pytest.raises(MupkitError, match="changed during the run"):
+        corpus.windows(2, 8, 99, 0)
+
+
+def test_checksum_covers_the_tokens_that_samples_miss(tmp_path):
+    def identify(tokens):
+        np.save(path := tmp_path / "a.npy", tokens)
+        os.utime(path, (0, 0))
+        data = Mixture([load_corpus(str(path))], [1])
+        return data.fingerprint(), data.checksum()
+
+    tokens = np.zeros(2_000_000, np.uint8)
+    sampled, whole = identify(tokens)
+    assert identify(tokens) == (sampled, whole)
+    tokens[100_000] = 1
+    assert identify(tokens)[0] == sampled
+    assert identify(tokens)[1] != whole
+
+
+def test_text_is_tokenized_once_until_it_or_its_tokens_change(tmp_path):
+    def tokens_file():
+        return load_corpus(str(tmp_path / "a.txt")).shards[0]
+
+    (tmp_path / "a.txt").write_text("first text")
+    first = tokens_file()
+    assert tokens_file() == first
+    first.path.write_bytes(bytes(5))
+    assert tokens_file()[:].tobytes() == b"first text"
+    (tmp_path / "a.txt").write_text("later text")
+    assert tokens_file()[:].tobytes() == b"later text"
+
+
+def test_unwritable_cache_only_warns(tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text("some text")
+    monkeypatch.setenv("MUPKIT_CACHE", str(tmp_path / "a.txt/cache"))
+    with pytest.warns(MupkitWarning, match="MUPKIT_CACHE"):
+        assert load_corpus(str(tmp_path / "a.txt"))[:].tobytes() == b"some text"

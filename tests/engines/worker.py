@@ -243,6 +243,16 @@ def growth(pipeline):
     return [after - before for before, after in zip(*marks, strict=True)]
 
 
+def sizes_from_file(out):
+    own = {"train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": 2}
+    own |= {"bfloat16": {"enabled": "true"}, "zero_optimization": {"stage": 2}}
+    (file := Path(out, f"sizes{os.environ['RANK']}.json")).write_text(json.dumps(own))
+    status = main([*TRAIN, "--deepspeed-config", str(file), "--steps=1", "--out", f"{out}/sizes"])
+    settings = json.loads(Path(out, "sizes/checkpoint.json").read_text())["settings"]
+    assert (settings["train_batch_size"], settings["engine"][-4:]) == (12, "bf16")
+    return status
+
+
 def resumed(folder, *flags):
     """Train twice in one folder: the second run loads the checkpoint and exports it again."""
     assert main([*TRAIN, *flags, "--out", folder]) == 0
@@ -295,6 +305,7 @@ def deepspeed_cases(out):
     (file := Path(out, f"ds{os.environ['RANK']}.json")).write_text(json.dumps(own))
     flags = ["--deepspeed-config", str(file), "--out", f"{out}/file"]
     yield "check: DeepSpeed's file", partial(main, [*CHECK, *flags])
+    yield "train: DeepSpeed's file", partial(sizes_from_file, out)
     yield "train: zero3", partial(resumed, f"{out}/train-zero3", "--zero-stage", "3")
     yield (
         "train: pipe",

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 import yaml
@@ -99,6 +100,60 @@ def test_cluster_keys_are_quiet_and_typos_are_not(tmp_path):
     )
     assert read(tmp_path, CLEAN, cluster)[2] == ()
     assert "Did you mean rotary_pct?" in read(tmp_path, CLEAN, "rotary_pc: 0.5")[2][0]
+    assert "warmup_iters is unknown" in read(tmp_path, CLEAN, "warmup_iters: 5")[2][0]
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ('"2024"', "2024"),
+        ('"1e5"', "1e5"),
+        ("'None'", "None"),
+        ("'true'", "true"),
+        ("//server/share/pile // the corpus", "//server/share/pile"),
+        ("'x //y' // a comment", "x //y"),
+        ('"a\tb\xa0#c"', "a\tb\xa0#c"),
+        ("it's // a comment, isn't it", "it's"),
+        ("None", None),
+    ],
+)
+def test_text_stays_as_typed(tmp_path, typed, meant):
+    assert read(tmp_path, f"data_path: {typed}")[1]["data_path"] == meant
+
+
+def test_quoted_values_are_converted_by_their_field(tmp_path):
+    quoted = """{
+      "no_weight_tying": "False", "num_kv_heads": "None", "seed": "7", "use_qk_layernorm": "false",
+      "optimizer": {"params": {"eps": 1.0e_8, "betas": ["0.9", "0.95"]}}, "moe_num_experts": "1",
+      "zero_optimization": {"stage": "2", "reduce_bucket_size": "5e8"},
+    }"""
+    architecture, config, _ = read(tmp_path, quoted)
+    assert (architecture.no_weight_tying, architecture.num_kv_heads) == (False, None)
+    assert (config["seed"], config["optimizer"]["params"]["eps"]) == (7, 1e-8)
+    assert config["zero_optimization"] == {"stage": 2, "reduce_bucket_size": 500_000_000}
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [('"none"', "none"), ("none", "none"), ("", "learned")]
+)
+def test_no_position_embedding_is_not_the_default_one(tmp_path, typed, meant):
+    assert read(tmp_path, CLEAN, f"pos_emb: {typed}")[0].pos_emb == meant
+
+
+def test_merge_keys_and_a_config_from_a_pipe():
+    reader, writer = os.pipe()
+    os.write(writer, b"x: &x {Seed: 3, warmup: 0.5}\n<<: *x\nwarmup: 0.25\n")
+    os.close(writer)
+    config = read_config([f"/dev/fd/{reader}"])
+    os.close(reader)
+    assert (config.seed, config.warmup) == (3, 0.25)
+
+
+def test_encoding_flag_reads_a_config_in_a_code_page_and_spares_a_unicode_one(tmp_path):
+    for encoding in ("cp1251", "utf-8", "utf-16"):
+        (tmp_path / "a.yml").write_text("data_path: данные/корпус.txt", encoding)
+        config = read_config([tmp_path / "a.yml"], None, {"mupkit_encoding": "cp1251"})
+        assert config.data_path == "данные/корпус.txt"
 
 
 @pytest.mark.parametrize(("size", "multiple", "inner"), [(32768, 256, 11008), (14336, 1, 4778)])

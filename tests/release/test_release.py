@@ -124,3 +124,23 @@ def test_pickled_meta_model_still_waits_for_its_init():
     model = pickle.loads((STORED / "meta.pickle").read_bytes()).to_empty(device="cpu")
     with pytest.warns(mupkit.MupkitWarning, match="rescale_init"):
         mupkit.make_optimizer(model)
+
+
+def test_run_killed_while_saving_resumes_and_keeps_what_was_added(runs):
+    folder = runs / EXPECTED["mup"]["folder"]
+    lines = (folder / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (folder / "metrics.jsonl").write_text("".join(lines[:10] * 2))
+    for name in ("step-20", "step-5"):
+        (folder / name).mkdir()
+        (folder / name / "state.pt").write_text("partial")
+    assert main(models.RUNS["mup"]) == 0
+    assert sorted(path.name for path in folder.glob("step-*")) == ["step-5", "step-60"]
+
+
+def test_half_finished_sweep_takes_another_learning_rate(runs):
+    folder = runs / EXPECTED["sweep"]["folder"]
+    finished = {file: file.stat().st_mtime_ns for file in folder.glob("trials/*.json")}
+    for _ in range(2):
+        assert main([*models.SWEEP, "--lrs", "0.01,0.02,0.04", "--out", str(folder)]) == 0
+    assert finished == {file: file.stat().st_mtime_ns for file in finished}
+    assert len(pd.read_csv(folder / "trials.csv")) == 12
