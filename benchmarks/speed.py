@@ -1,6 +1,8 @@
 """Speed and memory, side by side: `python -m benchmarks.speed [check|step|scaling|corpus ...]`."""
 
+import json
 import multiprocessing
+import os
 import resource
 import statistics
 import struct
@@ -14,8 +16,10 @@ from pathlib import Path
 from typing import Any
 
 import mup
+import pandas as pd
 import torch
 from mup.coord_check import get_coord_data
+from xopen import xopen
 
 import mupkit
 from mupkit.data.corpus import load_corpus
@@ -152,7 +156,34 @@ def read_tokens(size: int) -> None:
             tokens.windows(8, 64, 256, index)
 
 
+def write_text(path: Path, megabytes: int) -> None:
+    lines = [f"{number} squared is {number**2}. " * 40 for number in range(10_000, 11_000)]
+    if path.suffix == ".parquet":
+        pd.DataFrame({"text": lines * megabytes}).to_parquet(path, use_dictionary=False)
+        return
+    with xopen(path, "wt", compresslevel=1, threads=0) as file:
+        if ".json" in path.suffixes:
+            json.dump([{"text": line} for line in lines] * megabytes, file)
+        else:
+            file.writelines(json.dumps({"text": line}) + "\n" for line in lines * megabytes)
+
+
+def read_text(path: Path) -> None:
+    os.environ["MUPKIT_CACHE"] = str(path.parent / "cache")
+    load_corpus(str(path)).windows(8, 64, 256, 0)
+
+
 def corpus() -> None:
+    for name in ("a.jsonl.zst", "a.json.gz", "a.parquet"):
+        figures = []
+        for megabytes in (10, 1000):
+            with tempfile.TemporaryDirectory() as folder:
+                isolated(write_text, Path(folder, name), megabytes)
+                (first, memory), (again, _) = (
+                    isolated(read_text, Path(folder, name)) for _ in range(2)
+                )
+            figures.append(f"{memory:.0f} MB, {first:.1f} s and then {again:.2f} s")
+        print(f"{name}, 10 MB of text: {figures[0]}; 1 GB: {figures[1]}")
     small, large = (isolated(read_tokens, size)[1] for size in (10**6, 10**10))
     print(f"1,000 batches from 1 MB: {small:.0f} MB; from 10 GB: {large:.0f} MB")
 

@@ -1,7 +1,6 @@
 """Turn bytes into text, in the encodings that people save it in."""
 
 import io
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, TextIO
@@ -17,9 +16,9 @@ _WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 
 def _candidates(sample: bytes, code_page: str) -> list[str]:
     """A code page takes almost any bytes, so UTF-8 with a stray byte must not be offered to it."""
-    text = sample.decode("utf-8", "replace")
-    stray = text.count("\ufffd") + text.count("\0")
-    multibyte = len(re.findall("[^\0-\x7f\ufffd]", text))
+    text = sample.decode("utf-8", "ignore")
+    stray = len(sample) - len(text.encode()) + sample.count(0)
+    multibyte = len(text) - len(text.encode("ascii", "ignore"))
     return ["utf_8"] if multibyte >= stray else [*_WIDE, code_page]
 
 

@@ -1,5 +1,6 @@
-"""Types for settings that people type: a quoted value is converted where its field needs that."""
+"""Settings as people type them: a quoted value is converted where its field needs that."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from pydantic import (
@@ -37,6 +38,12 @@ def as_option(value: Any) -> Any:
     if isinstance(number := _number(value), float):
         return int(number) if number.is_integer() and "." not in value else number
     return {"true": True, "false": False, "none": None, "null": None}.get(_lower(value), value)
+
+
+def not_used(settings: Iterable[str], instead: str) -> list[str]:
+    """A note that names settings which a command does not follow; none if there are none."""
+    listed = ", ".join(settings)
+    return [f"Not used: {listed} ({instead})."] if listed else []
 
 
 Choice = BeforeValidator(_lower)

@@ -4,13 +4,14 @@ from argparse import Namespace
 
 from mupkit.cli import options, terminal
 from mupkit.experiment.train import open_training
+from mupkit.fields import not_used
 
 
 def run(args: Namespace) -> int:
     config, notes = options.run_config(args), []
     if args.steps:
         if config.lr_decay_iters not in (None, args.steps):
-            notes.append("Not used: lr_decay_iters (--steps sets the schedule's length too).")
+            notes += not_used(["lr_decay_iters"], "--steps sets the schedule's length too")
         config = config.updated(train_iters=args.steps, lr_decay_iters=None)
     mup = args.parametrization == "mup" if args.parametrization else config.use_mup is not False
     if config.from_neox and config.use_mup is None and not args.parametrization:

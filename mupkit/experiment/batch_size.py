@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from mupkit.experiment.config import RunConfig
+from mupkit.fields import as_option, not_used
 
 KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
@@ -26,8 +27,6 @@ def batch_size(config: RunConfig, replicas: int) -> BatchSize:
         accumulation = rows // (micro * replicas) if micro and fits else 1
     used = dict(zip(KEYS, (rows, rows / (accumulation * replicas), accumulation), strict=True))
     asked = [*((key, config.neox.values.get(key)) for key in KEYS), *in_file.items()]
-    unused = [f"{key} {value}" for key, value in asked if value and float(value) != used[key]]
-    if not unused:
-        return BatchSize(rows, accumulation, [])
+    unused = [f"{key} {value}" for key, value in asked if as_option(value) not in (None, used[key])]
     instead = f"a step takes {rows} sequences, in {accumulation} x {replicas} micro-batches"
-    return BatchSize(rows, accumulation, [f"Not used: {', '.join(unused)} ({instead})."])
+    return BatchSize(rows, accumulation, not_used(unused, instead))

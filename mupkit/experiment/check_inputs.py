@@ -41,7 +41,7 @@ def load_check_inputs(
     config: RunConfig, code: OwnCode, widths: Sequence[int], steps: int, rows: int | None = None
 ) -> CheckInputs:
     """A file's learning rate, batch and vocabulary are for a long run, so only overrides count."""
-    overrides, notes = config.overrides, unused.in_any_command(config)
+    overrides, notes = config.overrides, unused.in_check(config)
     rows, length = overrides.get("train_batch_size", rows), overrides.get("seq_length", 32)
     sources = training_sources(config)
     absent = [path for path in sources if path and not exists(path)]

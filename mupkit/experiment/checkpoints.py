@@ -17,6 +17,8 @@ from mupkit.scaling.plan import Plan
 from mupkit.stored import Data, Measured, Versioned
 
 _CHECKPOINT, _METRICS = "checkpoint.json", "metrics.jsonl"
+# What one process, DeepSpeed and PyTorch's distributed checkpoints write.
+_STATE_FILES = ("state.pt", "state/*", "zero_to_fp32.py", "*.distcp", ".metadata")
 
 
 class Checkpoint(Versioned):
@@ -68,12 +70,16 @@ class RunFolder:
             lines = log.read_bytes().splitlines(keepends=True) if log.exists() else []
         return [line.rstrip() + b"\n" for line in lines if line.endswith(b"\n")]
 
-    def _adopt(self, checkpoint: Checkpoint) -> None:
-        """Version 1 kept no record. Its log ends at the step whose save a kill cut short."""
-        steps = {checkpoint.step, len(self._metrics())}
-        finished = checkpoint.step == checkpoint.settings.get("train_iters")
-        patterns = [f"step-{step}/**/*" for step in steps]
-        self.output.adopt(names_in(self.path, *patterns, *(MODEL_FILES if finished else ())))
+    def _adopt(self, checkpoint: Checkpoint, identity: Identity) -> None:
+        """Put a run on record that has none, as version 1 has not, and give it checksums."""
+        saved = names_in(self.path, *(f"step-{checkpoint.step}/{name}" for name in _STATE_FILES))
+        # The log ends at the step whose save a kill may have cut short.
+        partial = [f"step-{len(self._metrics())}/{name}" for name in _STATE_FILES]
+        finished = checkpoint.step == checkpoint.settings["train_iters"]
+        self.output.adopt(saved + names_in(self.path, *partial, *(MODEL_FILES if finished else ())))
+        recorded = {name: self.output.record[name][0] for name in saved}
+        changes = {"settings": identity | checkpoint.settings, "checksums": recorded}
+        checkpoint.model_copy(update=changes).save(self.path / _CHECKPOINT)
         self.output.claim([_CHECKPOINT, _METRICS])
 
     def _verify(self, checkpoint: Checkpoint) -> None:
@@ -84,13 +90,13 @@ class RunFolder:
                 fault = "does not match its checksum" if name in now else "is missing"
                 raise MupkitError(f"The checkpoint in {self.path} is damaged: {name} {fault}.")
 
-    def prepare(self, will_save: Callable[[int], bool]) -> None:
+    def prepare(self, identity: Identity, will_save: Callable[[int], bool]) -> None:
         """On one rank: refuse damage, and whatever is in the run's way, before any work."""
         output, checkpoint = self.output, self.checkpoint
         if checkpoint:
             self._verify(checkpoint)
             if _METRICS not in output.record:
-                self._adopt(checkpoint)
+                self._adopt(checkpoint, identity)
         elif _CHECKPOINT in output.record and names_in(self.path, "step-*/**/*", *MODEL_FILES):
             raise MupkitError(
                 f"{self.path} holds a run's weights, but its {_CHECKPOINT} is gone. Put that "

@@ -7,6 +7,7 @@ from mupkit.data.corpus import Corpus, Mixture, load_corpus
 from mupkit.data.shards import exists
 from mupkit.errors import MupkitError
 from mupkit.experiment.config import RunConfig
+from mupkit.fields import not_used
 
 Sources = dict[str | None, float]
 """Each path's weight. None is the built-in text."""
@@ -45,10 +46,10 @@ def _validation_sources(config: RunConfig) -> tuple[Sources, list[str]]:
         # A cluster's config is often tried on a local corpus.
         replaced = [path for path in config.train_data_paths or () if path != config.data_path]
         if replaced:
-            notes.append(f"Not used: train_data_paths (the corpus is {config.data_path}).")
+            notes += not_used(["train_data_paths"], f"the corpus is {config.data_path}")
         for path in [path for path in sources if path and (path in replaced or not exists(path))]:
             reason = "is among the replaced train_data_paths" if path in replaced else "is absent"
-            notes.append(f"Not used: {path} in valid_data_paths (it {reason}).")
+            notes += not_used([f"{path} in valid_data_paths"], f"it {reason}")
             del sources[path]
     return sources or training_sources(config), notes
 

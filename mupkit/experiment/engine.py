@@ -11,6 +11,7 @@ from mupkit.engines.deepspeed_config import precision_of, with_precision_section
 from mupkit.errors import MupkitError
 from mupkit.experiment.batch_size import BatchSize
 from mupkit.experiment.config import RunConfig
+from mupkit.fields import not_used
 from mupkit.neox.pipeline import as_pipeline
 
 
@@ -80,7 +81,7 @@ def _precision(
     if precision == "fp32":
         precision = stated or precision_of(sections)
     elif stated not in (None, precision):
-        notes.append(f"Not used: precision {stated} (DeepSpeed's file asks for {precision}).")
+        notes = not_used([f"precision {stated}"], f"DeepSpeed's file asks for {precision}")
     if precision == "fp16" and not torch.cuda.is_available():
         return "fp32", [*notes, "The config asks for fp16, which needs a GPU; running in fp32."]
     return precision, notes

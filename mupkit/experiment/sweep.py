@@ -46,6 +46,7 @@ class Sweep:
     folder: SweepFolder
     target_width: int
     rank: int
+    ranks: int
     notes: list[str]
 
     @property
@@ -54,7 +55,7 @@ class Sweep:
 
     def run(self, progress: Progress) -> None:
         """Run this rank's part of the trials that have no result yet."""
-        folder, mine = self.folder, slice(self.rank, None, world.size())
+        folder, mine = self.folder, slice(self.rank, None, self.ranks)
         trials, searched = self.grid.trials(), self.grid.search_keys()
         pending = world.gather([t for t in trials if not folder.has(t.key)])[0][mine]
         numbers = [n for n in range(self.grid.search)[mine] if not folder.has(searched[n])]
@@ -133,10 +134,11 @@ def open_sweep(
         notes.append(f"The base width stays {base}, as in the stored trials.")
     recipe = Recipe(model, data.config, base, min(depths, default=None))
     recipe.require_memory(widths[-1], max(depths, default=None))
-    identity, (rank, _) = data.identity(base), world.join() if world.launched() else (0, 1)
+    identity = data.identity(base)
+    rank, ranks = world.join() if world.launched() else (0, 1)
     path = Path(out) if out else world.gather(default_folder(identity, grid))[0]
     with runs.holding(path, rank):
         if rank == 0:
             notes += SweepFolder(path).prepare(identity, grid, borrow=out is None)
         world.gather(None)
-        yield Sweep(recipe, data, grid, SweepFolder(path), target_width, rank, notes)
+        yield Sweep(recipe, data, grid, SweepFolder(path), target_width, rank, ranks, notes)

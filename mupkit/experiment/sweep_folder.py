@@ -94,13 +94,13 @@ class SweepFolder:
         """Without `--out`, a larger grid gets a new folder, and the trials of smaller ones."""
         notes = []
         for other, stored in _default_folders(identity):
-            missing = [key for key in grid.all_keys() if not self.has(key)]
-            results = [] if grid.departures(stored.grid) else other.results(missing)
+            if grid.departures(stored.grid) or runs.unverified(stored.settings, identity):
+                continue
+            results = other.results(key for key in grid.all_keys() if not self.has(key))
             for result in results:
                 self.add(result)
             if results:
                 notes.append(f"{len(results)} trials are taken from {other.path}.")
-                notes += runs.unverified(stored.settings, identity)
         return notes
 
     def write_summary(self, contents: Mapping[str, bytes]) -> None:

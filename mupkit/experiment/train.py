@@ -176,6 +176,6 @@ def open_training(
             trainer = replace(trainer, recipe=replace(recipe, config=config))
         training = Training(trainer, folder, identity, notes)
         if engine.rank == 0:
-            folder.prepare(training.will_save)
+            folder.prepare(identity, training.will_save)
         engine.gather(None)
         yield training

@@ -1,11 +1,11 @@
 """Notes on the settings that would change a run, and that a command does not follow."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 
 from mupkit.errors import MupkitError
 from mupkit.experiment import batch_size
 from mupkit.experiment.config import SIZES, RunConfig
+from mupkit.fields import as_option, not_used
 from mupkit.neox import keys
 from mupkit.neox.settings import Architecture
 from mupkit.scaling.rules import OPTIMIZERS
@@ -20,11 +20,6 @@ _DEEPSPEED_INERT = {
     "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer",
 }  # fmt: skip
 _KERNEL_OPTIONS = {"torch_adam", "adam_w_mode", "fused", "foreach"}
-
-
-def _not_used(names: Iterable[str], instead: str) -> list[str]:
-    listed = ", ".join(names)
-    return [f"Not used: {listed} ({instead})."] if listed else []
 
 
 def _unused_params(config: RunConfig) -> list[str]:
@@ -45,22 +40,43 @@ def in_any_command(config: RunConfig) -> list[str]:
         left = ", ".join(config.left_auto)
         notes.append(f'DeepSpeed\'s file leaves {left} as "auto": flags and defaults decide.')
     others = [key for key in file if key not in _DEEPSPEED_FOLLOWED | _DEEPSPEED_INERT]
-    notes += _not_used(others, "mupkit does not pass it on to DeepSpeed")
-    notes += _not_used(_unused_params(config), "the optimizer does not take it here")
+    notes += not_used(others, "mupkit does not pass it on to DeepSpeed")
+    both = [key for key in file if key in neox.sources and key not in batch_size.KEYS]
+    replaced = [f"NeoX's {key}" for key in both if as_option(neox.values[key]) != file[key]]
+    notes += not_used(replaced, "DeepSpeed's file sets it too")
+    notes += not_used(_unused_params(config), "the optimizer does not take it here")
     if config.mupkit_model:
         layers = {*Architecture.model_fields, *keys.REFUSED, "checkpoint_activations"} - {*SIZES}
         stated = [key for key in neox.sources if key in layers]
-        notes += _not_used(stated, f"{config.mupkit_model} builds its own layers")
+        notes += not_used(stated, f"{config.mupkit_model} builds its own layers")
+    if config.mupkit_model and not config.mupkit_model.startswith("hf:"):
+        flags = {"--vocab-size": "padded_vocab_size", "--grow": "mup_grow"}
+        given = [flag for flag, key in flags.items() if key in config.overrides]
+        notes += not_used(given, f"{config.mupkit_model} is given only its width and depth")
     return notes
+
+
+def in_check(config: RunConfig) -> list[str]:
+    """For `check` and `doctor`."""
+    for_long_runs = (*batch_size.KEYS[:2], "gradient_clipping")
+    stated = [
+        key for key in for_long_runs if key in config.neox.sources or key in config.deepspeed_file
+    ]
+    if config.optimizer.params.lr and "lr" not in config.overrides:
+        stated.append("optimizer.params.lr")
+    instead = "a check never clips, and takes its batch and learning rate from flags"
+    return in_any_command(config) + not_used(stated, instead)
 
 
 def in_training(config: RunConfig, *, bytes_are_tokens: bool) -> list[str]:
     """For `train` and `sweep`."""
     neox = config.neox
     notes = in_any_command(config) + neox.unused_notes(keys.TRAINING)
+    decay = neox.asked_for({"weight_decay": config.weight_decay})
+    notes += not_used(decay, "--optimizer adam has none, since L2 decay does not transfer")
     if bytes_are_tokens:
         stated = neox.asked_for(dict.fromkeys(("tokenizer_type", "vocab_file", "merge_file")))
-        notes += _not_used(stated, "text is read as bytes unless --tokenizer is given")
+        notes += not_used(stated, "text is read as bytes unless --tokenizer is given")
     if config.from_neox and "eval_iters" not in neox.sources:
         notes.append(f"eval_iters is unset, and is {config.eval_iters} here; GPT-NeoX has 100.")
     return notes
@@ -81,7 +97,7 @@ def in_sweep(config: RunConfig) -> list[str]:
     if "lr" in config.overrides:
         swept.append("--lr")
     return [
-        *_not_used(neox.asked_for(used), trial),
-        *_not_used(neox.asked_for(engine), "each trial runs in one process, in fp32"),
-        *_not_used(swept, "--lrs, --seeds and --depths set the grid"),
+        *not_used(neox.asked_for(used), trial),
+        *not_used(neox.asked_for(engine), "each trial runs in one process, in fp32"),
+        *not_used(swept, "--lrs, --seeds and --depths set the grid"),
     ]

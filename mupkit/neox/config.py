@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from mupkit.errors import MupkitError
-from mupkit.fields import as_option
+from mupkit.fields import as_option, not_used
 from mupkit.files import PathLike
 from mupkit.neox import keys
 from mupkit.neox.settings import Architecture
@@ -77,8 +77,7 @@ class NeoXConfig:
         return asked
 
     def unused_notes(self, groups: Iterable[keys.Unused]) -> list[str]:
-        asked = ((self.asked_for(group.defaults), group.instead) for group in groups)
-        return [f"Not used: {', '.join(names)} ({instead})." for names, instead in asked if names]
+        return [note for g in groups for note in not_used(self.asked_for(g.defaults), g.instead)]
 
     def with_default_model(self) -> "NeoXConfig":
         """A config that gives no size describes the default model."""

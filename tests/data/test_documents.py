@@ -97,6 +97,11 @@ def test_other_code_pages_need_their_name(tmp_path, encoding, line):
     assert read(tmp_path / "a.txt", encoding) == line * 50
 
 
+def test_replacement_characters_of_scraped_text_are_no_stray_bytes(tmp_path):
+    (tmp_path / "a.txt").write_text(text := f"{ENGLISH}it\ufffds\n{ENGLISH}")
+    assert read(tmp_path / "a.txt") == text
+
+
 def test_guess_of_a_code_page_is_announced(tmp_path):
     (tmp_path / "a.txt").write_text(TEXT, "cp1252")
     with pytest.warns(MupkitWarning, match="Windows-1252"):

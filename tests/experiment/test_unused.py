@@ -57,6 +57,13 @@ def test_layer_keys_do_not_reach_the_users_own_model():
     assert "hidden_dropout" in notes_on({"hidden_dropout": 0.1}, mupkit_model="net:build")
 
 
+def test_setting_that_another_outranks_is_announced():
+    assert "gradient_clipping" in notes_on({"gradient_clipping": 1}, {"gradient_clipping": 2})
+    assert "weight_decay" in notes_on({"weight_decay": 0.2}, optimizer="adam")
+    assert notes_on({"weight_decay": 0.2, "gradient_clipping": 2}, {"gradient_clipping": 2}) == ""
+    assert "train_batch_size" in unused.in_check(config_of({}, {"train_batch_size": 32}))[0]
+
+
 def test_commands_print_their_notes(capsys):
     write("c.yml", "{train_epochs: 3, lr_decay_iters: 99, seed: 5, precision: bfloat16}")
     said = train(capsys, "--config c.yml")[1]

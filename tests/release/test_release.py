@@ -133,8 +133,10 @@ def test_run_killed_while_saving_resumes_and_keeps_what_was_added(runs):
     for name in ("step-20", "step-5"):
         (folder / name).mkdir()
         (folder / name / "state.pt").write_text("partial")
+    (folder / "step-10/notes.txt").write_text("mine")
     assert main(models.RUNS["mup"]) == 0
-    assert sorted(path.name for path in folder.glob("step-*")) == ["step-5", "step-60"]
+    left = sorted(path.relative_to(folder).as_posix() for path in folder.glob("step-*/*"))
+    assert left == ["step-10/notes.txt", "step-5/state.pt", "step-60/state.pt"]
 
 
 def test_half_finished_sweep_takes_another_learning_rate(runs):
