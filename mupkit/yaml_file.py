@@ -1,7 +1,6 @@
 """Read a YAML or JSON mapping as people write it, safely and within limits."""
 
 import re
-from collections.abc import Collection
 from typing import Any
 
 import yaml
@@ -13,6 +12,9 @@ MAX_CHARACTERS = 1 << 18
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
 
+_OVER_THE_LIMIT = (
+    f"is over the limit of {MAX_DEPTH} levels or {MAX_VALUES} values, aliases expanded."
+)
 _TAG = "tag:yaml.org,2002:"
 _KEPT_OR_BLANK = re.compile(
     r"""(?<![^\s,:{\[]) ( "(?:[^"\\]|\\.)*" | '(?:[^']|'')*' | \#[^\n\x1a]* | //[\w.$-]+/[^\s'"]* )
@@ -27,80 +29,62 @@ def _blank(match: re.Match[str]) -> str:
 
 
 class _Loader(yaml.SafeLoader):
-    """Counts each expansion of an alias, and refuses a key that is set twice."""
-
-    def __init__(self, text: str, fold_keys: bool, keywords: Collection[str]) -> None:
-        super().__init__(text)
-        self.fold_keys, self.keywords, self.depth, self.count = fold_keys, keywords, 0, 0
-        self.sizes: dict[yaml.Node, int] = {}
-
-    def compose_node(self, parent: Any, index: Any) -> yaml.Node:
-        is_alias, before = self.check_event(yaml.AliasEvent), self.count
-        self.depth += 1
-        if self.depth > MAX_DEPTH + 1:
-            raise MupkitError(f"is over the limit of {MAX_DEPTH} levels of nesting")
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-        # A node that is not yet counted holds its own alias.
-        self.count += self.sizes.get(node, MAX_VALUES) if is_alias else 1
-        self.sizes.setdefault(node, self.count - before)
-        if self.count > MAX_VALUES:
-            raise MupkitError(f"is over the limit of {MAX_VALUES} values, with aliases expanded")
-        return node
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        first: dict[str, yaml.Node] = {}
-        for index, (key, value) in enumerate(node.value):
-            if key.tag == f"{_TAG}merge":
-                continue
-            name = str(key.value).strip()
-            name = name.lower().replace("-", "_") if self.fold_keys else name
-            if name in self.keywords and str(value.value).lower() == "none":
-                value.tag = f"{_TAG}str"
-            node.value[index] = yaml.ScalarNode(f"{_TAG}str", name), value
-            if first.setdefault(name, value) is not value:
-                old, new = (self.construct_object(n, deep=True) for n in (first[name], value))
-                if old != new:
-                    line = key.start_mark.line + 1
-                    raise MupkitError(f"sets {name} twice, to {old!r} and, on line {line}, {new!r}")
-        return node
-
-    def construct_exponent(self, node: yaml.ScalarNode) -> float:
-        number = float(node.value)
-        return int(number) if number.is_integer() and "." not in node.value else number
-
-    def construct_undefined(self, node: yaml.Node) -> Any:
-        raise MupkitError(f"uses the tag {node.tag}; only plain data is read")
+    """YAML 1.1 reads an unquoted `1e-4` or `None` as text; people mean a number and null."""
 
 
-# YAML 1.1 reads an unquoted `1e-4` or `None` as text; people mean a number and null.
-_Loader.add_implicit_resolver("!exponent", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
-_Loader.add_implicit_resolver(f"{_TAG}null", re.compile("none$", re.IGNORECASE), "nN")
-_Loader.add_constructor("!exponent", _Loader.construct_exponent)
-_Loader.add_constructor(None, _Loader.construct_undefined)
+_Loader.add_implicit_resolver(
+    f"{_TAG}float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None
+)
+_Loader.add_implicit_resolver(f"{_TAG}null", re.compile("none$", re.IGNORECASE), None)
+
+
+def _mappings(root: yaml.Node, path: PathLike) -> list[yaml.MappingNode]:
+    """Each once. The walk expands aliases, as any reader of the values would."""
+    nodes = [(root, 0)]
+    for node, depth in nodes:
+        if depth > MAX_DEPTH or len(nodes) > MAX_VALUES:
+            raise MupkitError(f"{path} {_OVER_THE_LIMIT}")
+        if isinstance(node, yaml.CollectionNode):
+            values = (item[1] if isinstance(item, tuple) else item for item in node.value)
+            nodes += [(value, depth + 1) for value in values]
+    return list(dict.fromkeys(node for node, _ in nodes if isinstance(node, yaml.MappingNode)))
+
+
+def _name_keys(mapping: yaml.MappingNode, path: PathLike, fold: bool) -> None:
+    """Make each key plain text, and refuse one that has two values."""
+    first: dict[str, yaml.Node] = {}
+    for index, (key, value) in enumerate(mapping.value):
+        if key.tag == f"{_TAG}merge":
+            continue
+        name = key.value.strip().lower().replace("-", "_") if fold else key.value.strip()
+        mapping.value[index] = yaml.ScalarNode(f"{_TAG}str", name), value
+        if name == "pos_emb" and str(value.value).lower() == "none":  # a choice there, and no null
+            value.tag = f"{_TAG}str"
+        if first.setdefault(name, value) is not value:
+            old, new = (_Loader("").construct_document(node) for node in (first[name], value))
+            if old != new:
+                place = f"on line {key.start_mark.line + 1}"
+                raise MupkitError(f"{path} sets {name} twice, to {old!r} and, {place}, to {new!r}.")
 
 
 def read_mapping(
-    path: PathLike,
-    *,
-    fold_keys: bool = True,
-    encoding: str | None = None,
-    keywords: Collection[str] = (),
+    path: PathLike, *, fold_keys: bool = True, encoding: str | None = None
 ) -> dict[str, Any]:
-    """Quoted text stays as typed.
-
-    With `fold_keys`, `Hidden-Size` reads as `hidden_size`. Under a key in `keywords`, an unquoted
-    `none` is a word, and not null.
-    """
-    text = read_text(path, encoding, limit=MAX_CHARACTERS)
+    """Quoted text stays as typed. With `fold_keys`, `Hidden-Size` reads as `hidden_size`."""
+    text = _KEPT_OR_BLANK.sub(_blank, read_text(path, encoding, limit=MAX_CHARACTERS))
     try:
-        content = _Loader(_KEPT_OR_BLANK.sub(_blank, text), fold_keys, keywords).get_single_data()
-    except MupkitError as error:
-        raise MupkitError(f"{path} {error}.") from error
+        root = yaml.compose(text, _Loader)
+        if not (isinstance(root, yaml.MappingNode) and root.value):
+            raise MupkitError(f"{path} is empty, or is not a mapping of keys to values.")
+        for mapping in reversed(_mappings(root, path)):
+            _name_keys(mapping, path, fold_keys)
+        return dict(_Loader("").construct_document(root))
+    except MupkitError:
+        raise
+    except RecursionError as error:
+        raise MupkitError(f"{path} {_OVER_THE_LIMIT}") from error
     except (yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError) as error:
         detail = " ".join(str(error).replace('in "<unicode string>",', "at").split())[:300]
-        raise MupkitError(f"{path} is cut off, or is not valid YAML or JSON: {detail}") from error
-    if not content or not isinstance(content, dict):
-        raise MupkitError(f"{path} is empty, or is not a mapping of keys to values.")
-    return content
+        raise MupkitError(
+            f"{path} is cut off, or is not plain data in YAML or JSON: {detail}"
+        ) from error

@@ -23,6 +23,8 @@ def kind_of(path: Path) -> str:
 
 def _matches(path: str) -> list[Path]:
     """Nothing hidden is taken from a folder or by a wildcard."""
+    if not path:  # Path would take it for the working directory
+        return []
     if Path(path).exists() and not Path(path).is_dir():
         return [Path(path)]
     if any(Path(path + end).exists() for end in (".bin", ".idx")):
@@ -41,7 +43,7 @@ def find_shards(path: str) -> tuple[list[Path], list[str]]:
     with reading(path):
         shards, notes = _matches(path), []
     if not shards:
-        raise MupkitError(f"Cannot read {path}: no file is there.")
+        raise MupkitError(f"Cannot read {path or 'an empty path'}: no file is there.")
     if len(shards) > 1:
         others = {s for s in shards if any(Path(s.name.lower()).match(p) for p in _NOT_DATA)}
         others |= {s.with_suffix(".idx") for s in shards if s.suffix == ".bin"}

@@ -5,7 +5,9 @@ from typing import NamedTuple
 from mupkit.experiment.config import RunConfig
 from mupkit.fields import as_option, not_used
 
-KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+TOTAL, MICRO = "train_batch_size", "train_micro_batch_size_per_gpu"
+KEYS = (TOTAL, MICRO, "gradient_accumulation_steps")
+_DEFAULT_ROWS = 8
 
 
 class BatchSize(NamedTuple):
@@ -19,12 +21,13 @@ def batch_size(config: RunConfig, replicas: int) -> BatchSize:
     in_file = {key: config.deepspeed_file[key] for key in KEYS if key in config.deepspeed_file}
     stated = {key: getattr(config, key) for key in KEYS if key in config.model_fields_set} | in_file
     rows, micro, accumulation = (stated.get(key) for key in KEYS)
-    if KEYS[1] in in_file and KEYS[0] not in in_file:
+    if MICRO in in_file and TOTAL not in in_file:
         rows = None  # the file's micro-batch outranks NeoX's total
-    rows = config.overrides.get(KEYS[0], rows) or (micro or 0) * (accumulation or 1) * replicas or 8
+    rows = config.overrides.get(TOTAL, rows)
+    if rows is None:
+        rows = micro * (accumulation or 1) * replicas if micro else _DEFAULT_ROWS
     if accumulation is None:
-        fits = micro and rows % (micro * replicas) == 0
-        accumulation = rows // (micro * replicas) if micro and fits else 1
+        accumulation = rows // (micro * replicas) if micro and rows % (micro * replicas) == 0 else 1
     used = dict(zip(KEYS, (rows, rows / (accumulation * replicas), accumulation), strict=True))
     asked = [*((key, config.neox.values.get(key)) for key in KEYS), *in_file.items()]
     unused = [f"{key} {value}" for key, value in asked if as_option(value) not in (None, used[key])]

@@ -35,7 +35,7 @@ def _weighted(config: RunConfig, part: str) -> Sources:
 
 
 def training_sources(config: RunConfig) -> Sources:
-    if config.data_path:
+    if config.data_path or "data_path" in config.overrides:
         return {config.data_path: 1.0}
     return _weighted(config, "train") or {None: 1.0}
 

@@ -26,10 +26,10 @@ class EngineOptions(NamedTuple):
 
 def _zero_options(section: dict[str, Any], stage: int | None) -> dict[str, Any]:
     # Buckets sized for a cluster would take gigabytes each, whatever the model's size.
-    buckets = {k: v for k, v in section.items() if k.endswith("bucket_size")}
-    kept = section | {
-        k: min(v, 5_000_000) for k, v in buckets.items() if isinstance(v, int | float)
-    }
+    kept = dict(section)
+    for key, value in section.items():
+        if key.endswith("bucket_size") and isinstance(value, int | float):
+            kept[key] = min(value, 5_000_000)
     small = {"reduce_bucket_size": 5_000_000, "allgather_bucket_size": 5_000_000}
     return small | kept | ({} if stage is None else {"stage": stage})
 

@@ -1,10 +1,28 @@
 """Carry a sweep's best settings into a config for the target size."""
 
+import re
+from typing import Any
+
 import yaml
 
 from mupkit.experiment.config import VERSION, RunConfig
 from mupkit.experiment.recipe import Recipe
 from mupkit.experiment.trials import CONSTANTS, Trial, TrialResult
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that `read_mapping` could take for a number, a null or a comment."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        is_word = re.fullmatch(r"(?!none$)[a-z_][\w./-]*", data, re.IGNORECASE)
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style=None if is_word else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def to_yaml(values: dict[str, Any]) -> bytes:
+    return yaml.dump(values, Dumper=_Dumper).encode()
 
 
 def winner(results: list[TrialResult], narrow: Trial, grid_lr: float) -> Trial:
@@ -27,4 +45,4 @@ def target_config(recipe: Recipe, width: int, depth: int | None) -> bytes:
         "mup_base_depth": recipe.base_depth,
         "mupkit_version": VERSION,
     }
-    return yaml.safe_dump({k: v for k, v in values.items() if v is not None}).encode()
+    return to_yaml({k: v for k, v in values.items() if v is not None})

@@ -58,7 +58,7 @@ def in_any_command(config: RunConfig) -> list[str]:
 
 def in_check(config: RunConfig) -> list[str]:
     """For `check` and `doctor`."""
-    for_long_runs = (*batch_size.KEYS[:2], "gradient_clipping")
+    for_long_runs = (batch_size.TOTAL, batch_size.MICRO, "gradient_clipping")
     stated = [
         key for key in for_long_runs if key in config.neox.sources or key in config.deepspeed_file
     ]
@@ -86,7 +86,7 @@ def in_sweep(config: RunConfig) -> list[str]:
     """`config` is the trials' own."""
     neox = config.neox
     lengths = ("train_iters", "lr_decay_iters", "warmup", "seq_length", *batch_size.KEYS)
-    used = {key: getattr(config, key) for key in lengths} | {batch_size.KEYS[1]: None}
+    used = {key: getattr(config, key) for key in lengths} | {batch_size.MICRO: None}
     trial = (
         f"a trial is {config.train_iters} steps on {config.train_batch_size} sequences of "
         f"{config.seq_length} tokens, with a warm-up of {config.warmup:.0%}"

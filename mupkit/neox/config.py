@@ -122,7 +122,7 @@ def read_neox(
     values: dict[str, Any] = {}
     sources: dict[str, str] = {}
     for path in paths:
-        for key, value in read_mapping(path, encoding=encoding, keywords=["pos_emb"]).items():
+        for key, value in read_mapping(path, encoding=encoding).items():
             if values.setdefault(key, value) != value:
                 raise MupkitError(
                     f"{key} is set twice: to {values[key]!r} in {sources[key]} and to {value!r} "

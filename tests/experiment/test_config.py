@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 from mupkit import MupkitError
 from mupkit.experiment.config import read_config
+from mupkit.experiment.transfer import to_yaml
+from mupkit.yaml_file import read_mapping
 from tests.helpers import ROOT
 
 CLEAN = """{
@@ -83,6 +85,10 @@ _BOMB = "a0: &a0 [1, 1]\n" + "".join(
         ([CLEAN, "mupkit_version: 2"], "newer"),
         (["a: !!python/object/apply:os.getcwd []"], "plain data"),
         ([_BOMB], "aliases expanded"),
+        (
+            [_BOMB.replace("[1, 1]", "{b: 1}").replace("[*", "{<<: [*").replace("]\n", "]}\n")],
+            "limit",
+        ),
         (["a: &a [*a]"], "limit"),
         (["a: " + "[" * 10_000], "limit"),
         (["# " + "x" * 300_000], "limit"),
@@ -119,6 +125,14 @@ def test_cluster_keys_are_quiet_and_typos_are_not(tmp_path):
 )
 def test_text_stays_as_typed(tmp_path, typed, meant):
     assert read(tmp_path, f"data_path: {typed}")[1]["data_path"] == meant
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.text() | st.sampled_from(["1e5", "None", "true", "//data", "x //y", "a\tb " * 40]))
+def test_written_text_reads_back_as_it_was(tmp_path_factory, text):
+    path = tmp_path_factory.mktemp("config") / "target.yml"
+    path.write_bytes(to_yaml({"data_path": text, "paths": [text]}))
+    assert read_mapping(path) == {"data_path": text, "paths": [text]}
 
 
 def test_quoted_values_are_converted_by_their_field(tmp_path):
