@@ -56,15 +56,18 @@ class _ReportFile(Versioned, _Content):
     checksums: dict[str, str] | None = None
     """Of the files beside this one. Version 1 has none."""
 
+    @property
+    def record(self) -> folders.Record:
+        if self.checksums is None:
+            return {name: [] for name in (_REPORT, _TABLE, _PICTURE)}
+        return {name: [value] for name, value in self.checksums.items()} | {_REPORT: []}
+
 
 def require_room(folder: files.PathLike) -> None:
     """Raise if a report would replace anything but the untouched files of an earlier report."""
-    record: dict[str, list[str]] = {}
+    record: folders.Record = {}
     with suppress(MupkitError):
-        stored = _ReportFile.load(Path(folder) / _REPORT).checksums
-        record = {name: [value] for name, value in (stored or {}).items()} | {_REPORT: []}
-        if stored is None:
-            record |= {_TABLE: [], _PICTURE: []}
+        record = _ReportFile.load(Path(folder) / _REPORT).record
     folders.require_ours(Path(folder), (_REPORT, _TABLE, _PICTURE), record)
 
 
@@ -164,7 +167,7 @@ class Report:
     def load(cls, folder: files.PathLike) -> Self:
         """Return the report that `save` wrote to a folder."""
         content = _ReportFile.load(Path(folder) / _REPORT)
-        record = {name: [value] for name, value in (content.checksums or {}).items()}
+        record = content.record
         if _TABLE in record and (fault := folders.obstacle(Path(folder), _TABLE, record)):
             raise MupkitError(f"The report in {folder} fails its checksum: {fault}.")
         if _PICTURE in record and (fault := folders.obstacle(Path(folder), _PICTURE, record)):

@@ -12,8 +12,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import torch
-
 from mupkit import files
 from mupkit.adapters.huggingface import config_file
 from mupkit.experiment.models import ModelSpec, import_source
@@ -23,10 +21,8 @@ from mupkit.trace.state import forked_rng
 def _layers(model: ModelSpec, width: int) -> list[Any]:
     """What a build made, whichever file, variable or library told it to."""
     with forked_rng(0):
-        try:
-            with torch.device("meta"):
-                built = model.at(width)
-        except RuntimeError:
+        built = model.on_meta(width)
+        if built is None:
             built = model.at(width)
     kinds = [[name, type(module).__name__] for name, module in built.named_modules()]
     return kinds + [[name, *p.shape, p.requires_grad] for name, p in built.named_parameters()]

@@ -54,13 +54,17 @@ class ModelSpec:
         grow = "heads" if self.head_size else "head_size"
         return {"hidden_size": width, "num_layers": depth or self.depth, "mup_grow": grow}
 
-    def count_weights(self, width: int, depth: int | None = None) -> int | None:
+    def on_meta(self, width: int, depth: int | None = None) -> nn.Module | None:
         """None if the model does not build on the meta device."""
         try:
             with torch.device("meta"):
-                return sum(p.numel() for p in self.at(width, depth).parameters())
+                return self.at(width, depth)
         except RuntimeError:
             return None
+
+    def count_weights(self, width: int, depth: int | None = None) -> int | None:
+        built = self.on_meta(width, depth)
+        return None if built is None else sum(p.numel() for p in built.parameters())
 
     def try_width(self, width: int) -> None:
         """Raise if the model cannot have this width."""

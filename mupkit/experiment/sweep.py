@@ -129,8 +129,9 @@ def open_sweep(
     model.require([*widths, target_width])
 
     stored_base = SweepFolder(Path(out)).base_width if out else None
-    base = config.base_width()[0] or stored_base or widths[0]
-    if base != widths[0] and not config.base_width()[0]:
+    stated_base = config.base_width()[0]
+    base = stated_base or stored_base or widths[0]
+    if base != widths[0] and not stated_base:
         notes.append(f"The base width stays {base}, as in the stored trials.")
     recipe = Recipe(model, data.config, base, min(depths, default=None))
     recipe.require_memory(widths[-1], max(depths, default=None))

@@ -95,13 +95,8 @@ class Training:
         return due and self.folder.step < step <= config.train_iters
 
     def run(self, progress: Progress) -> TrainingResult:
-        trainer, folder, config, val_loss = (
-            self.trainer,
-            self.folder,
-            self.trainer.recipe.config,
-            None,
-        )
-        total = config.train_iters
+        trainer, folder, config = self.trainer, self.folder, self.trainer.recipe.config
+        total, val_loss = config.train_iters, None
         with trainer.started() as session:
             folder.resume(session)
             with progress(total, folder.step) as advance:
