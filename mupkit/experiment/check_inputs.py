@@ -48,7 +48,7 @@ def load_check_inputs(
     if absent and "data_path" not in overrides:
         sources = {path: weight for path, weight in sources.items() if path not in absent}
         instead = "the others are" if sources else "the built-in text is"
-        notes.append(f"The config's data path {absent[0]} is absent, so {instead} used.")
+        notes += [f"The config's data path {path} is absent, so {instead} used." for path in absent]
     data = load_mixture(config, sources or {None: 1.0})
     notes += dict.fromkeys(note for corpus in data.corpora for note in corpus.notes)
     vocab_size = config.vocabulary(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from mupkit import files, limits
+from mupkit import files
 from mupkit.engines import Engine, world
 from mupkit.errors import MupkitError, require
 from mupkit.experiment import runs, unused
@@ -118,12 +118,14 @@ def open_sweep(
     if depths and len(widths) > 1:
         raise MupkitError("--depths takes one width; sweep the widths in a run of their own.")
     lrs = lrs or [2.0 ** (OPTIMIZERS[config.optimizer_name].lowest_octave + i) for i in range(8)]
+    grid = Grid(widths=[*widths], depths=[*depths], lrs=[*lrs], seeds=seeds, search=search)
+    grid.require_within_limit()  # before a corpus is tokenized
     config = _shortened(config.updated(num_layers=depths[0]) if depths else config, steps)
     data = load_training_data(config, min(widths, default=None), config.train_batch_size or 8)
     model, notes = data.model, data.notes + unused.in_sweep(config)
     widths = widths or (model.suitable_widths()[:1] if depths else model.suitable_widths(32))
-    grid = Grid(widths=[*widths], depths=[*depths], lrs=[*lrs], seeds=seeds, search=search)
-    limits.at_most(limits.GRID_TRIALS, grid.size(), "The number of trials")
+    grid = grid.model_copy(update={"widths": [*widths]})
+    grid.require_within_limit()
     stated_width = model.width if config.neox.sources else None
     target_width = target_width or max(widths[-1], stated_width or 0)
     model.require([*widths, target_width])

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
+from mupkit import limits
 from mupkit.engines.local import Engine
 from mupkit.experiment.data import TrainingData
 from mupkit.experiment.recipe import Recipe
@@ -56,8 +57,11 @@ class Grid(Data):
     seeds: int
     search: int
 
-    def size(self) -> int:
-        return 2 * len(self.widths) * max(1, len(self.depths)) * len(self.lrs) * self.seeds
+    def require_within_limit(self) -> None:
+        """Widths that are not yet chosen count as one."""
+        sizes = max(1, len(self.widths)) * max(1, len(self.depths))
+        count = 2 * sizes * len(self.lrs) * self.seeds
+        limits.at_most(limits.GRID_TRIALS, count, "The number of trials")
 
     def trials(self) -> list[Trial]:
         """Without those of the search, which depend on the results before them."""

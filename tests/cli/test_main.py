@@ -153,6 +153,7 @@ def test_doctor(capsys):
         ("check --seeds 1000000000", "over the limit of 1,000"),
         ("check --steps 1000000", "over the limit of 10,000"),
         ("train --steps 1000000000000", "over the limit of 100,000,000"),
+        ("sweep --data absent --seeds 1000 --widths 1 2 3 4 5 6 7", "over the limit"),
         ("sweep --search 1000000", "over the limit of 10,000"),
         ("sweep --seeds 1000 --widths 16 32 64 128 256 512 1024", "112,000, over the limit"),
     ],
