@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)(\.|$)")
 
 # torch
@@ -58,6 +60,12 @@ def unwrap(name: str) -> str:
     return _WRAPPER.sub("", name).rstrip(".")
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside any wrappers of `torch.compile` and activation checkpointing."""
+    inner = module._modules.get("_orig_mod", module._modules.get("_checkpoint_wrapped_module"))
+    return module if inner is None else unwrapped(inner)
+
+
 def own_attributes(module: nn.Module) -> dict[str, Any]:
     """A module's plain attributes, and the dict of its buffers under the empty name."""
     attributes = {key: value for key, value in vars(module).items() if key not in _MODULE_INTERNALS}
@@ -66,6 +74,30 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
 
 def forward_hooks(module: nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def replace_forward_hooks(module: nn.Module, keep: Callable[[Any], bool]) -> None:
+    """Give a module new tables of forward hooks. The earlier tables are left as they were."""
+    for key in _FORWARD_HOOKS:
+        table = vars(module)[key]
+        vars(module)[key] = type(table)((at, hook) for at, hook in table.items() if keep(hook))
+
+
+def replace_parameters(module: nn.Module, values: dict[int, Tensor]) -> None:
+    """Give a module a new table of parameters, in which `values` stand in by each one's id."""
+    table = module._parameters
+    vars(module)["_parameters"] = {key: values.get(id(p), p) for key, p in table.items()}
+
+
+def state_metadata(state: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """By module name, what travels beside the tensors of a `state_dict`, which is ordered."""
+    return vars(state).setdefault("_metadata", OrderedDict())
+
+
+def at_compile_time(function: Callable[[str], None]) -> Callable[[str], None]:
+    """`torch.compiler.assume_constant_result`, less its slow import of the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def step_pre_hooks(optimizer: Optimizer) -> list[Any]:
@@ -86,6 +118,16 @@ def process_groups() -> set[Any]:
 
 def is_partitioned(parameter: Tensor) -> bool:
     return hasattr(parameter, "ds_shape")
+
+
+def is_sharded(parameter: Tensor) -> bool:
+    return is_partitioned(parameter) or hasattr(parameter, "full_tensor")
+
+
+def is_sharding_hook(hook: Any) -> bool:
+    """Whether a forward hook is one that gathers or frees shards."""
+    home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return home.startswith(("deepspeed.runtime.zero", "torch.distributed"))
 
 
 def full_shape(parameter: Tensor) -> tuple[int, ...]:

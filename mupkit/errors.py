@@ -1,7 +1,12 @@
 """The errors that mupkit raises on purpose."""
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import ModuleType
+
+_DIAGNOSING = ContextVar("diagnosing", default=False)
 
 
 class MupkitError(ValueError):
@@ -34,6 +39,20 @@ class MupkitWarning(UserWarning):
         Traceback (most recent call last):
         mupkit.errors.MupkitWarning: Adam's L2 weight decay does not transfer across width. ...
     """
+
+
+@contextmanager
+def diagnosing() -> Iterator[None]:
+    """Inside, a wrong init is left for the report to name, and is no reason to stop."""
+    token = _DIAGNOSING.set(True)
+    try:
+        yield
+    finally:
+        _DIAGNOSING.reset(token)
+
+
+def is_diagnosing() -> bool:
+    return _DIAGNOSING.get()
 
 
 def require(module: str, extra: str) -> ModuleType:

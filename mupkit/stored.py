@@ -18,6 +18,12 @@ class Data(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An earlier version's pickle lacks the fields that were added since."""
+        for key, field in type(self).model_fields.items():
+            state["__dict__"].setdefault(key, field.get_default())
+        super().__setstate__(state)
+
     def to_dict(self) -> dict[str, Any]:
         """Return the stored form, which has JSON's types only."""
         return self.model_dump(mode="json")

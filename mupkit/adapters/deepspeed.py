@@ -15,7 +15,8 @@ from mupkit.errors import MupkitError
 from mupkit.files import PathLike
 from mupkit.scaling.groups import base_lr_groups
 from mupkit.scaling.optimizers import divide_during_step, divides_during_step
-from mupkit.scaling.patch import hook_modules, patched_root, plan_of
+from mupkit.scaling.patch import plan_of
+from mupkit.scaling.upkeep import expect_training
 
 
 def _groups_for_config(
@@ -78,7 +79,7 @@ def deepspeed_initialize(
         >>> max(group["width_mult"] for group in optimizer.param_groups)
         4.0
     """
-    plan, root = plan_of(model), patched_root(model)
+    plan = plan_of(model)
     config = copy.deepcopy(config) if isinstance(config, dict) else read_deepspeed(config)
     if (optimizer is None) == ("optimizer" not in config):
         raise MupkitError("Name an optimizer in the config, or pass optimizer=, but not both.")
@@ -90,11 +91,12 @@ def deepspeed_initialize(
     refuse_unsafe(config, optimizer, pipeline is not None)
     split = config.get("tensor_parallel", {}).get("autotp_size", 1) > 1
     sharded = zero_stage(config) == 3 or any(map(is_partitioned, model.parameters()))
-    for multiplier in plan.multipliers:
+    for multiplier in plan.in_forward:
         if multiplier.site == "parameters" and (split or sharded):
             raise MupkitError(
                 f"The {multiplier.reason} multiplier of {multiplier.module} acts on its "
-                "parameters, which ZeRO 3 and tensor parallelism take apart. Use ZeRO 0 to 2."
+                "parameters, which ZeRO 3 and tensor parallelism take apart. Pass fold=True to "
+                "parametrize, or use ZeRO 0 to 2."
             )
 
     deepspeed = start_deepspeed()
@@ -116,5 +118,5 @@ def deepspeed_initialize(
     undo_empty_step(results[1])
     if optimizer is None:
         divide_during_step(results[0].basic_optimizer)
-    hook_modules(root, plan)
+    expect_training(model)  # tensor parallelism has replaced modules
     return results

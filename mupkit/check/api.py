@@ -23,7 +23,7 @@ from mupkit.check.render.table import curves
 from mupkit.check.report import Report, provenance
 from mupkit.engines.batches import Loss, default_loss
 from mupkit.engines.local import Engine
-from mupkit.errors import MupkitError
+from mupkit.errors import MupkitError, diagnosing
 from mupkit.trace.state import forked_rng, preserve_environment
 
 
@@ -89,7 +89,7 @@ def coord_check(
         schedule_steps = positive(schedule_steps, "schedule_steps")
         limits.at_most(limits.STEPS, schedule_steps, "schedule_steps")
     seeds = seed_list(seeds)
-    with preserve_environment(), forked_rng(), torch.enable_grad():
+    with preserve_environment(), forked_rng(), torch.enable_grad(), diagnosing():
         loop = Loop(
             build=(lambda depth: build(widths[0], depth)) if by_depth else build,
             axis=axis,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fractions import Fraction
 
 from torch import nn
@@ -11,24 +11,42 @@ from mupkit import names
 from mupkit.errors import MupkitError
 from mupkit.scaling import placement
 from mupkit.scaling.init import snapped_exponent
-from mupkit.scaling.model_trace import ModelTrace, trace_model
+from mupkit.scaling.model_trace import ModelTrace, shapes_of, trace_model
 from mupkit.scaling.parts import describe_columns
 from mupkit.scaling.plan import Columns, Multiplier, Part
 from mupkit.scaling.rules import attention_multiplier
-from mupkit.trace.attention import Attention
+from mupkit.trace.attention import Attention, multiplies_activations
 from mupkit.trace.flow import upstream
 from mupkit.trace.identity import Pairing
 from mupkit.trace.replay import columns_read, is_proportional
+from mupkit.trace.state import preserve_model_state
 from mupkit.trace.tape import Value
 
 # These pass `self.scaling` to every kernel, so changing it costs nothing at run time.
 _SCALING_ATTRIBUTE_IN = ("transformers.", "mupkit.")
+_UNLIKE = "its sizes at the target do not follow from narrower builds"
 
 
 def _cannot(module: str, why: str) -> MupkitError:
     return MupkitError(
         f"Cannot give {module or 'the model'} 1/d attention: {why}. Keep the head size fixed, or "
         f"scale it in the model and pass keep_attention=[{names.abbreviate(module)!r}]."
+    )
+
+
+def _unread_product(module: str, traced: ModelTrace) -> MupkitError:
+    """Linear attention multiplies twice: queries by keys, and the result by values."""
+    assert traced.tape
+    products = [
+        op for op in traced.tape.ops if op.call.name == module and multiplies_activations(op)
+    ]
+    chained = any(traced.until_layers(op.outputs[0]).intersection(products) for op in products)
+    if chained or not products:
+        return _cannot(module, "it sums products of activations over the width, no softmax")
+    return MupkitError(
+        f"{module or 'The model'} multiplies two activations and sums over a size that grows, and "
+        "no weight's rule covers that. Keep the size fixed, or normalize the two or divide by the "
+        f"size in the model, and pass keep_attention=[{names.abbreviate(module)!r}]."
     )
 
 
@@ -49,14 +67,16 @@ class AttentionPlanner:
     wide: ModelTrace
     target: nn.Module
     width: int
-    _honoured: dict[str, bool] = field(default_factory=dict)
+    fold: bool
+    honoured: dict[str, bool]
+    """By attention of `base`, whether it honours its `scaling`. Filled when it is first needed."""
 
     def _at_target(self, module: str, at_base: int, at_wide: int) -> int:
         """Carry a size from the two narrow builds to the target, in a straight line."""
         reach = Fraction(self.width - self.base.width, self.wide.width - self.base.width)
         size = at_base + (at_wide - at_base) * reach
         if size.denominator != 1:
-            raise _cannot(module, "its sizes at the target do not follow from narrower builds")
+            raise _cannot(module, _UNLIKE)
         return int(size)
 
     def _head_size(self, before: Attention, site: Attention) -> int:
@@ -64,10 +84,16 @@ class AttentionPlanner:
         if self.wide.model is not self.target:
             # The target was never run, so let its own attributes confirm the extrapolation.
             actual = vars(self.target.get_submodule(site.module))
-            for key, value in vars(site.op.call.module).items():
-                start = vars(before.op.call.module).get(key, 0.0)
-                sizes = type(value) is int and type(start) is int and "head" in key
-                if sizes and actual.get(key) != self._at_target(site.module, start, value):
+            sizes = {
+                key: (start, value)
+                for key, value in vars(site.op.call.module).items()
+                if type(value) is int and "head" in key
+                if type(start := vars(before.op.call.module).get(key)) is int
+            }
+            # With the head size itself at hand, the counts of heads are free to be rounded.
+            stated = {k: v for k, v in sizes.items() if v == (before.head_size, site.head_size)}
+            for key, (start, value) in (stated or sizes).items():
+                if actual.get(key) != self._at_target(site.module, start, value):
                     raise _cannot(site.module, f"its {key} does not follow from narrower builds")
         return size
 
@@ -82,7 +108,7 @@ class AttentionPlanner:
 
     def _honours_attribute(self, key: str) -> bool:
         """Try it: an attribute can be set and then ignored by the kernel."""
-        if not self._honoured:
+        if not self.honoured:
             modules = {
                 site.op.call.module: vars(site.op.call.module)["scaling"]
                 for site in self.base.attention.values()
@@ -91,13 +117,14 @@ class AttentionPlanner:
             }
             doubled = self.base
             if modules:
-                for module, value in modules.items():
-                    vars(module)["scaling"] = 2 * value
-                doubled = trace_model(self.base.model, 0, self.base.example)
+                with preserve_model_state(self.base.model):
+                    for module, value in modules.items():
+                        vars(module)["scaling"] = 2 * value
+                    doubled = trace_model(self.base.model, self.base.width, self.base.passes)
             for name, site in self.base.attention.items():
                 ratio = doubled.attention[name].scale / site.scale if site.scale else 0.0
-                self._honoured[name] = math.isclose(ratio, 2, rel_tol=0.02)
-        return self._honoured[key]
+                self.honoured[name] = math.isclose(ratio, 2, rel_tol=0.02)
+        return self.honoured[key]
 
     def _projection(self, traced: ModelTrace, site: Attention) -> tuple[Part, ...]:
         """The weights and bias that make the queries."""
@@ -143,8 +170,36 @@ class AttentionPlanner:
                 )
         if source and site.query.proportional:
             parts = self._projection(traced, site)
-            return placement.on_parameters(traced, source, parts, reason="attention", factor=factor)
+            return placement.on_parameters(source, parts, reason="attention", factor=factor)
         return None
+
+    def _whole_tensors(self, site: Attention) -> tuple[Part, ...]:
+        """Scale the scores through all of a fused projection, since a tensor has one lr.
+
+        If it makes the keys too, it takes the factor's square root. If it makes the values too,
+        the output projection takes that out again.
+        """
+        query, key = site.query, site.key
+        if not (query.source and key.source and query.proportional):
+            return ()
+        weights = {query.source.parameter, key.source.parameter}
+        power = 0.5 if len(weights) == 1 and key.proportional else 1.0
+        parts = [
+            Part(parameter=part.parameter, power=power)
+            for part in self._projection(self.wide, site)
+        ]
+        for use in self.wide.layers_after(site.op.outputs[0]):
+            if (
+                use.operand
+                and {u.parameter for u in self.wide.layers_before(use.operand)} <= weights
+            ):
+                parts.append(placement.part_of(use).model_copy(update={"power": -power}))
+        return tuple(dict.fromkeys(parts))
+
+    def _fits_target(self, parts: Sequence[Part]) -> bool:
+        """Columns that were carried from narrower builds miss if a count of heads was rounded."""
+        shapes = shapes_of(self.target)
+        return all(p.columns.size == shapes[p.parameter][p.axis] for p in parts if p.columns)
 
     def _stretch(self, module: str, before: Columns | None, wide: Columns | None) -> Columns | None:
         if before is None or wide is None or self.wide.model is self.target:
@@ -168,6 +223,13 @@ class AttentionPlanner:
             columns = self._stretch(site.module, before.columns, multiplier.columns)
             folds = self._stretch_parts(site.module, before.folds, multiplier.folds)
             multiplier = multiplier.model_copy(update={"columns": columns, "folds": folds})
+        fits = multiplier is None or self._fits_target(multiplier.folds)
+        if (
+            multiplier
+            and any(part.columns for part in multiplier.folds)
+            and (self.fold or not fits)
+        ):
+            multiplier = multiplier.model_copy(update={"folds": self._whole_tensors(site)})
         if self._honours_attribute(base_name) and (
             multiplier is None or multiplier.factor == factor
         ):
@@ -181,6 +243,8 @@ class AttentionPlanner:
             )
         if multiplier is None:
             raise _cannot(site.module, "its queries are normalized with no gain that can be scaled")
+        if not (fits or self.fold):
+            raise _cannot(site.module, _UNLIKE)
         return multiplier
 
     def plan(
@@ -194,7 +258,7 @@ class AttentionPlanner:
             if name not in kept and set(self.wide.matmuls[name]) != set(
                 self.base.matmuls[base_name]
             ):
-                raise _cannot(name, "it sums products of activations over the width, no softmax")
+                raise _unread_product(name, self.wide)
         sites = {key: s for key, s in self.wide.attention.items() if s.module not in kept}
         if not sites and (mult != 1 or zero_query):
             raise MupkitError("attention_mult and zero_query need attention, and none was found.")
@@ -210,4 +274,6 @@ class AttentionPlanner:
                     raise MupkitError(f"zero_query: {site.module} normalizes its queries.")
                 parts = self._projection(self.base, before), self._projection(self.wide, site)
                 zeroed += self._stretch_parts(site.module, *parts)
+        if not self._fits_target(zeroed):
+            raise MupkitError(f"zero_query: {_UNLIKE}. Choose a base width with the same ratios.")
         return multipliers, zeroed

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,24 +18,41 @@ _LENGTHS = (6, 2, 16, 32, 64, 128, 256)
 _SIDES = (8, 16, 28, 32, 64, 4, 12, 14, 24, 128, 224)
 
 
-def runner(example: Any) -> Example:
-    """A tensor, a tuple of arguments, a dict of keywords, or a function of the model."""
-    if callable(example):
-        return example
+@dataclass(frozen=True)
+class Inputs:
+    """A tensor, a tuple of arguments or a dict of keywords, to call a model with."""
 
-    def run(model: nn.Module) -> Any:
+    given: Any
+
+    def __call__(self, model: nn.Module, **more: Tensor) -> Any:
         like = next(model.parameters())
 
         def place(tensor: Tensor) -> Tensor:
             return tensor.to(like.device, like.dtype if tensor.is_floating_point() else None)
 
-        given = dict(example) if isinstance(example, Mapping) else example
-        inputs = tree_map_only(Tensor, place, given)
+        inputs, more = tree_map_only(Tensor, place, (self.given, more))
         if isinstance(inputs, dict):
-            return model(**inputs)
-        return model(*inputs) if isinstance(inputs, tuple) else model(inputs)
+            return model(**inputs, **more)
+        return model(*inputs, **more) if isinstance(inputs, tuple) else model(inputs, **more)
 
-    return run
+
+@dataclass(frozen=True)
+class _Function:
+    """The user's function may return a loss or nothing, so the model's own output is kept too."""
+
+    run: Example
+
+    def __call__(self, model: nn.Module) -> Any:
+        outputs: list[Any] = []
+        with model.register_forward_hook(lambda module, args, output: outputs.append(output)):
+            return outputs, self.run(model)
+
+
+def runner(example: Any) -> Example:
+    """A tensor, a tuple of arguments, a dict of keywords, or a function of the model."""
+    if callable(example):
+        return _Function(example)
+    return Inputs(dict(example) if isinstance(example, Mapping) else example)
 
 
 def _token_inputs(model: nn.Module) -> Iterator[Any]:
@@ -62,14 +80,21 @@ def _float_inputs(model: nn.Module) -> Iterator[Tensor]:
         yield from (torch.randn(shape, generator=noise) for shape in shapes)
 
 
-def trace_with_a_guess(model: nn.Module) -> tuple[Example, Tape]:
-    """Try token ids, feature vectors and images; raise with the first failure if none runs."""
+def guesses(model: nn.Module) -> list[Example]:
+    """Token ids, feature vectors and images; then the last two with a time step and a class."""
     with torch.device("cpu"):
         tokens, floats = list(_token_inputs(model)), list(_float_inputs(model))
+        steps = torch.arange(2)
+    conditioned = [(x, *[steps] * count) for count in (1, 2) for x in floats]
     has_table = any("embed" in type(module).__name__.lower() for module in model.modules())
+    usual = tokens + floats if has_table else floats + tokens
+    return [Inputs(guess) for guess in usual + conditioned]
+
+
+def trace_with_a_guess(model: nn.Module) -> tuple[Example, Tape]:
+    """Raise with the first failure if the model runs on no guess."""
     failures = []
-    for guess in tokens + floats if has_table else floats + tokens:
-        run = runner(guess)
+    for run in guesses(model):
         try:
             return run, record(model, lambda: run(model))  # noqa: B023
         except UntraceableError:
@@ -77,7 +102,7 @@ def trace_with_a_guess(model: nn.Module) -> tuple[Example, Tape]:
         except Exception as error:  # a wrong guess can fail in any way
             failures.append(describe(error))
     raise MupkitError(
-        "mupkit runs the model once to find its attention and its readout, and it ran on none of "
+        "mupkit runs the model once to see how it uses each weight, and it ran on none of "
         f"the usual inputs ({failures[0]}). Pass example=: a tensor, a tuple of arguments, a dict "
         "of keywords, or a function that runs the model."
     )

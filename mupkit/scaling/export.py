@@ -1,17 +1,115 @@
-"""Fold the forward multipliers into the weights."""
+"""Write a patched model's weights as the plain model's, and verify them against it."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mupkit import compat
-from mupkit.compat import full_tensor, gathered
-from mupkit.errors import MupkitError
-from mupkit.scaling.parts import scale_part
-from mupkit.scaling.patch import patched_root, plan_of
-from mupkit.scaling.plan import Part
+from mupkit.errors import MupkitError, MupkitWarning, describe
+from mupkit.scaling import comparison, folding, stamps, upkeep
+from mupkit.scaling.example import Example, guesses
+from mupkit.scaling.live import read_live
+from mupkit.scaling.patch import patched_root
+from mupkit.scaling.plan import Plan
+
+Weights = dict[nn.Parameter, Tensor]
+_PASSES = "_mupkit_passes"
 
 
-@torch.no_grad()
+class _Passes:
+    """How the model was run for its plan. A pickle leaves the user's data and functions out."""
+
+    def __init__(self, passes: Sequence[Example] = ()) -> None:
+        self.passes = passes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Passes, ()
+
+    def __deepcopy__(self, memo: Any) -> "_Passes":
+        return self
+
+
+def remember_passes(root: nn.Module, passes: Sequence[Example]) -> None:
+    # A training pass may write to the weights.
+    vars(root)[_PASSES] = _Passes(passes[:1])
+
+
+def _live_outputs(root: nn.Module, weights: Weights) -> tuple[Example, list[Tensor]] | None:
+    """The first input that runs, and what the model returns for it."""
+    failures = []
+    with comparison.borrowed(root, weights):
+        candidates = [*vars(root).get(_PASSES, _Passes()).passes, *guesses(root)]
+    for example in candidates:
+        try:
+            with comparison.borrowed(root, weights):
+                if outputs := comparison.outputs_of(root, [example]):
+                    return example, outputs
+        except Exception as error:  # a wrong guess can fail in any way
+            failures.append(describe(error))
+    why = failures[0] if failures else "it returned no tensor"
+    message = f"The export is not verified: the model ran on no known input ({why})."
+    warnings.warn(message, MupkitWarning, stacklevel=5)
+    return None
+
+
+def _is_hidden_state(output: Tensor, plan: Plan) -> bool:
+    widths, fixed = set(), set()
+    for tensor in plan.tensors.values():
+        widths |= {tensor.shape[axis] for axis in tensor.width_axes}
+        if tensor.role == "readout" or tensor.tied_readout:
+            fixed |= {n for axis, n in enumerate(tensor.shape) if axis not in tensor.width_axes}
+    return output.ndim > 1 and output.shape[-1] in widths - fixed
+
+
+def _verify(root: nn.Module, plan: Plan, weights: Weights, plain: Weights) -> None:
+    if any(weight.is_meta for weight in weights.values()):
+        return
+    if not (live := _live_outputs(root, weights)):
+        return
+    example, expected = live
+    with comparison.borrowed(root, plain):
+        upkeep.remove_multipliers(root)
+        results = comparison.outputs_of(root, [example])
+    pairs = list(zip(results, expected, strict=True))
+    # Beside logits, a hidden state may rightly carry a factor: a tied readout's input does.
+    logits = [(a, b) for a, b in pairs if not _is_hidden_state(b, plan)] or pairs
+    error = max(comparison.relative_error(*pair) for pair in logits)
+    if error > comparison.tolerance(weights):
+        raise MupkitError(
+            f"The exported weights give other outputs than the model, by {error:.1%}. Its forward "
+            "pass or its hooks have changed since the patch. Keep state_dict() with the plan, and "
+            "load them with apply_plan."
+        )
+
+
+def _whole(parameter: nn.Parameter) -> Tensor:
+    if not compat.is_sharded(parameter):
+        return parameter.detach()
+    with compat.gathered([parameter]):
+        return compat.full_tensor(parameter.detach()).clone()
+
+
+def plain_weights(model: nn.Module) -> Weights:
+    """By parameter, a copy of its value with the multipliers folded in."""
+    upkeep.maintain(model)
+    root, (plan, parameters, _) = patched_root(model), read_live(model)
+    if why := folding.obstacle(plan.in_forward):
+        raise MupkitError(
+            f"No plain model has these logits. {why} Keep the plan, and load with apply_plan."
+        )
+    by_name = folding.folds_of(plan.in_forward)
+    folds = {parameters[name]: by_name[name] for name in by_name if name in parameters}
+    with torch.no_grad():
+        weights = {parameter: _whole(parameter) for parameter in root.parameters()}
+        plain = {p: folding.fold_tensor(weight, folds.get(p, ())) for p, weight in weights.items()}
+        if plan.in_forward:
+            _verify(root, plan, weights, plain)
+        return {p: w if p in folds or compat.is_sharded(p) else w.clone() for p, w in plain.items()}
+
+
 def export_state_dict(model: nn.Module) -> dict[str, Tensor]:
     """Fold the multipliers into a copy of the weights. Under ZeRO 3 or FSDP2, call on every rank.
 
@@ -19,10 +117,11 @@ def export_state_dict(model: nn.Module) -> dict[str, Tensor]:
         model: From `parametrize` or `apply_plan`; it may be wrapped or sharded.
 
     Returns:
-        A `state_dict` with which the plain, unpatched model gives this model's logits.
+        A `state_dict` with which the plain, unpatched model gives this model's logits. Both are
+        run once to verify that.
 
     Raises:
-        MupkitError: If no weight can absorb one of the multipliers.
+        MupkitError: If no weight can absorb one of the multipliers, or the logits differ.
 
     Example:
         >>> import mupkit, torch
@@ -33,27 +132,10 @@ def export_state_dict(model: nn.Module) -> dict[str, Tensor]:
         >>> torch.allclose(plain(x), model(x), atol=1e-6)
         True
     """
-    root, plan = patched_root(model), plan_of(model)
-    folds: dict[str, list[tuple[Part, float]]] = {}
-    for multiplier in plan.multipliers:
-        if not multiplier.folds:
-            raise MupkitError(
-                f"No weight can absorb the {multiplier.reason} multiplier of {multiplier.module}, "
-                "so no plain model has these logits. Keep the plan, and load with apply_plan."
-            )
-        for part in multiplier.folds:
-            folds.setdefault(part.parameter, []).append((part, multiplier.factor**part.power))
-
+    root, plain = patched_root(model), plain_weights(model)
     parameters = {compat.unwrap(n): p for n, p in root.named_parameters(remove_duplicate=False)}
-    folded: dict[int, Tensor] = {}
-    for name, parameter in parameters.items():
-        if id(parameter) not in folded:
-            with gathered([parameter]):
-                tensor = full_tensor(parameter.detach()).clone()
-            for part, factor in folds.get(name, ()):
-                precise = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-                tensor = scale_part(precise, part, factor).to(tensor.dtype)
-            folded[id(parameter)] = tensor
-    state = {compat.unwrap(key): value for key, value in root.state_dict().items()}
+    own = root.state_dict()
+    state = {compat.unwrap(key): value for key, value in own.items()}
     # Tied names share one tensor, as in the model.
-    return {k: folded[id(parameters[k])] if k in parameters else v for k, v in state.items()}
+    weights = {k: plain[parameters[k]] if k in parameters else v for k, v in state.items()}
+    return stamps.as_plain(weights, own)

@@ -1,8 +1,9 @@
-"""Plan the forward multipliers of embeddings, readouts, routers and residual branches."""
+"""Plan the forward multipliers of embeddings, readouts, routers, latents and residual branches."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import median
 
 from mupkit import names
 from mupkit.errors import MupkitError
@@ -11,8 +12,37 @@ from mupkit.scaling.init import snapped_exponent
 from mupkit.scaling.model_trace import ModelTrace
 from mupkit.scaling.plan import Multiplier, Part, TensorPlan
 from mupkit.scaling.rules import Scale, readout_multiplier
+from mupkit.trace.attention import multiplies_activations
+from mupkit.trace.flow import factor_of, lineage
 from mupkit.trace.residual import find_branches
+from mupkit.trace.tape import Value
 from mupkit.trace.uses import Use
+
+
+def _constant(traced: ModelTrace, use: Use) -> float:
+    """A use's multiplier, less any factor that may be there to scale a product of activations."""
+    call = use.op.call
+    alone = sum(other.is_layer for other in placement.uses_within(traced, call)) == 1
+    ops = [value.producer for value in lineage(use.weight)]
+    if any(map(multiplies_activations, traced.until_layers(use.op.outputs[0]))):
+        ops += [op for op in use.after if alone and op.call is call]
+    else:
+        ops += use.after
+    return factor_of([*ops, *(op for op in use.before if alone and op.call is call)])
+
+
+def branches_of(traced: ModelTrace) -> list[Value]:
+    """The residual branches of the evaluation pass."""
+    if not (tape := traced.tape):
+        return []
+    branches = find_branches(tape, traced.uses)
+    return [value for value in branches if value.producer and tape.in_first_pass(value.producer)]
+
+
+def branch_constant(traced: ModelTrace) -> float:
+    """The model's own usual constant on its residual branches."""
+    factors = [factor_of(v.producer for v in lineage(branch)) for branch in branches_of(traced)]
+    return abs(median(factors or [1.0]))
 
 
 @dataclass
@@ -24,12 +54,38 @@ class ForwardPlanner:
     tensors: dict[str, TensorPlan]
     width: int
 
+    def _at_target(self, ratio: float) -> float:
+        """Carry a constant's growth from `wide` to the target, as a power of the width."""
+        exponent = snapped_exponent(ratio, self.wide.width / self.base.width)
+        return float((self.width / self.base.width) ** exponent)
+
     def _native_factor(self, use: Use) -> float:
         """How much the model's own constants here grow from the base, as Gemma's does."""
         base_uses = self.base.uses_of(use.parameter, use.kind)
-        ratio = use.multiplier / base_uses[0].multiplier if base_uses else 1.0
-        exponent = snapped_exponent(ratio, self.wide.width / self.base.width)
-        return float((self.width / self.base.width) ** exponent)
+        return self._at_target(use.multiplier / base_uses[0].multiplier if base_uses else 1.0)
+
+    def inner_constants(self) -> dict[str, float]:
+        """By tensor, the growth of the model's own constant on it, such as 1 / sqrt(fan-in).
+
+        The table has no multiplier there, so the tensor absorbs the inverse.
+        """
+        if self.base.shapes.keys() != self.tensors.keys():
+            return {}  # the constant may be a depth rule of the model's own
+        first_layers = {names.owner(name) for name in self._tables()}
+        growth = {}
+        for name in self._named("hidden", "input", "vector", "fixed"):
+            pairs = zip(self.base.uses_of(name), self.wide.uses_of(name), strict=False)
+            factors = {
+                self._at_target(_constant(self.wide, use) / _constant(self.base, base_use))
+                for base_use, use in pairs
+                if use.direct and use.multiplier != base_use.multiplier
+            }
+            if len(factors) == 1 and factors != {1} and names.owner(name) not in first_layers:
+                growth[name] = factors.pop()
+        return growth
+
+    def _tables(self) -> list[str]:
+        return self._named("embedding") or self._named("input")[:1]
 
     def _named(self, *roles: str) -> list[str]:
         return [name for name, tensor in self.tensors.items() if tensor.role in roles]
@@ -44,7 +100,7 @@ class ForwardPlanner:
         return Multiplier.model_validate({"module": holder, "folds": folds, **fields})
 
     def embeddings(self, mult: float) -> list[Multiplier]:
-        tables = self._named("embedding") or self._named("input")[:1]
+        tables = self._tables()
         if mult != 1 and not tables:
             raise MupkitError("embedding_mult needs an embedding or input layer; none was found.")
         multipliers = []
@@ -66,11 +122,11 @@ class ForwardPlanner:
         if not self.tensors[name].tied_readout:
             return multiplier
         folds = list(multiplier.folds)
-        for use in self.wide.uses_of(name, "matmul"):
-            feeder = placement.on_matmul(self.wide, use, reason="readout", factor=1.0).folds
-            if not feeder:
+        uses = self.wide.uses_of(name, "matmul")
+        for readout in placement.on_matmuls(self.wide, uses, reason="readout", factor=1.0):
+            if not readout.folds:
                 return multiplier.model_copy(update={"folds": ()})
-            folds += [part.model_copy(update={"power": -1.0}) for part in feeder]
+            folds += [part.model_copy(update={"power": -1.0}) for part in readout.folds]
         return multiplier.model_copy(update={"folds": tuple(dict.fromkeys(folds))})
 
     def readouts(self, mult: float) -> list[Multiplier]:
@@ -78,18 +134,19 @@ class ForwardPlanner:
         if mult != 1 and not heads:
             raise MupkitError("output_mult needs a readout, and none was found.")
         multipliers = []
-        for name in heads + self._named("router"):
+        for name in heads + self._named("router", "latent"):
             tensor = self.tensors[name]
-            reason, tuned = ("readout", mult) if name in heads else ("router", 1.0)
+            reason, tuned = ("readout", mult) if name in heads else (tensor.role, 1.0)
             rule = readout_multiplier(Scale(tensor.m_in, tensor.m_out)) * tuned
             uses = self.wide.uses_of(name, "matmul")
             if not uses and rule != 1:
                 multipliers.append(self._on_holder(name, reason=reason, site="input", factor=rule))
-            for use in uses:
+            placed = (
+                placement.on_matmuls(self.wide, uses, reason=reason, factor=1.0) if uses else []
+            )
+            for use, multiplier in zip(uses, placed, strict=True):
                 if not math.isclose(factor := rule / self._native_factor(use), 1):
-                    multipliers.append(
-                        placement.on_matmul(self.wide, use, reason=reason, factor=factor)
-                    )
+                    multipliers.append(multiplier.model_copy(update={"factor": factor}))
                 if tuned != 1:
                     multipliers += self._on_bias(use, tuned)
         return multipliers
@@ -98,9 +155,7 @@ class ForwardPlanner:
         """`output_mult` scales the logits whole, so unlike 1/m it covers the bias."""
         ops = {layer.op, *layer.after}
         return [
-            placement.on_parameters(
-                self.wide, use, (placement.part_of(use),), reason="readout", factor=factor
-            )
+            placement.on_parameters(use, (placement.part_of(use),), reason="readout", factor=factor)
             for use in self.wide.uses
             if use.kind == "bias" and use.op in ops
         ]
@@ -128,7 +183,7 @@ class ForwardPlanner:
         if given:
             patterns = [given] if isinstance(given, str) else given
             return self.on_modules(dict.fromkeys(patterns, factor), "branch")
-        values = find_branches(self.wide.tape, self.wide.uses) if self.wide.tape else []
+        values = branches_of(self.wide)
         multipliers = [
             placement.on_output(self.wide, v, reason="branch", factor=factor) for v in values
         ]
@@ -139,5 +194,7 @@ class ForwardPlanner:
             )
         deep = {name for name, tensor in self.tensors.items() if tensor.m_depth != 1}
         return [
-            m for m in multipliers if m and any(name.startswith(f"{m.module}.") for name in deep)
+            m
+            for m in multipliers
+            if m and m.factor != 1 and any(name.startswith(f"{m.module}.") for name in deep)
         ]

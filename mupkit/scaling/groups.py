@@ -4,6 +4,7 @@ import inspect
 import pkgutil
 import warnings
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from torch import Tensor, nn
 
 from mupkit import names
 from mupkit.errors import MupkitError, MupkitWarning
-from mupkit.scaling.patch import init_is_pending, plan_of, planned_parameters
+from mupkit.scaling import upkeep
+from mupkit.scaling.fresh_init import examine_for_optimizer
+from mupkit.scaling.live import read_live
 from mupkit.scaling.plan import Plan
 from mupkit.scaling.rules import OPTIMIZERS, OptimizerRule
 
@@ -19,6 +22,8 @@ Group = dict[str, Any]
 OptimizerKind = str | type[torch.optim.Optimizer]
 
 _L2_DECAY = (torch.optim.Adam, torch.optim.RMSprop, torch.optim.Adagrad)
+# A group's key for the value that its tensors decay to, if that is not zero.
+DECAY_CENTER, L2_CENTER = "decay_center", "l2_center"
 
 
 def resolve(kind: OptimizerKind, family: str | None = None) -> tuple[Any, OptimizerRule]:
@@ -43,20 +48,38 @@ def resolve(kind: OptimizerKind, family: str | None = None) -> tuple[Any, Optimi
     )
 
 
-def _scaled_settings(
-    plan: Plan, name: str, rule: OptimizerRule, base: Group, decay_exponent: float, scale_eps: bool
-) -> Group:
-    """One tensor's settings, from the base model's. `lr` stays, to be divided by `width_mult`."""
-    tensor = plan.tensors[name]
-    scaled = rule.group_keys(name, tensor.role, tensor.shape) if rule.group_keys else {}
-    # Rounded, so that factors that differ in the last bit share a group.
-    scaled["width_mult"] = float(f"{1 / plan.lr_factor(name, rule, base):.14g}")
-    if "weight_decay" in base:
-        scaled["weight_decay"] = base["weight_decay"] * scaled["width_mult"] ** decay_exponent
-    eps_factor = tensor.factors[rule.family].eps
-    if scale_eps and eps_factor and isinstance(base.get("eps"), float):
-        scaled["eps"] = base["eps"] * eps_factor
-    return scaled
+def _rounded(factor: float) -> float:
+    """So that factors that differ in the last bit share a group."""
+    return float(f"{factor:.14g}")
+
+
+@dataclass(frozen=True)
+class _Scaling:
+    """How an optimizer's base settings become one tensor's."""
+
+    plan: Plan
+    rule: OptimizerRule
+    decay_exponent: float
+    scale_eps: bool
+    coupled_decay: bool
+    """Decay is added to the gradient, as in SGD and in Adam's L2."""
+
+    def settings(self, name: str, base: Group) -> Group:
+        """`lr` stays, to be divided by `width_mult`."""
+        tensor, rule = self.plan.tensors[name], self.rule
+        scaled = rule.group_keys(name, tensor.role, tensor.shape) if rule.group_keys else {}
+        scaled["width_mult"] = _rounded(1 / self.plan.lr_factor(name, rule, base))
+        if "weight_decay" in base:
+            by_rule = _rounded(scaled["width_mult"] * tensor.absorbed**rule.absorbed_power)
+            # A weight that is c times larger has 1/c of the gradient, and c times the step.
+            absorbed = tensor.absorbed ** (2 if self.coupled_decay else rule.absorbed_power)
+            scaled["weight_decay"] = base["weight_decay"] * by_rule**self.decay_exponent / absorbed
+            if scaled["weight_decay"] and tensor.decay_center:
+                scaled[L2_CENTER if self.coupled_decay else DECAY_CENTER] = tensor.decay_center
+        eps_factor = tensor.factors[rule.family].eps
+        if eps_factor and isinstance(base.get("eps"), float):
+            scaled["eps"] = base["eps"] * (eps_factor if self.scale_eps else 1) / tensor.absorbed
+        return scaled
 
 
 def _named_groups(
@@ -96,7 +119,12 @@ def base_lr_groups(
 ) -> list[Group]:
     """Groups with scaled decay and eps, whose `lr` is still the base model's."""
     kind, rule = resolve(optimizer, family)
-    parameters, plan = planned_parameters(model), plan_of(model)
+    upkeep.maintain(model)
+    live = read_live(model)
+    live.require_rules()
+    parameters = live.parameters
+    l2_decay = kind in _L2_DECAY and not options.get("decoupled_weight_decay")
+    scaling = _Scaling(live.plan, rule, decay_exponent, scale_eps, l2_decay or rule.coupled_decay)
     undecayed = names.select(no_decay, parameters, "no_decay")
     signature = inspect.signature(kind).parameters
     defaults = {k: signature[k].default for k in ("eps", "weight_decay") if k in signature}
@@ -109,16 +137,15 @@ def base_lr_groups(
             base = (
                 defaults | options | settings | ({"weight_decay": 0.0} if name in undecayed else {})
             )
-            scaled = _scaled_settings(plan, name, rule, base, decay_exponent, scale_eps)
+            scaled = scaling.settings(name, base)
             group = result.setdefault((index, *scaled.items()), {"params": [], **base, **scaled})
             group["params"].append(parameters[name])
     if not result:
         raise MupkitError("The model has no trainable parameter.")
-    if init_is_pending(model):
-        message = "This model was built on meta: load a checkpoint, or call mupkit.rescale_init."
-        warnings.warn(message, MupkitWarning, stacklevel=3)
+    examine_for_optimizer(model)
+    upkeep.expect_training(model)
     decays = any(group.get("weight_decay") for group in result.values())
-    if kind in _L2_DECAY and decays and not options.get("decoupled_weight_decay"):
+    if l2_decay and decays:
         message = f"{kind.__name__}'s L2 weight decay does not transfer across width. Use AdamW."
         warnings.warn(message, MupkitWarning, stacklevel=3)
     return list(result.values())
@@ -148,4 +175,10 @@ def param_groups(
         [0.001, 0.004]
     """
     groups = base_lr_groups(model, optimizer, lr=lr, **options)
+    if any(DECAY_CENTER in group or L2_CENTER in group for group in groups):
+        message = (
+            "A multiplier is folded into a gain that acts as 1 + w, and plain weight decay would "
+            "undo it. Use make_optimizer, or leave the norms out with no_decay."
+        )
+        warnings.warn(message, MupkitWarning, stacklevel=2)
     return [group | {"lr": group["lr"] / group["width_mult"]} for group in groups]

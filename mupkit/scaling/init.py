@@ -60,21 +60,22 @@ def build_to_measure(build: Callable[[], nn.Module]) -> nn.Module:
     return model
 
 
-def _center_and_std(parameter: Tensor) -> tuple[float, float]:
+def _center_and_std(parameter: Tensor, *, centered: bool = True) -> tuple[float, float]:
     flat = full_tensor(parameter.detach()).flatten()
     sample = flat[:: flat.numel() // _ENOUGH | 1].double()
     if sample.numel() == 0:
         return 0.0, 0.0
     std, mean = (float(x) for x in torch.std_mean(sample, correction=0))
     # A gain drawn around 1 keeps its center; everything else is drawn around 0.
-    if sample.numel() > 1 and (std == 0 or (sample.numel() >= 16 and abs(mean) > 3 * std)):
+    off_zero = std == 0 or (sample.numel() >= 16 and abs(mean) > 3 * std)
+    if centered and sample.numel() > 1 and off_zero:
         return mean, std
     return 0.0, math.hypot(mean, std)
 
 
-def std_of(parameter: Tensor) -> float:
-    """A tensor's std; 0 for a constant."""
-    return 0.0 if is_constant(parameter) else _center_and_std(parameter)[1]
+def std_of(parameter: Tensor, *, centered: bool = True) -> float:
+    """A tensor's std, or else its root mean square; 0 for a constant."""
+    return 0.0 if is_constant(parameter) else _center_and_std(parameter, centered=centered)[1]
 
 
 def snapped_exponent(ratio: float, base: float) -> float:
@@ -97,31 +98,50 @@ def _correction(tensor: TensorPlan, measured_std: float) -> float:
     return needed
 
 
+def size_of(parameter: Tensor, tensor: TensorPlan) -> float:
+    """What shows that a whole tensor was initialized again: its std, or a constant's value."""
+    if tensor.std:
+        return std_of(parameter, centered=not tensor.magnitude)
+    return std_of(parameter.detach() + tensor.offset, centered=False)
+
+
+def factor_needed(plan: Plan, tensor: TensorPlan, std: float) -> float:
+    """What brings a random tensor from the model's own init to the plan's, before `absorbed`."""
+    at_base = plan.width == plan.base_width and plan.depth == plan.base_depth
+    return plan.init_scale * (1.0 if at_base else _correction(tensor, std))
+
+
+def _rescale_fresh(parameter: Tensor, tensor: TensorPlan, plan: Plan) -> None:
+    center, std = _center_and_std(parameter, centered=not tensor.magnitude)
+    factor = factor_needed(plan, tensor, std) if tensor.std and std else 1.0
+    if factor != 1 and center:
+        parameter.sub_(center).mul_(factor).add_(center)
+    elif factor != 1:
+        parameter.mul_(factor)
+    if tensor.absorbed != 1:
+        parameter.mul_(tensor.absorbed).add_(tensor.decay_center)
+
+
 @torch.no_grad()
 def rescale(
-    parameters: dict[str, nn.Parameter], plan: Plan, stds: dict[str, float]
+    parameters: dict[str, nn.Parameter], plan: Plan, sizes: dict[str, float]
 ) -> dict[str, float]:
-    """Turn freshly initialized weights into the plan's, and return their stds.
+    """Turn freshly initialized weights into the plan's, and return their sizes.
 
-    `stds` is what an earlier call returned. A tensor that still has its std is left alone.
+    `sizes` is what an earlier call returned. A tensor that still has its size is left alone.
     """
-    at_base = plan.width == plan.base_width and plan.depth == plan.base_depth
     rescaled = {}
     for name, tensor in plan.tensors.items():
-        parameter = parameters[name]
         zeroed = [part for part in plan.zeroed if part.parameter == name]
-        if not (tensor.std or zeroed):
+        if name not in parameters or not (tensor.std or zeroed or tensor.absorbed != 1):
             continue
-        with gathered([parameter], write=True):
-            center, std = _center_and_std(parameter)
+        with gathered([parameter := parameters[name]], write=True):
             # The tolerance allows for a cast to half precision since that call.
-            if tensor.std and std and not math.isclose(std, stds.get(name, 0.0), rel_tol=0.01):
-                factor = plan.init_scale * (1.0 if at_base else _correction(tensor, std))
-                if factor != 1 and center:
-                    parameter.sub_(center).mul_(factor).add_(center)
-                elif factor != 1:
-                    parameter.mul_(factor)
+            if name not in sizes or not math.isclose(
+                size_of(parameter, tensor), sizes[name], rel_tol=0.01
+            ):
+                _rescale_fresh(parameter, tensor, plan)
             for part in zeroed:
                 parameter.copy_(scale_part(parameter, part, 0.0))
-            rescaled[name] = std_of(parameter)
+            rescaled[name] = size_of(parameter, tensor)
     return rescaled

@@ -1,29 +1,39 @@
 """Measure one build of a model: shapes, init, and what its forward pass does with each tensor."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 
 from torch import nn
 
-from mupkit.compat import full_shape, gathered, is_partitioned
+from mupkit.compat import full_shape, is_partitioned
 from mupkit.errors import MupkitError, describe
 from mupkit.scaling import init
 from mupkit.scaling.example import Example, may_attend, trace_with_a_guess
+from mupkit.scaling.training_pass import training_passes
 from mupkit.trace.attention import Attention, find_attention, other_matmuls
+from mupkit.trace.flow import downstream, upstream
 from mupkit.trace.identity import stand_ins
 from mupkit.trace.state import require_module
-from mupkit.trace.tape import Tape, record
+from mupkit.trace.tape import Op, Tape, UntraceableError, Value, record
 from mupkit.trace.uses import Use, find_uses
+
+
+def _place(use: Use) -> tuple[str, str, str]:
+    return use.parameter, use.kind, use.op.call.name
 
 
 @dataclass
 class ModelTrace:
-    """A model at one width. Without a tape, only shapes and layer kinds are known."""
+    """A model at one width. Without a tape, only shapes and layer kinds are known.
+
+    `passes` are those on the tape: evaluation, and training if that takes another path.
+    """
 
     model: nn.Module
     width: int
     shapes: dict[str, tuple[int, ...]]
-    stds: dict[str, float] = field(default_factory=dict)
-    example: Example | None = None
+    passes: tuple[Example, ...] = ()
     tape: Tape | None = None
     uses: list[Use] = field(default_factory=list)
     attention: dict[str, Attention] = field(default_factory=dict)
@@ -31,16 +41,59 @@ class ModelTrace:
 
     def __post_init__(self) -> None:
         self._by_name: dict[str, list[Use]] = {}
-        if self.tape:
-            self.uses = find_uses(self.tape)
-            self.attention = find_attention(self.tape, self.uses)
-            self.matmuls = other_matmuls(self.tape, self.attention)
-        for use in self.uses:
-            self._by_name.setdefault(use.parameter, []).append(use)
+        if tape := self.tape:
+            self.uses = find_uses(tape)
+            sites = find_attention(tape, self.uses)
+            self.matmuls = other_matmuls(tape, sites)
+            # Of the training pass, only what evaluation did not show counts.
+            modules = {site.module for site in sites.values() if tape.in_first_pass(site.op)}
+            for key, site in sites.items():
+                if tape.in_first_pass(site.op) or site.module not in modules:
+                    self.attention[key] = site
+            places = {_place(use) for use in self.uses if tape.in_first_pass(use.op)}
+            for use in self.uses:
+                if tape.in_first_pass(use.op) or _place(use) not in places:
+                    self._by_name.setdefault(use.parameter, []).append(use)
+        self.layers = {use.op: use for use in self.uses if use.is_layer}
         self.stand_ins = stand_ins(self.shapes, self._by_name)
+
+    @cached_property
+    def magnitudes(self) -> dict[str, str]:
+        """For each weight-normed layer, the name of its direction by that of its magnitude."""
+        return {use.magnitude: use.parameter for use in self.layers.values() if use.magnitude}
+
+    @cached_property
+    def stds(self) -> dict[str, float]:
+        return {
+            name: init.std_of(parameter, centered=name not in self.magnitudes)
+            for name, parameter in self.model.named_parameters()
+        }
 
     def uses_of(self, name: str, kind: str | None = None) -> list[Use]:
         return [use for use in self._by_name.get(name, ()) if kind in (None, use.kind)]
+
+    def until_layers(self, value: Value) -> set[Op]:
+        """The operators that depend on a value, up to and including the next layers."""
+        return downstream(value, self.layers.__contains__)
+
+    def layers_after(self, value: Value) -> list[Use]:
+        reached = self.until_layers(value)
+        return [use for op, use in self.layers.items() if op in reached]
+
+    def layers_before(self, value: Value) -> list[Use]:
+        reached = upstream(value, stop=self.layers.__contains__)
+        return [use for op, use in self.layers.items() if op in reached]
+
+    def release(self) -> None:
+        if self.tape:
+            self.tape.release()
+            self.tape = None
+
+
+def fixed_outputs(narrow: ModelTrace, wide: ModelTrace) -> list[Value]:
+    """The outputs of `wide` that have no width dimension: logits, and not hidden states."""
+    shapes = {value.tensor.shape for value in narrow.tape.outputs} if narrow.tape else set()
+    return [v for v in wide.tape.outputs if v.tensor.shape in shapes] if wide.tape else []
 
 
 def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
@@ -51,32 +104,54 @@ def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
 
 
 def can_run(model: nn.Module) -> bool:
-    return not any(p.is_meta or is_partitioned(p) for p in model.parameters())
+    return not any(p.is_meta or is_partitioned(p) or p.is_inference() for p in model.parameters())
 
 
-def _trace(model: nn.Module, example: Example, width: int) -> Tape:
+def _record(model: nn.Module, passes: Sequence[Example]) -> Tape:
+    return record(model, *(partial(run, model) for run in passes))
+
+
+def trace_model(model: nn.Module, width: int, passes: tuple[Example, ...]) -> ModelTrace:
+    shapes = shapes_of(model)
     try:
-        return record(model, lambda: example(model))
+        tape = _record(model, passes) if passes else None
+    except UntraceableError:
+        raise
     except Exception as error:
         raise MupkitError(
             f"The model of width {width} fails on its example input ({describe(error)}). If the "
             "input depends on the width, pass example= a function that runs the model."
         ) from error
+    return ModelTrace(model, width, shapes, passes, tape)
 
 
-def trace_model(
-    model: nn.Module, width: int, example: Example | None, *, guess: bool = False
-) -> ModelTrace:
-    """Measure a model. With no example and `guess`, look for an input that it runs on."""
-    shapes, tape = shapes_of(model), None
-    with gathered(model.parameters()):
-        stds = {name: init.std_of(p) for name, p in model.named_parameters()}
-        if example:
-            tape = _trace(model, example, width)
-        elif guess:
-            try:
-                example, tape = trace_with_a_guess(model)
-            except MupkitError:
-                if may_attend(model):
-                    raise
-    return ModelTrace(model, width, shapes, stds, example, tape)
+def _with_training(traced: ModelTrace) -> ModelTrace:
+    """Add the training pass, if it uses a weight in a way that evaluation does not."""
+    assert traced.tape
+    model, (example,) = traced.model, traced.passes
+    output = next((value.tensor for value in traced.tape.outputs), None)
+    for training in training_passes(model, example, output):
+        try:
+            tape = _record(model, [training])
+        except Exception:  # labels of the wrong form can fail in any way
+            continue
+        differs = set(map(_place, find_uses(tape))) - set(map(_place, traced.uses))
+        tape.release()
+        if differs:
+            traced.release()
+            return trace_model(model, traced.width, (example, training))
+        break
+    return traced
+
+
+def explore(model: nn.Module, width: int, example: Example | None) -> ModelTrace:
+    """Trace a first build, and find the passes that show all of its paths."""
+    if example:
+        return _with_training(trace_model(model, width, (example,)))
+    try:
+        example, tape = trace_with_a_guess(model)
+    except MupkitError:
+        if may_attend(model):
+            raise
+        return trace_model(model, width, ())
+    return _with_training(ModelTrace(model, width, shapes_of(model), (example,), tape))

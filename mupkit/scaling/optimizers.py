@@ -6,15 +6,24 @@ divided by the group's `width_mult` only while `step()` runs.
 
 import math
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mupkit.compat import step_pre_hooks
-from mupkit.scaling.groups import Group, OptimizerKind, base_lr_groups, resolve
+from mupkit.scaling.fresh_init import examine_at_first_step
+from mupkit.scaling.groups import (
+    DECAY_CENTER,
+    L2_CENTER,
+    Group,
+    OptimizerKind,
+    base_lr_groups,
+    resolve,
+)
 
 
 def _uniform(values: list[float]) -> bool:
@@ -52,6 +61,26 @@ class _DivideDuringStep:
         self.changed.clear()
 
 
+def _centered(optimizer: Optimizer, key: str) -> Iterator[tuple[Group, Tensor]]:
+    groups = (group for group in optimizer.param_groups if key in group)
+    return ((group, p) for group in groups for p in group["params"] if p.grad is not None)
+
+
+@torch.no_grad()
+def _center_l2(optimizer: Optimizer, *_: Any) -> None:
+    """With this, the optimizer's `decay * w` comes to `decay * (w - center)`."""
+    for group, parameter in _centered(optimizer, L2_CENTER):
+        assert parameter.grad is not None
+        parameter.grad.sub_(group["weight_decay"] * group[L2_CENTER])
+
+
+@torch.no_grad()
+def _center_decay(optimizer: Optimizer, *_: Any) -> None:
+    """The same for decoupled decay, while `lr` is still divided."""
+    for group, parameter in _centered(optimizer, DECAY_CENTER):
+        parameter.add_(group["lr"] * group["weight_decay"] * group[DECAY_CENTER])
+
+
 def _rebuild(kind: type[Optimizer], state: dict[str, Any]) -> Optimizer:
     optimizer = kind.__new__(kind)
     optimizer.__setstate__(state)
@@ -70,6 +99,8 @@ def divide_during_step(optimizer: Optimizer) -> Optimizer:
         group.setdefault("base_lr", float(group["lr"]))
     hooks = _DivideDuringStep(optimizer)
     optimizer.register_step_pre_hook(hooks.divide)
+    optimizer.register_step_pre_hook(_center_l2)
+    optimizer.register_step_post_hook(_center_decay)
     optimizer.register_step_post_hook(hooks.restore)
     optimizer.register_state_dict_pre_hook(hooks.restore)
     optimizer.register_load_state_dict_post_hook(hooks.watch)
@@ -113,8 +144,8 @@ def make_optimizer(
         `width_mult` only while `step()` runs, so any scheduler is safe.
 
     Raises:
-        MupkitError: If the model has no plan, the optimizer has no rule, or `groups` leaves out a
-            trainable tensor.
+        MupkitError: If the model has no plan, the optimizer or a tensor has no rule, `groups`
+            leaves out a trainable tensor, or a layer was initialized again after the patch.
 
     Example:
         >>> import mupkit
@@ -129,4 +160,6 @@ def make_optimizer(
     refined = base_lr_groups(
         model, optimizer, family, groups, no_decay, decay_exponent, scale_eps, lr=lr, **options
     )
-    return divide_during_step(kind(refined, lr=lr, **options))
+    made = kind(refined, lr=lr, **options)
+    examine_at_first_step(model, made)
+    return divide_during_step(made)

@@ -1,22 +1,26 @@
 """Build a model in muP."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch import nn
 
 from mupkit import names
-from mupkit.errors import MupkitError
+from mupkit.errors import MupkitError, MupkitWarning
 from mupkit.files import PathLike
-from mupkit.scaling import init, patch
+from mupkit.scaling import fresh_init, patch, upkeep
+from mupkit.scaling.export import remember_passes
 from mupkit.scaling.model_trace import shapes_of
 from mupkit.scaling.plan import Plan
-from mupkit.scaling.planner import Request, call_build, make_plan
+from mupkit.scaling.planner import call_build, make_plan
+from mupkit.scaling.request import Request
 from mupkit.scaling.rules import Role
 from mupkit.scaling.saving import guard_save_pretrained
+from mupkit.scaling.stamps import guard_state_dict
+from mupkit.scaling.stock_trainer import guard_against_stock_trainer
 from mupkit.trace.state import preserve_environment
 
-_RESCALED = "_mupkit_rescaled_stds"
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -39,6 +43,7 @@ def parametrize(
     branches: Sequence[str] = (),
     keep_attention: Sequence[str] = (),
     example: Any = None,
+    fold: bool = False,
 ) -> nn.Module:
     """Build a model with muP's init, multipliers and 1/d attention.
 
@@ -61,6 +66,8 @@ def parametrize(
         keep_attention: Patterns of attention modules to leave as they are.
         example: An input, if the model takes neither token ids, vectors nor images: a tensor,
             a tuple of arguments, a dict of keywords, or a function that runs the model.
+        fold: Put the multipliers into the init and the optimizer's settings, and add no forward
+            hook. The model takes the same steps, and any kernel can read its weights.
 
     Returns:
         `build(width)`, patched. At `base_width`, with the default constants, it is the plain model
@@ -68,6 +75,7 @@ def parametrize(
 
     Raises:
         MupkitError: If a layer cannot be scaled. The message names it, and the override to pass.
+            A layer that has no sound rule gets a `MupkitWarning`.
 
     Example:
         >>> import mupkit
@@ -94,10 +102,15 @@ def parametrize(
         branches=branches,
         keep_attention=keep_attention,
         example=example,
+        fold=fold,
     )
     with preserve_environment():
         model = call_build(build, width, depth)
-        apply_plan(model, make_plan(build, model, request))
+        planned = make_plan(build, model, request)
+    for message in planned.warnings:
+        warnings.warn(message, MupkitWarning, stacklevel=2)
+    apply_plan(model, planned.plan)
+    remember_passes(model, planned.passes)
     if any(parameter.is_meta for parameter in model.parameters()):
         patch.set_init_pending(model, True)
     else:
@@ -138,7 +151,10 @@ def apply_plan(model: Model, plan: Plan | PathLike) -> Model:
             f"expects {planned.get(odd[0])} and the model has {shapes.get(odd[0])}."
         )
     patch.patch(model, plan)
+    upkeep.maintain(model)
+    guard_state_dict(model)
     guard_save_pretrained(model)
+    guard_against_stock_trainer(model, plan)
     return model
 
 
@@ -166,11 +182,4 @@ def rescale_init(model: nn.Module) -> None:
         ...     layer.reset_parameters()
         >>> mupkit.rescale_init(model)
     """
-    parameters = patch.planned_parameters(model)
-    if any(parameter.is_meta for parameter in parameters.values()):
-        raise MupkitError("The model is still on the meta device. Initialize its weights first.")
-    attributes = vars(patch.patched_root(model))
-    attributes[_RESCALED] = init.rescale(
-        parameters, patch.plan_of(model), attributes.get(_RESCALED, {})
-    )
-    patch.set_init_pending(model, False)
+    fresh_init.rescale(model)

@@ -4,12 +4,13 @@ Hooks are small classes that hold plain data, so a patched model can be copied, 
 compiled, and its `state_dict` keys stay as they were.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from mupkit import compat, names
+from mupkit import compat
 from mupkit.errors import MupkitError
 from mupkit.scaling.parts import scale_columns, scale_part
 from mupkit.scaling.plan import Multiplier, Plan
@@ -61,34 +62,50 @@ class _RevealParameters(_Hook):
             module.__dict__.pop(part.parameter.rpartition(".")[2], None)
 
 
-def hook_modules(model: nn.Module, plan: Plan) -> None:
-    """Hook each module that lacks its hook. Tensor parallelism replaces modules, and loses them."""
-    modules = {compat.unwrap(name): module for name, module in model.named_modules()}
-    for multiplier in plan.multipliers:
-        module = modules[multiplier.module]
-        present = compat.forward_hooks(module)
-        if any(isinstance(hook, _Hook) and hook.multiplier == multiplier for hook in present):
-            continue
-        if multiplier.site == "input":
-            module.register_forward_pre_hook(_ScaleInput(multiplier))
-        elif multiplier.site == "output":
-            module.register_forward_hook(_ScaleOutput(multiplier))
-        elif multiplier.site == "parameters":
-            module.register_forward_pre_hook(_ShadowParameters(multiplier))
-            module.register_forward_hook(_RevealParameters(multiplier), always_call=True)
+def apply_multiplier(module: nn.Module, multiplier: Multiplier) -> None:
+    """A hook that the module has already is not added again."""
+    present = compat.forward_hooks(module)
+    if any(isinstance(hook, _Hook) and hook.multiplier == multiplier for hook in present):
+        return
+    if multiplier.attribute:
+        vars(module)[multiplier.attribute] *= multiplier.factor
+    elif multiplier.site == "input":
+        module.register_forward_pre_hook(_ScaleInput(multiplier))
+    elif multiplier.site == "output":
+        module.register_forward_hook(_ScaleOutput(multiplier))
+    else:
+        module.register_forward_pre_hook(_ShadowParameters(multiplier))
+        module.register_forward_hook(_RevealParameters(multiplier), always_call=True)
+
+
+def apply_multipliers(model: nn.Module, multipliers: Sequence[Multiplier]) -> None:
+    modules = [find_module(model, multiplier.module) for multiplier in multipliers]
+    for module, multiplier in zip(modules, multipliers, strict=True):
+        if module is None or not hasattr(module, multiplier.attribute or "forward"):
+            raise MupkitError(f"The plan scales {multiplier.module}, which this model lacks.")
+    for module, multiplier in zip(modules, multipliers, strict=True):
+        assert module is not None
+        apply_multiplier(module, multiplier)
+
+
+def remove_hooks(module: nn.Module) -> None:
+    compat.replace_forward_hooks(module, lambda hook: not isinstance(hook, _Hook))
+
+
+def find_module(root: nn.Module, name: str) -> nn.Module | None:
+    """The module that a plan's name means now, inside any wrappers that keep its behaviour."""
+    module = root
+    for key in name.split(".") if name else ():
+        child = getattr(module, key, None)
+        if not isinstance(child, nn.Module):
+            return None
+        module = compat.unwrapped(child)
+    return module
 
 
 def patch(model: nn.Module, plan: Plan) -> None:
     """Apply the forward multipliers and attach the plan. No weight changes."""
-    modules = dict(model.named_modules())
-    for multiplier in plan.multipliers:
-        module = modules.get(multiplier.module)
-        if module is None or not hasattr(module, multiplier.attribute or "forward"):
-            raise MupkitError(f"The plan scales {multiplier.module}, which this model lacks.")
-    hook_modules(model, plan)
-    for multiplier in plan.multipliers:
-        if multiplier.attribute:
-            vars(modules[multiplier.module])[multiplier.attribute] *= multiplier.factor
+    apply_multipliers(model, plan.in_forward)
     vars(model)[_PLAN] = plan
 
 
@@ -141,17 +158,3 @@ def plan_of(model: nn.Module) -> Plan:
     """
     plan: Plan = vars(patched_root(model))[_PLAN]
     return plan
-
-
-def planned_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The model's parameters under the plan's names. One that the plan lacks is an error."""
-    root, plan = patched_root(model), plan_of(model)
-    parameters = {compat.unwrap(name): p for name, p in root.named_parameters()}
-    known = {id(p) for name, p in parameters.items() if name in plan.tensors}
-    strays = [n for n, p in model.named_parameters() if id(p) not in known and p.requires_grad]
-    if strays:
-        raise MupkitError(
-            f"{names.summarize(strays)} came after the model was parametrized, or lost a tie, and "
-            "has no rule. Make that change inside build, or tie the weights again."
-        )
-    return parameters

@@ -1,5 +1,6 @@
 """Find where in an unedited model a factor can be applied, and which weights can absorb it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from mupkit import names
@@ -19,8 +20,14 @@ def uses_within(traced: ModelTrace, call: Call) -> list[Use]:
 
 
 def part_of(use: Use, columns: Columns | None = None) -> Part:
+    """What scales a use. A weight-normed layer ignores its weight's size, and has a magnitude."""
     axis = 1 - use.in_axis if columns and use.in_axis is not None else 0
-    return Part(parameter=use.parameter, axis=axis, columns=columns, offset=use.offset or 0.0)
+    return Part(
+        parameter=use.magnitude or use.parameter,
+        axis=axis,
+        columns=columns,
+        offset=use.offset or 0.0,
+    )
 
 
 def _linear_path(value: Value, call: Call, weighted: set[Op]) -> set[Op]:
@@ -53,7 +60,7 @@ def output_parts(
     inside = uses_within(traced, call)
     path = _linear_path(value, call, {use.op for use in inside if use.kind != "bias"})
     final = [use for use in inside if use.op in path]
-    if any(use.offset is None or use.kind == "opaque" for use in final):
+    if any(use.kind == "opaque" or (use.offset is None and not use.magnitude) for use in final):
         return ()
     parts = {use.parameter: part_of(use, columns) for use in final}
     prefix = f"{call.name}." if call.name else ""
@@ -89,21 +96,9 @@ def on_output(traced: ModelTrace, value: Value, **fields: Any) -> Multiplier | N
     return None
 
 
-def on_parameters(
-    traced: ModelTrace, use: Use, parts: tuple[Part, ...], **fields: Any
-) -> Multiplier:
+def on_parameters(use: Use, parts: tuple[Part, ...], **fields: Any) -> Multiplier:
     """The last resort: show the module that holds a parameter a scaled copy while it runs."""
-    holder = names.owner(use.parameter)
-    call: Call | None = use.op.call
-    while call and call.name != holder:
-        call = call.parent
-    if call is None or len({other.kind for other in traced.uses_of(use.parameter)}) > 1:
-        raise MupkitError(
-            f"Cannot put the {fields['reason']} multiplier on {use.parameter}: it is used outside "
-            "any module of its own. Wrap that use in a module, or give the tensor a role without "
-            "a multiplier in roles=."
-        )
-    return Multiplier(module=holder, site="parameters", folds=parts, **fields)
+    return Multiplier(module=names.owner(use.parameter), site="parameters", folds=parts, **fields)
 
 
 def on_lookup(traced: ModelTrace, use: Use, **fields: Any) -> Multiplier:
@@ -113,20 +108,80 @@ def on_lookup(traced: ModelTrace, use: Use, **fields: Any) -> Multiplier:
     if sum(other.is_layer for other in inside) == 1 and all(u.kind != "gain" for u in inside):
         folds = tuple(part_of(other) for other in inside)
         return Multiplier(module=call.name, site="output", folds=folds, **fields)
-    return on_parameters(traced, use, (part_of(use),), **fields)
+    return on_parameters(use, (part_of(use),), **fields)
 
 
-def on_matmul(traced: ModelTrace, use: Use, **fields: Any) -> Multiplier:
-    """A factor on a matmul's input, so that the layer's bias is left alone."""
+def _callers(use: Use) -> set[str]:
+    """The modules that were running at a use."""
+    call: Call | None = use.op.call
+    running = set()
+    while call and call.parent:  # the outermost is no call of the model's
+        running.add(call.name)
+        call = call.parent
+    return running
+
+
+def _feeder(traced: ModelTrace, use: Use, **fields: Any) -> Multiplier | None:
+    """A factor on the module whose output a matmul reads, if no other layer reads that."""
+    assert use.operand and traced.tape
+    if feeder := on_output(traced, use.operand, **fields):
+        outputs = (value for op in traced.tape.ops for value in op.outputs)
+        returned = [v for v in outputs if any(call.name == feeder.module for call in v.returned_by)]
+        readers = {other.parameter for v in returned for other in traced.layers_after(v)}
+        return feeder if readers == {use.parameter} else None
+    return None
+
+
+def _is_own_module(traced: ModelTrace, use: Use) -> bool:
+    """Whether the matmul is the one layer of a module, and reads that module's input."""
     assert use.operand
-    call, weight = use.op.call, (part_of(use),)
-    feeder = on_output(traced, use.operand, **fields)
-    # A tied table cannot absorb its readout's factor, but the layer before the readout can.
-    tied = bool(traced.uses_of(use.parameter, "lookup"))
-    folds = (feeder.folds if feeder else ()) if tied else weight
-    alone = sum(other.is_layer for other in uses_within(traced, call)) == 1
-    if alone and call.first_input in list(lineage(use.operand)):
-        return Multiplier(module=call.name, site="input", folds=folds, **fields)
-    if feeder and tied:
-        return feeder
-    return on_parameters(traced, use, weight, **fields)
+    alone = sum(other.is_layer for other in uses_within(traced, use.op.call)) == 1
+    return alone and use.op.call.first_input in list(lineage(use.operand))
+
+
+def on_matmuls(traced: ModelTrace, uses: list[Use], **fields: Any) -> list[Multiplier]:
+    """A factor on the input of every matmul with one weight, so that a bias is left alone."""
+    name, weight = uses[0].parameter, (part_of(uses[0]),)
+    tied = bool(traced.uses_of(name, "lookup"))
+    in_modules = all(_is_own_module(traced, use) for use in uses)
+    in_holder = all(names.owner(name) in _callers(use) for use in uses)
+    needs_feeder = tied or not (in_modules or in_holder)
+    feeders = [_feeder(traced, use, **fields) if needs_feeder else None for use in uses]
+    multipliers = []
+    for use, feeder in zip(uses, feeders, strict=True):
+        # A tied table cannot absorb its readout's factor, but the layer before the readout can.
+        folds = (feeder.folds if feeder else ()) if tied else weight
+        if in_modules:
+            module = use.op.call.name
+            multipliers.append(Multiplier(module=module, site="input", folds=folds, **fields))
+        elif feeder and all(feeders):  # a fused loss goes round the layer's module, but not this
+            multipliers.append(feeder.model_copy(update={"folds": folds}))
+        else:
+            multipliers.append(on_parameters(use, folds, **fields))
+    return multipliers
+
+
+def _way_round(traced: ModelTrace, multiplier: Multiplier, hooked: set[str]) -> str | None:
+    """A weight of the multiplier's module that some pass uses without the multiplier."""
+    prefix = f"{multiplier.module}." if multiplier.module else ""
+    for name in (part.parameter for part in multiplier.folds):
+        uses = traced.uses_of(name) if name.startswith(prefix) else []
+        inside = {use.kind for use in uses if hooked & _callers(use)}
+        outside = {use.kind for use in uses if not hooked & _callers(use)}
+        if multiplier.site == "parameters" and (outside or len(inside) > 1):
+            return name
+        if inside & outside:
+            return name
+    return multiplier.module if multiplier.site == "parameters" and not multiplier.folds else None
+
+
+def require_on_every_path(traced: ModelTrace, multipliers: Sequence[Multiplier]) -> None:
+    """Refuse a hook that a traced pass goes round."""
+    for multiplier in multipliers:
+        hooked = {other.module for other in multipliers if other.reason == multiplier.reason}
+        if multiplier.site != "attribute" and (name := _way_round(traced, multiplier, hooked)):
+            fold = "Pass fold=True, or wrap" if multiplier.folds else "Wrap"
+            raise MupkitError(
+                f"Cannot put the {multiplier.reason} multiplier on {name or 'the readout'}: its "
+                f"weight is used outside any module of its own. {fold} that use in a module."
+            )

@@ -32,7 +32,7 @@ class Part(Data):
 class Multiplier(Data):
     """A constant factor in the forward pass."""
 
-    reason: Literal["embedding", "readout", "router", "attention", "branch", "custom"]
+    reason: Literal["embedding", "readout", "router", "latent", "attention", "branch", "custom"]
     module: str
     site: Literal["input", "output", "attribute", "parameters"]
     factor: float
@@ -59,10 +59,17 @@ class TensorPlan(Data):
     tied_readout: bool = False
     factors: dict[str, Factors] = {}
     """By optimizer family, as the rules gave them when the plan was made."""
+    absorbed: PositiveFloat = 1.0
+    """The tensor is this many times what `std` and `factors` describe, and steps to match."""
+    offset: float = 0.0
+    """It acts as `offset + w`, and that sum is what `absorbed` multiplies."""
+    magnitude: bool = False
+    """It holds the lengths of a weight-normed layer, so `std` is its root mean square."""
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state["__dict__"].setdefault("factors", {})  # pickled at version 1
-        super().__setstate__(state)
+    @property
+    def decay_center(self) -> float:
+        """The value that stands for zero once `absorbed` is in the tensor."""
+        return self.offset * (self.absorbed - 1)
 
 
 class Plan(Versioned):
@@ -70,8 +77,9 @@ class Plan(Versioned):
 
     Args:
         width, base_width, depth, base_depth, depth_alpha, init_scale: As for `parametrize`.
+        folded: Whether the multipliers live in the weights and the optimizer's settings.
         tensors: By parameter name: its role, its ratios to the base, and its factors.
-        multipliers: The constants in the forward pass.
+        multipliers: The constants of the forward pass.
         zeroed: The weights that start at zero.
         notes: What a reader should know, such as dimensions that stayed fixed.
 
@@ -97,6 +105,7 @@ class Plan(Versioned):
     base_depth: PositiveInt | None = None
     depth_alpha: float = 1.0
     init_scale: float = 1.0
+    folded: bool = False
     tensors: dict[str, TensorPlan]
     multipliers: tuple[Multiplier, ...] = ()
     zeroed: tuple[Part, ...] = ()
@@ -114,6 +123,11 @@ class Plan(Versioned):
         super().__setstate__(state)
         self.model_post_init(None)
 
+    @property
+    def in_forward(self) -> tuple[Multiplier, ...]:
+        """The multipliers that act while the model runs: none, if the plan is folded."""
+        return () if self.folded else self.multipliers
+
     def lr_factor(self, name: str, rule: OptimizerRule, options: dict[str, Any]) -> float:
         """Return the factor on a tensor's learning rate, for an optimizer with these options."""
         tensor = self.tensors[name]
@@ -121,7 +135,8 @@ class Plan(Versioned):
             rule.shape_factor(tensor.role, shape, options)
             for shape in (tensor.base_shape, tensor.shape)
         )
-        return tensor.factors[rule.family].lr * at_base / at_target
+        absorbed = float(tensor.absorbed**rule.absorbed_power)
+        return tensor.factors[rule.family].lr * at_base / at_target * absorbed
 
     def factor(self, name: str, quantity: str, muon_adjust: str | None = None) -> float:
         """Look up one factor on the base model's optimizer settings.
@@ -132,8 +147,9 @@ class Plan(Versioned):
             muon_adjust: Muon's `adjust_lr_fn`.
 
         Returns:
-            The factor, which is 1 at the base size.
+            The factor, which is 1 at the base size unless a tuned constant is folded in.
         """
         if quantity == "eps":
-            return self.tensors[name].factors["adam"].eps or 1.0
+            tensor = self.tensors[name]
+            return (tensor.factors["adam"].eps or 1.0) / tensor.absorbed
         return self.lr_factor(name, OPTIMIZERS[quantity], {"adjust_lr_fn": muon_adjust})

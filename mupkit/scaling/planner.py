@@ -1,66 +1,26 @@
 """Compare a model with narrow builds of itself, and work out its plan."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from mupkit import names
 from mupkit.errors import MupkitError, describe
-from mupkit.scaling import init, roles
+from mupkit.scaling import folding, init, placement, roles, soundness
 from mupkit.scaling.attention import AttentionPlanner
-from mupkit.scaling.example import runner
-from mupkit.scaling.forward import ForwardPlanner
-from mupkit.scaling.model_trace import ModelTrace, can_run, shapes_of, trace_model
+from mupkit.scaling.example import Example, runner
+from mupkit.scaling.fold_check import check_folds
+from mupkit.scaling.forward import ForwardPlanner, branch_constant
+from mupkit.scaling.model_trace import ModelTrace, can_run, explore, shapes_of, trace_model
 from mupkit.scaling.patch import is_patched
 from mupkit.scaling.plan import Part, Plan, TensorPlan
-from mupkit.scaling.rules import Role, Scale, branch_multiplier, init_std
-from mupkit.trace.identity import Pairing
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """The arguments of `parametrize`, which documents them."""
-
-    width: int
-    base_width: int
-    depth: int | None
-    base_depth: int | None
-    depth_alpha: float
-    init_scale: float
-    embedding_mult: float
-    attention_mult: float
-    output_mult: float
-    zero_readout: bool
-    zero_query: bool
-    multipliers: Mapping[str, float]
-    roles: Mapping[str, Role]
-    branches: Sequence[str]
-    keep_attention: Sequence[str]
-    example: Any
-
-    def __post_init__(self) -> None:
-        if (self.depth is None) != (self.base_depth is None):
-            raise MupkitError("Give depth and base_depth together.")
-        sizes = {"width": self.width, "base_width": self.base_width}
-        if self.depth is not None:
-            sizes |= {"depth": self.depth, "base_depth": self.base_depth or 0}
-        for key, size in sizes.items():
-            if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
-                raise MupkitError(f"{key} must be a positive integer, not {size!r}.")
-        keys = ("init_scale", "embedding_mult", "attention_mult", "output_mult")
-        constants = {key: getattr(self, key) for key in keys} | {**self.multipliers}
-        for key, value in constants.items():
-            if not (isinstance(value, int | float) and 0 < value < math.inf):
-                raise MupkitError(f"{key} must be a positive number, not {value!r}.")
-        if not 0.5 <= self.depth_alpha <= 1:
-            raise MupkitError(f"depth_alpha must lie in [0.5, 1], not {self.depth_alpha!r}.")
-
-    @property
-    def m_depth(self) -> float:
-        return self.depth / self.base_depth if self.depth and self.base_depth else 1.0
+from mupkit.scaling.request import Request
+from mupkit.scaling.rules import Scale, branch_multiplier
+from mupkit.scaling.tensors import plan_tensors
 
 
 def call_build(build: Callable[..., nn.Module], width: int, depth: int | None) -> nn.Module:
@@ -83,58 +43,6 @@ def _build_narrow(build: Callable[..., nn.Module], width: int, depth: int | None
         ) from error
 
 
-def _plan_tensors(
-    shapes: dict[str, tuple[int, ...]],
-    base: ModelTrace,
-    second: ModelTrace,
-    tuned: ModelTrace,
-    request: Request,
-) -> dict[str, TensorPlan]:
-    """`base` and `second` are narrow builds at the target's depth; `tuned` has the base depth."""
-    classified = roles.classify(base, second, request.roles)
-    in_second, in_base = (Pairing(shapes, traced.shapes).counterparts for traced in (second, base))
-    by_depth = Pairing(base.shapes, tuned.shapes, (request.depth or 0) - (request.base_depth or 0))
-    if request.m_depth != 1 and not by_depth.ids:
-        raise MupkitError("build(width, depth) must use the depth that it is given.")
-    plans = {}
-    for name, shape in shapes.items():
-        base_name = in_base.get(name, "")
-        if name not in in_second or base_name not in by_depth.counterparts:
-            raise MupkitError(f"{name} has no match in the base model.")
-        kind, base_shape = classified[in_second[name]], base.shapes[base_name]
-        growth = [now / then if then else 1.0 for now, then in zip(shape, base_shape, strict=True)]
-        if any(m != 1 and axis not in kind.width_axes for axis, m in enumerate(growth)):
-            raise MupkitError(f"{name} goes {base_shape} -> {shape}, unlike in narrower builds.")
-        scale = Scale(
-            fan_in=math.prod(growth[axis] for axis in kind.in_axes),
-            fan_out=math.prod(m for axis, m in enumerate(growth) if axis not in kind.in_axes),
-            depth=request.m_depth if base_name in by_depth.ids else 1.0,
-        )
-
-        tuned_std, std = tuned.stds[by_depth.counterparts[base_name]], base.stds[base_name]
-        second_std = second.stds[in_second[name]]
-        constant = not (tuned_std and std) or (math.prod(shape) == 1 and std == second_std)
-        native_factor = wanted = 1.0
-        if not constant:
-            exponent = init.snapped_exponent(second_std / std, second.width / base.width)
-            native_factor = (request.width / base.width) ** exponent
-            native_factor *= scale.depth ** init.snapped_exponent(std / tuned_std, scale.depth)
-            wanted = init_std(kind.role, scale)
-        plans[name] = TensorPlan(
-            role=kind.role,
-            shape=shape,
-            base_shape=base_shape,
-            width_axes=kind.width_axes,
-            m_in=scale.fan_in,
-            m_out=scale.fan_out,
-            m_depth=scale.depth,
-            std=0.0 if constant else tuned_std * wanted,
-            init_factor=1.0 if math.isclose(wanted, native_factor) else wanted / native_factor,
-            tied_readout=kind.tied_readout,
-        )
-    return plans
-
-
 def _notes(tensors: dict[str, TensorPlan], wide: ModelTrace) -> list[str]:
     notes = []
     if wide.tape is None:
@@ -146,57 +54,139 @@ def _notes(tensors: dict[str, TensorPlan], wide: ModelTrace) -> list[str]:
     return notes
 
 
-def _zeroed_readout(tensors: dict[str, TensorPlan]) -> list[Part]:
-    heads = [Part(parameter=name) for name, tensor in tensors.items() if tensor.role == "readout"]
+def _zeroed_readout(tensors: dict[str, TensorPlan], wide: ModelTrace) -> list[Part]:
+    # A direction of zero could not be normalized.
+    magnitudes = {direction: magnitude for magnitude, direction in wide.magnitudes.items()}
+    readouts = [name for name, tensor in tensors.items() if tensor.role == "readout"]
+    heads = [Part(parameter=magnitudes.get(name, name)) for name in readouts]
     if not heads:
         raise MupkitError("zero_readout needs an untied readout; a tied one is also the embedding.")
     return heads
 
 
-def make_plan(build: Callable[..., nn.Module], target: nn.Module, request: Request) -> Plan:
+class Planned(NamedTuple):
+    plan: Plan
+    warnings: list[str]
+    """Where the plan is unsound, or will not export. Its notes have them too."""
+    passes: tuple[Example, ...]
+    """How to run the model."""
+
+
+class _Planner:
+    """Holds the narrow builds: two widths at the target's depth, and `tuned` at the base depth."""
+
+    def __init__(
+        self, build: Callable[..., nn.Module], target: nn.Module, request: Request
+    ) -> None:
+        width, base_width, depth = request.width, request.base_width, request.depth
+        example = None if request.example is None else runner(request.example)
+        self.base = explore(_build_narrow(build, base_width, depth), base_width, example)
+        passes, self.tuned = self.base.passes, self.base
+        second_width = width if 2 * width <= base_width else 2 * base_width
+        self.second = trace_model(_build_narrow(build, second_width, depth), second_width, passes)
+        if request.m_depth != 1:
+            tuned = _build_narrow(build, base_width, request.base_depth)
+            self.tuned = trace_model(tuned, base_width, passes)
+        self.roles = roles.classify(self.base, self.second, shapes_of(target), request.roles)
+        self._honoured: dict[str, bool] = {}
+
+    def trace_target(self, target: nn.Module, width: int) -> ModelTrace:
+        """The second build stands in for a target that cannot be run, or need not be."""
+        alike = self.second.shapes.keys() == shapes_of(target).keys()
+        # A training pass may write to weights, as to a codebook, and these are the user's.
+        spared = alike and len(self.base.passes) > 1
+        if can_run(target) and width not in (self.base.width, self.second.width) and not spared:
+            return trace_model(target, width, self.base.passes)
+        if not alike:
+            raise MupkitError(
+                "The model's layers change with the width. Let build take (width, depth), and "
+                "pass depth and base_depth."
+            )
+        return self.second
+
+    def _branch_factor(self, request: Request) -> float:
+        """The depth rule, less what the model's own constants on its branches do already."""
+        own = branch_constant(self.base) / branch_constant(self.tuned)
+        rule = branch_multiplier(Scale(depth=request.m_depth, depth_alpha=request.depth_alpha))
+        factor = float(rule / request.m_depth ** init.snapped_exponent(own, request.m_depth))
+        return 1.0 if math.isclose(factor, 1) else factor
+
+    def plan(self, target: nn.Module, wide: ModelTrace, request: Request) -> Plan:
+        """The plan with its multipliers in the forward pass."""
+        builds = self.base, self.second, self.tuned
+        tensors = plan_tensors(shapes_of(target), self.roles, *builds, request)
+        forward = ForwardPlanner(self.base, wide, tensors, request.width)
+        attention, zeroed = AttentionPlanner(
+            self.base, wide, target, request.width, request.fold, self._honoured
+        ).plan(request.attention_mult, request.zero_query, request.keep_attention)
+        multipliers = forward.embeddings(request.embedding_mult) + attention
+        multipliers += forward.readouts(request.output_mult)
+        multipliers += forward.on_modules(request.multipliers, "custom")
+        if request.m_depth != 1:
+            multipliers += forward.branches(self._branch_factor(request), request.branches)
+        if request.zero_readout:
+            zeroed += _zeroed_readout(tensors, wide)
+        for name, growth in forward.inner_constants().items():
+            tensors[name] = tensors[name].model_copy(update={"absorbed": 1 / growth})
+        return Plan(
+            width=request.width,
+            base_width=request.base_width,
+            depth=request.depth,
+            base_depth=request.base_depth,
+            depth_alpha=request.depth_alpha,
+            init_scale=request.init_scale,
+            tensors=tensors,
+            # A module that is called twice is found twice.
+            multipliers=tuple(dict.fromkeys(multipliers)),
+            zeroed=tuple(dict.fromkeys(zeroed)),
+            notes=tuple(_notes(tensors, wide)),
+        )
+
+    def test(self, plan: Plan, request: Request) -> tuple[Plan, list[str]]:
+        """Try the same request on the second build. Returns the plan less any wrong folds."""
+        base, second = self.base, self.second
+        request = replace(request, width=second.width)
+        narrow = plan if plan.width == second.width else self.plan(second.model, second, request)
+        bare = narrow
+        if request.width_rule_alone() != replace(request, fold=False):
+            bare = self.plan(second.model, second, request.width_rule_alone())
+        warnings = [
+            *soundness.added_layers(base.shapes, {n: t.shape for n, t in plan.tensors.items()})
+        ]
+        if plan.width != plan.base_width:
+            warnings += soundness.normalized_layers(second, bare)
+            warnings += soundness.drifting_layers(base, second, bare)
+        if request.m_depth != 1:
+            warnings += soundness.stream_injections(base, self.tuned)
+
+        reasons = {multiplier.reason for multiplier in plan.multipliers}
+        folds = check_folds(base, second, [m for m in narrow.multipliers if m.reason in reasons])
+        if folds.states_change and request.fold:
+            warnings.append(
+                "The model returns hidden states, and folding multiplies them by a constant. A "
+                "loss on them needs fold=False."
+            )
+        multipliers = tuple(
+            m.model_copy(update={"folds": ()}) if m.reason in folds.wrong else m
+            for m in plan.multipliers
+        )
+        return plan.model_copy(update={"multipliers": multipliers}), warnings
+
+
+@torch.inference_mode(False)
+def make_plan(build: Callable[..., nn.Module], target: nn.Module, request: Request) -> Planned:
     """Plan `target`, a fresh `build(request.width)` that is left as it is."""
-    width, base_width, depth = request.width, request.base_width, request.depth
-    example = None if request.example is None else runner(request.example)
-    base = trace_model(_build_narrow(build, base_width, depth), base_width, example, guess=True)
-    second_width = width if 2 * width <= base_width else 2 * base_width
-    second = trace_model(_build_narrow(build, second_width, depth), second_width, base.example)
-    tuned = base
-    if request.m_depth != 1:
-        tuned = trace_model(_build_narrow(build, base_width, request.base_depth), base_width, None)
-    tensors = _plan_tensors(shapes_of(target), base, second, tuned, request)
-
-    wide = second
-    if can_run(target) and width not in (base_width, second_width):
-        wide = trace_model(target, width, base.example)
-    elif second.shapes.keys() != tensors.keys():
-        raise MupkitError("The model's layers change with width; pass depth and base_depth.")
-    forward = ForwardPlanner(base, wide, tensors, width)
-    attention, zeroed = AttentionPlanner(base, wide, target, width).plan(
-        request.attention_mult, request.zero_query, request.keep_attention
-    )
-    multipliers = forward.embeddings(request.embedding_mult) + attention
-    multipliers += forward.readouts(request.output_mult)
-    multipliers += forward.on_modules(request.multipliers, "custom")
-    if request.m_depth != 1:
-        factor = branch_multiplier(Scale(depth=request.m_depth, depth_alpha=request.depth_alpha))
-        multipliers += forward.branches(factor, request.branches)
-    if request.zero_readout:
-        zeroed += _zeroed_readout(tensors)
-
-    plan = Plan(
-        width=width,
-        base_width=base_width,
-        depth=depth,
-        base_depth=request.base_depth,
-        depth_alpha=request.depth_alpha,
-        init_scale=request.init_scale,
-        tensors=tensors,
-        # A module that is called twice is found twice.
-        multipliers=tuple(dict.fromkeys(multipliers)),
-        zeroed=tuple(dict.fromkeys(zeroed)),
-        notes=tuple(_notes(tensors, wide)),
-    )
-    for tape in {base.tape, second.tape, wide.tape}:
-        if tape:
-            tape.release()
-    return plan
+    planner = _Planner(build, target, request)
+    wide = planner.trace_target(target, request.width)
+    plan = planner.plan(target, wide, request)
+    if not request.fold:
+        placement.require_on_every_path(wide, plan.multipliers)
+    plan, warnings = planner.test(plan, request)
+    if request.fold:
+        plan = folding.folded(plan)
+    elif obstacle := folding.obstacle(plan.multipliers):
+        warnings.append(f"This model will not export. {obstacle} Keep the plan with its weights.")
+    for traced in (planner.base, planner.second, planner.tuned, wide):
+        traced.release()
+    plan = plan.model_copy(update={"notes": (*plan.notes, *warnings)})
+    return Planned(plan, warnings, planner.base.passes)

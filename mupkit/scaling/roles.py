@@ -4,18 +4,19 @@ import fnmatch
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import get_args
 
 from torch import nn
 
 from mupkit import names
 from mupkit.errors import MupkitError
-from mupkit.scaling.model_trace import ModelTrace
-from mupkit.scaling.rules import Role
-from mupkit.trace.attention import SOFTMAXES
+from mupkit.scaling.model_trace import ModelTrace, fixed_outputs
+from mupkit.scaling.rules import NARROWING, Role
+from mupkit.trace.attention import SOFTMAXES, multiplies_activations
 from mupkit.trace.flow import downstream
-from mupkit.trace.identity import Pairing
-from mupkit.trace.tape import MATMULS
+from mupkit.trace.identity import Pairing, Shapes
+from mupkit.trace.tape import MATMULS, Op
 from mupkit.trace.uses import Use, later_labels
 
 _INPUT_LAST = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase, nn.RNNCellBase)
@@ -33,8 +34,10 @@ class Classified:
 
 
 class _Classifier:
-    def __init__(self, narrow: ModelTrace, wide: ModelTrace) -> None:
+    def __init__(self, narrow: ModelTrace, wide: ModelTrace, target: Shapes) -> None:
         self.narrow, self.wide = narrow, wide
+        in_target = Pairing(wide.shapes, target).counterparts
+        self.target = {name: target[other] for name, other in in_target.items()}
         self.narrow_name = Pairing(wide.shapes, narrow.shapes).counterparts
         for name, shape in wide.shapes.items():
             if name not in self.narrow_name or len(shape) != len(
@@ -51,10 +54,10 @@ class _Classifier:
                 f"No parameter differs between build({narrow.width}) and build({wide.width}). "
                 "build must use the width that it is given."
             )
-        layers = {
+        self.growing_layers = {
             use.op: 1 for use in wide.uses if use.kind == "matmul" and use.parameter in growing
         }
-        self.later_layers = later_labels(wide.tape, layers) if wide.tape else {}
+        self.later_layers = later_labels(wide.tape, self.growing_layers) if wide.tape else {}
 
     def _unknown(self, name: str, why: str) -> MupkitError:
         shapes, pattern = self.wide.shapes, names.abbreviate(name)
@@ -67,8 +70,10 @@ class _Classifier:
         )
 
     def _growing_axes(self, name: str) -> tuple[int, ...]:
-        pairs = zip(self.narrow.shapes[self.narrow_name[name]], self.wide.shapes[name], strict=True)
-        return tuple(axis for axis, (a, b) in enumerate(pairs) if a != b)
+        """A size that is rounded up, such as one key/value head, may grow in the target alone."""
+        base, wide = self.narrow.shapes[self.narrow_name[name]], self.wide.shapes[name]
+        sizes = zip(base, wide, self.target.get(name, wide), strict=True)
+        return tuple(axis for axis, seen in enumerate(sizes) if len(set(seen)) > 1)
 
     def _uses(self, name: str) -> list[Use]:
         return self.wide.uses_of(self.wide.stand_ins.get(name, [name])[0])
@@ -94,13 +99,40 @@ class _Classifier:
         choices = {"topk", "argmax", "sort", *SOFTMAXES}
         return not reached & scores and any(op.name in choices for op in reached)
 
+    @cached_property
+    def _inner_narrowing(self) -> set[Op]:
+        narrowing = {name for name, axes in self.axes.items() if axes == self._summed_axes(name)}
+        layers = (op for op in self.growing_layers if self.wide.layers[op].parameter in narrowing)
+        return {op for op in layers if self.later_layers[op]}
+
+    def _carries_signal(self, use: Use) -> bool:
+        """Whether a layer's result is an output too, or all that is passed on of its input.
+
+        The layers before it then learn in line with its weights, as they do before a readout.
+        """
+        assert self.wide.tape and use.operand
+        result = use.op.outputs[0]
+        if any(map(multiplies_activations, self.wide.until_layers(result))):
+            return False  # keys and values
+        fixed = {value.producer for value in fixed_outputs(self.narrow, self.wide)}
+        reached = downstream(result, self.growing_layers.__contains__) - self.growing_layers.keys()
+        if fixed & {use.op, *reached}:
+            return True
+        ends = {value.producer for value in self.wide.tape.outputs} - self._inner_narrowing
+        return not any(
+            ends & downstream(source.op.outputs[0], self._inner_narrowing.__contains__)
+            for source in self.wide.layers_before(use.operand)
+        )
+
     def _narrowing_role(self, name: str) -> Role:
         """For a layer from the width to a fixed size."""
         matmuls = [use for use in self._uses(name) if use.kind == "matmul"]
         if matmuls:
             if not any(self.later_layers[use.op] for use in matmuls):
                 return "readout"
-            return "router" if any(map(self._routes, matmuls)) else "hidden"
+            if any(map(self._routes, matmuls)):
+                return "router"
+            return "latent" if any(map(self._carries_signal, matmuls)) else "hidden"
         matrices = [n for n, axes in self.axes.items() if axes and len(self.wide.shapes[n]) > 1]
         if self.wide.tape is None and name == matrices[-1]:
             return "readout"
@@ -111,7 +143,7 @@ class _Classifier:
         summed = self._summed_axes(name)
         if given:
             guess = axes[-1:] if summed is None else summed
-            by_role = {"hidden": guess, "readout": axes, "router": axes}
+            by_role = {"hidden": guess} | dict.fromkeys(NARROWING, axes)
             return Classified(given, axes, by_role.get(given, ()))
         kinds = {use.kind for use in self._uses(name)}
         module = self.wide.model.get_submodule(names.owner(name))
@@ -139,7 +171,7 @@ class _Classifier:
 
 
 def classify(
-    narrow: ModelTrace, wide: ModelTrace, given: Mapping[str, Role]
+    narrow: ModelTrace, wide: ModelTrace, target: Shapes, given: Mapping[str, Role]
 ) -> dict[str, Classified]:
     """The role of every tensor of `wide`. `given` maps name patterns to roles."""
     chosen: dict[str, Role] = {}
@@ -147,5 +179,5 @@ def classify(
         if role not in get_args(Role):
             raise MupkitError(f"roles: {role!r} is not one of {', '.join(get_args(Role))}.")
         chosen |= dict.fromkeys(names.select(pattern, wide.shapes, "roles"), role)
-    classifier = _Classifier(narrow, wide)
+    classifier = _Classifier(narrow, wide, target)
     return {name: classifier.classify(name, chosen.get(name)) for name in wide.shapes}

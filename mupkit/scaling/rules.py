@@ -11,7 +11,9 @@ from typing import Any, Literal
 from mupkit.errors import MupkitError
 from mupkit.stored import Data
 
-Role = Literal["embedding", "input", "vector", "hidden", "readout", "router", "fixed"]
+Role = Literal["embedding", "input", "vector", "hidden", "readout", "router", "latent", "fixed"]
+NARROWING = ("readout", "router", "latent")
+"""The roles of layers that sum over the width into a fixed size, under a multiplier of 1/m."""
 Shape = tuple[int, ...]
 
 
@@ -53,8 +55,9 @@ def attention_multiplier(base_head_size: int, head_size: int) -> float:
 
 def _gradient(role: Role, scale: Scale) -> float:
     """The size of a gradient's entries."""
-    width = {"readout": scale.fan_in, "router": scale.fan_in, "fixed": 1.0}.get(role, scale.fan_out)
-    return branch_multiplier(scale) / width
+    if role == "fixed":
+        return branch_multiplier(scale)
+    return branch_multiplier(scale) / (scale.fan_in if role in NARROWING else scale.fan_out)
 
 
 def _adam(role: Role, scale: Scale) -> Factors:
@@ -104,6 +107,10 @@ class OptimizerRule:
     family: str
     """The name under which plans store its factors. Optimizers that step alike share one."""
     factors: Callable[[Role, Scale], Factors]
+    coupled_decay: bool = False
+    """Decay is added to the gradient."""
+    absorbed_power: int = 1
+    """A weight that is c times larger has 1/c of the gradient, and needs c^this times the `lr`."""
     shape_factor: Callable[[Role, Shape, dict[str, Any]], float] = lambda role, shape, options: 1.0
     """What the optimizer itself multiplies `lr` by. Its growth from the base is divided out."""
     group_keys: Callable[[str, Role, Shape], dict[str, Any]] | None = None
@@ -130,6 +137,8 @@ OPTIMIZERS = {
         class_path="torch.optim:SGD",
         family="sgd",
         factors=_sgd,
+        coupled_decay=True,
+        absorbed_power=2,
         config_options=("momentum",),
         default_lr=0.05,
         lowest_octave=-5,

@@ -1,5 +1,6 @@
 """Keep a model's own `save_pretrained` from silently dropping the multipliers."""
 
+import inspect
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,8 @@ from torch import nn
 
 from mupkit.errors import MupkitWarning
 from mupkit.files import PathLike
-from mupkit.scaling.export import export_state_dict
+from mupkit.scaling.comparison import borrowed
+from mupkit.scaling.export import export_state_dict, plain_weights
 from mupkit.scaling.patch import patched_root, plan_of
 
 PLAN_FILE = "mupkit_plan.json"
@@ -30,6 +32,11 @@ class SavePretrained:
         plan_file = Path(save_directory) / PLAN_FILE
         # `Trainer` passes `state_dict` for checkpoints, which it loads back into the patched model.
         plain = self.given_plain or "state_dict" not in kwargs
+        save = type(self.module).save_pretrained
+        if "state_dict" not in (*kwargs, *inspect.signature(save).parameters):
+            # diffusers would take the keyword, and write the model's own weights all the same.
+            with borrowed(self.root, plain_weights(self.root)):
+                return save(self.module, save_directory, *args, **kwargs)
         if "state_dict" not in kwargs:
             folded = export_state_dict(self.root).items()
             kwargs["state_dict"] = {
@@ -47,7 +54,7 @@ class SavePretrained:
         writes = kwargs.get("is_main_process", True)
         if writes and not plain:
             plan_of(self.root).save(plan_file)
-        result = type(self.module).save_pretrained(self.module, save_directory, *args, **kwargs)
+        result = save(self.module, save_directory, *args, **kwargs)
         if writes and plain:
             plan_file.unlink(missing_ok=True)  # an earlier save's plan would scale these twice
         return result
@@ -55,7 +62,7 @@ class SavePretrained:
 
 def guard_save_pretrained(model: nn.Module) -> None:
     for name, module in model.named_modules():
-        if hasattr(type(module), "save_pretrained") and plan_of(model).multipliers:
+        if hasattr(type(module), "save_pretrained") and plan_of(model).in_forward:
             vars(module)["save_pretrained"] = SavePretrained(model, module, name and f"{name}.")
 
 

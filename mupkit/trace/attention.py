@@ -98,6 +98,11 @@ def _summed_product(op: Op) -> tuple[Value, Value, int] | None:
     return None
 
 
+def multiplies_activations(op: Op) -> bool:
+    """Whether an operator sums products of two activations, as each half of attention does."""
+    return is_fused_attention(op.function) or bool(_between_activations(op) or _summed_product(op))
+
+
 def _logits_from(value: Value, scale: float = 1.0) -> tuple[Op, float] | None:
     """The product behind a softmax's input, and the constant factor applied since."""
     op = value.producer

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mupkit.compat import base_of, is_in_place
 from mupkit.trace.flow import upstream
-from mupkit.trace.tape import Op, Value, tensors_in
+from mupkit.trace.tape import Op, Value, rms, tensors_in
 
 
 def _stand_in_for_destination(op: Op, shadows: dict[int, Tensor]) -> None:
@@ -58,13 +58,22 @@ def gain(start: Value, end: Value, size: float | Tensor = 1.0) -> float:
     """The root mean square of `end` when each entry of `start` has the given size."""
     with torch.no_grad():
         result = replay(start, end, _signs(start.tensor) * size)
-    return float(result.double().square().mean().sqrt())
+    return rms(result)
 
 
 def is_proportional(start: Value, end: Value) -> bool:
     """Whether scaling `start` scales `end` alike. A normalization in between undoes it."""
     whole = gain(start, end)
     return whole > 0 and abs(gain(start, end, 0.5) / whole - 0.5) < 0.01
+
+
+def is_normalized(start: Value, end: Value) -> bool:
+    """Whether `end` follows the direction of `start`, and ignores its size."""
+    noise = torch.Generator().manual_seed(0)
+    signal = torch.randn(start.tensor.shape, generator=noise, device="cpu").to(start.tensor)
+    with torch.no_grad():
+        whole, small, flipped = (replay(start, end, signal * size) for size in (1, 0.1, -1))
+    return rms(small - whole) < 0.05 * rms(flipped - whole)
 
 
 def columns_read(start: Value, end: Value) -> Tensor:

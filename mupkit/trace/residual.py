@@ -1,7 +1,7 @@
 """Find the branches that are added to a residual stream."""
 
 from mupkit.trace.flow import lineage, origin, upstream
-from mupkit.trace.tape import Op, Tape, Value
+from mupkit.trace.tape import MATMULS, Op, Tape, Value
 from mupkit.trace.uses import Use
 
 
@@ -21,6 +21,45 @@ def _terms(op: Op) -> list[Value]:
     return terms
 
 
+def _carried(value: Value) -> set[Op]:
+    """The operators by which sums, gains and norms alone bring a value about."""
+
+    def transforms(op: Op) -> bool:
+        mixes = op.name == "mul" and sum(v.active for v in op.inputs) > 1
+        return op.name in MATMULS or mixes
+
+    return upstream(value, stop=transforms)
+
+
+def _passes_on(term: Value, stream: Value) -> bool:
+    """Whether a term still holds the stream itself, so that it is the stream at a later point."""
+    pending, visited = [term], set()
+    while pending:
+        value = origin(pending.pop())
+        op = value.producer
+        if value is origin(stream):
+            return True
+        if op and op not in visited:
+            visited.add(op)
+            active = [v for v in op.inputs if v.active]
+            if op.name == "add" or (op.name == "mul" and len(active) == 1):
+                pending += active
+    return False
+
+
+def find_injections(tape: Tape, branches: list[Value]) -> list[Op]:
+    """Additions that bring something other than a branch into the stream, after it has begun."""
+    joins = {op for branch in branches for op in branch.consumers}
+    injections = []
+    for op in tape.ops:
+        terms = [v for v in op.inputs if v.active] if op.name == "add" else []
+        if len(terms) == 2 and not any(term in branches for term in terms):
+            begun = any(joins & _carried(term) for term in terms)
+            if begun and op.outputs[0] not in branches:
+                injections.append(op)
+    return injections
+
+
 def find_branches(tape: Tape, uses: list[Use]) -> list[Value]:
     """Each term of a sum that was computed, through some layer, from another of its terms."""
     layers = {use.op for use in uses if use.kind == "matmul"}
@@ -31,6 +70,6 @@ def find_branches(tape: Tape, uses: list[Use]) -> list[Value]:
             start = origin(stream).producer
             for term in terms:
                 path = upstream(term, start.index) if start and term is not stream else set()
-                if start in path and (path - {start}) & layers:
+                if start in path and (path - {start}) & layers and not _passes_on(term, stream):
                     branches[term] = None
     return list(branches)

@@ -47,9 +47,17 @@ def forked_rng(seed: int | None = None) -> Iterator[None]:
 
 
 def _refill(mapping: MutableMapping[Any, Any], content: dict[Any, Any]) -> None:
+    """Writes only what has changed, since a mapping may be read-only."""
     for key in mapping.keys() - content.keys():
         del mapping[key]
-    mapping.update(content)
+    for key, value in content.items():
+        if key not in mapping or mapping[key] is not value:
+            mapping[key] = value
+
+
+def _refill_list(items: list[Any], content: list[Any]) -> None:
+    if list(map(id, items)) != list(map(id, content)):
+        items[:] = content
 
 
 @contextmanager
@@ -66,7 +74,7 @@ def _snapshot(value: Any, depth: int, undo: Callable[..., Any]) -> None:
         undo(_refill, value, dict(value))
         children = value.values()
     elif isinstance(value, list):
-        undo(value.__setitem__, slice(None), list(value))
+        undo(_refill_list, value, list(value))
         children = value
     elif hasattr(value, "__dict__") and not (callable(value) or torch.is_tensor(value)):
         children = [vars(value)]

@@ -19,6 +19,7 @@ from mupkit.compat import (
     operator_name,
 )
 from mupkit.errors import MupkitError
+from mupkit.trace.outputs import leaves
 from mupkit.trace.state import hookable_modules, preserve_model_state
 
 # Operator -> positions of the two factors.
@@ -85,6 +86,10 @@ class Op:
         return next((value for value in self.inputs if value.tensor is wanted), None)
 
 
+def rms(tensor: Tensor) -> float:
+    return float(tensor.detach().double().square().mean().sqrt())
+
+
 def is_constant(parameter: Tensor) -> bool:
     """A frozen number is a multiplier, though it is stored as a parameter."""
     return parameter.numel() == 1 and not parameter.requires_grad
@@ -109,6 +114,10 @@ class Tape(OperatorMode):
         self.ops: list[Op] = []
         self.calls: list[Call] = []
         self.parameters = dict(model.named_parameters())
+        self.outputs: list[Value] = []
+        """What the model returned, in every pass."""
+        self.pass_ends: list[int] = []
+        """For each pass, the number of operators recorded by its end."""
         self._values = {
             id(p): Value(p, weight=name)
             for name, p in self.parameters.items()
@@ -129,6 +138,12 @@ class Tape(OperatorMode):
                 "traced. Check or parametrize a build with SDPA or eager attention; "
                 "apply_plan carries its plan over."
             )
+        if torch.is_inference_mode_enabled():
+            # There `linear` and its like arrive whole, and not as the matmuls that they are.
+            with self:
+                result = operator.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
         read = tensors_in((args, kwargs))
         result = operator(*args, **kwargs)
         written = tensors_in(result)
@@ -162,6 +177,14 @@ class Tape(OperatorMode):
             self._value(tensor).returned_by.append(call)
         self._running = call.parent or call
 
+    def end_pass(self, result: Any) -> None:
+        returned = [self._value(leaf) for _, leaf in leaves(result) if isinstance(leaf, Tensor)]
+        self.outputs += [value for value in returned if value.active]
+        self.pass_ends.append(len(self.ops))
+
+    def in_first_pass(self, op: Op) -> bool:
+        return op.index < self.pass_ends[0]
+
     def release(self) -> None:
         """Free the activations now; the graph's cycles would otherwise hold them."""
         for op in self.ops:
@@ -191,8 +214,8 @@ def _weight_computed_by(op: Op, result: list[Tensor]) -> str | None:
     return main.weight if same_size and not any(value.active for value in others) else None
 
 
-def record(model: nn.Module, run: Callable[[], Any]) -> Tape:
-    """Record `run()` in evaluation mode, leaving the model and the random stream as they were."""
+def record(model: nn.Module, *passes: Callable[[], Any]) -> Tape:
+    """Record passes from evaluation mode, leaving the model and the random stream as they were."""
     tape = Tape(model)
     with ExitStack() as stack:
         stack.enter_context(preserve_model_state(model))
@@ -207,5 +230,6 @@ def record(model: nn.Module, run: Callable[[], Any]) -> Tape:
         stack.callback(torch.backends.mha.set_fastpath_enabled, fast)
         torch.backends.mha.set_fastpath_enabled(False)
         with torch.no_grad(), tape:
-            run()
+            for run in passes:
+                tape.end_pass(run())
     return tape

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from torch import Tensor
 
-from mupkit.trace.flow import factor_of, lineage, origin, passage, scalar
+from mupkit.trace.flow import factor_of, lineage, origin, passage, scalar, upstream
+from mupkit.trace.replay import is_normalized, is_proportional
 from mupkit.trace.tape import INDEXING, LOOKUPS, MATMULS, Op, Tape, Value
 
 Kind = Literal["matmul", "lookup", "bias", "gain", "opaque"]
@@ -65,6 +67,20 @@ class Use:
         if op is None:
             return 0.0
         return scalar(op, 1) if op.name == "add" else None
+
+    @cached_property
+    def magnitude(self) -> str | None:
+        """For a weight-normed layer, g * v / |v|: the name of g. This parameter is v."""
+        inputs = (value for op in upstream(self.weight) for value in op.inputs)
+        parameters = {
+            value.weight: value for value in inputs if value.weight and not value.producer
+        }
+        direction = parameters.pop(self.parameter, None)
+        if direction is None or len(parameters) != 1:
+            return None
+        name, lengths = parameters.popitem()
+        normed = is_normalized(direction, self.weight) and is_proportional(lengths, self.weight)
+        return name if normed else None
 
     @property
     def multiplier(self) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mupkit.check.observe.outputs import is_mask, leaves, why_skipped
+from mupkit.check.observe.outputs import is_mask, why_skipped
 from mupkit.check.records import LOGITS, ROOT
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.compat import (
@@ -20,6 +20,7 @@ from mupkit.compat import (
     operator_name,
 )
 from mupkit.trace.attention import SOFTMAXES, is_fused_attention
+from mupkit.trace.outputs import leaves
 from mupkit.trace.state import hookable_modules
 
 _QUERIES = 128  # attention is measured on the last queries only, to bound its memory

@@ -1,0 +1,67 @@
+"""Try a plan's folds on a narrow build: with them, the plain model must compute the same."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mupkit.scaling import comparison, patch
+from mupkit.scaling.folding import fold_tensor, folds_of
+from mupkit.scaling.model_trace import ModelTrace, fixed_outputs
+from mupkit.scaling.plan import Multiplier
+
+
+class FoldCheck(NamedTuple):
+    wrong: set[str]
+    """The reasons of the multipliers whose folds change the logits."""
+    states_change: bool
+    """Whether an output with a width dimension changes, as a tied readout's input does."""
+
+
+def _telling_weights(model: nn.Module) -> dict[nn.Parameter, Tensor]:
+    """Zero biases and small scores would hide a wrong fold."""
+    noise, weights = torch.Generator().manual_seed(0), {}
+    for parameter in model.parameters():
+        weight = parameter.detach()
+        if weight.is_floating_point() and weight.numel():
+            std = math.prod(weight.shape[1:]) ** -0.5 / 2 if weight.ndim > 1 else 0.1
+            pattern = torch.randn(min(weight.numel(), 65521), generator=noise, device="cpu") * std
+            pattern = pattern.repeat(weight.numel() // len(pattern) + 1)[: weight.numel()]
+            weight = weight + pattern.view(weight.shape).to(weight)
+        weights[parameter] = weight
+    return weights
+
+
+def check_folds(
+    base: ModelTrace, second: ModelTrace, multipliers: Sequence[Multiplier]
+) -> FoldCheck:
+    """`multipliers` are those of `second`."""
+    model, multipliers = second.model, [m for m in multipliers if m.folds]
+    if not (multipliers and second.passes):
+        return FoldCheck(set(), False)
+    weights = _telling_weights(model)
+    fixed = {value.tensor.shape for value in fixed_outputs(base, second)}
+
+    def differing(tried: Sequence[Multiplier]) -> list[torch.Size]:
+        folds = folds_of(tried)
+        with comparison.borrowed(model, weights):
+            patch.apply_multipliers(model, tried)
+            expected = comparison.outputs_of(model, second.passes)
+        folded = {p: fold_tensor(weights[p], folds.get(n, ())) for n, p in model.named_parameters()}
+        with comparison.borrowed(model, folded):
+            results = comparison.outputs_of(model, second.passes)
+        pairs, limit = zip(results, expected, strict=True), comparison.tolerance(weights)
+        return [b.shape for a, b in pairs if comparison.relative_error(a, b) > limit]
+
+    def changes_logits(shapes: list[torch.Size]) -> bool:
+        return any(shape in fixed or not fixed for shape in shapes)
+
+    if not changes_logits(shapes := differing(multipliers)):
+        return FoldCheck(set(), bool(shapes))
+    reasons = {multiplier.reason for multiplier in multipliers}
+    wrong = {
+        r for r in reasons if changes_logits(differing([m for m in multipliers if m.reason == r]))
+    }
+    return FoldCheck({*(wrong or reasons)}, False)

@@ -1,0 +1,73 @@
+"""Move multipliers into the weights that can absorb them."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from mupkit import names
+from mupkit.errors import MupkitError
+from mupkit.scaling.parts import scale_part
+from mupkit.scaling.plan import Multiplier, Part, Plan
+
+Folds = dict[str, list[tuple[Part, float]]]
+"""By parameter name, each part of it that is scaled, with the factor."""
+
+_PLAIN_WEIGHT = "Use its weight as it is, or with a learned magnitude."
+_LINEAR_END = "End that module in a linear layer or a learned gain."
+_WAYS_OUT = {
+    "embedding": "Leave embedding_mult at 1, or untie the readout.",
+    "readout": "Untie the readout, or give it a norm of its own with a learned gain.",
+    "router": _PLAIN_WEIGHT,
+    "latent": _PLAIN_WEIGHT,
+    "attention": "Keep the head size fixed and attention_mult at 1, or give the queries a gain.",
+    "branch": _LINEAR_END,
+    "custom": _LINEAR_END,
+}
+
+
+def folds_of(multipliers: Iterable[Multiplier]) -> Folds:
+    distinct = {}
+    for multiplier in multipliers:
+        # Modules that share a weight each have the multiplier, and the weight takes it once.
+        origin = multiplier.module if multiplier.reason == "custom" else multiplier.reason
+        for part in multiplier.folds:
+            distinct[origin, part, multiplier.factor] = multiplier.factor**part.power
+    folds: Folds = {}
+    for (_, part, _), factor in distinct.items():
+        folds.setdefault(part.parameter, []).append((part, factor))
+    return folds
+
+
+def fold_tensor(tensor: Tensor, folds: Sequence[tuple[Part, float]]) -> Tensor:
+    """A scaled copy, or with nothing to fold the tensor itself."""
+    if not folds:
+        return tensor
+    precise = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    for part, factor in folds:
+        precise = scale_part(precise, part, factor)
+    return precise.to(tensor.dtype)
+
+
+def obstacle(multipliers: Iterable[Multiplier], *, whole: bool = False) -> str | None:
+    """Why the multipliers cannot be folded, or cannot be folded into `whole` tensors."""
+    stuck = [m for m in multipliers if not m.folds or (whole and any(p.columns for p in m.folds))]
+    if not stuck:
+        return None
+    reason = stuck[0].reason
+    modules = names.summarize(m.module for m in stuck if m.reason == reason)
+    return f"No weight can absorb the {reason} multiplier of {modules}. {_WAYS_OUT[reason]}"
+
+
+def folded(plan: Plan) -> Plan:
+    """The same model with no multiplier in its forward pass."""
+    # A tensor has one lr, so in training it takes a factor whole or not at all.
+    if why := obstacle(plan.multipliers, whole=True):
+        raise MupkitError(f"Cannot fold. {why} Or pass fold=False.")
+    tensors = dict(plan.tensors)
+    for name, folds in folds_of(plan.multipliers).items():
+        absorbed = tensors[name].absorbed * math.prod(factor for _, factor in folds)
+        changes = {"absorbed": float(f"{absorbed:.15g}"), "offset": folds[0][0].offset}
+        tensors[name] = tensors[name].model_copy(update=changes)
+    return plan.model_copy(update={"folded": True, "tensors": tensors})

@@ -1,0 +1,93 @@
+"""Rescale a patched model's init, and notice if it is overwritten before training begins."""
+
+import math
+import warnings
+import weakref
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from mupkit import compat, names
+from mupkit.errors import MupkitError, MupkitWarning, is_diagnosing
+from mupkit.scaling import init, patch
+from mupkit.scaling.live import Live, read_live
+
+_RESCALED = "_mupkit_rescaled_stds"
+_UNTRAINED = "_mupkit_untrained"
+"""Until a checkpoint or a step changes the weights: the next moment at which they are examined."""
+
+
+def rescale(model: nn.Module) -> None:
+    live, attributes = read_live(model), vars(patch.patched_root(model))
+    live.require_rules()
+    if any(parameter.is_meta for parameter in live.parameters.values()):
+        raise MupkitError("The model is still on the meta device. Initialize its weights first.")
+    sizes = attributes.get(_RESCALED, {})
+    attributes[_RESCALED] = init.rescale(live.parameters, patch.plan_of(model), sizes)
+    attributes[_UNTRAINED] = "optimizer"
+    patch.set_init_pending(model, False)
+
+
+def forget_init(root: nn.Module) -> None:
+    vars(root).pop(_UNTRAINED, None)
+
+
+def _changed(live: Live, sizes: dict[str, float]) -> dict[str, bool]:
+    """The tensors that lost their planned size, each with whether it has the model's own init."""
+    changed = {}
+    for name, size in sizes.items():
+        tensor, parameter = live.plan.tensors[name], live.parameters.get(name)
+        if parameter is None or compat.is_sharded(parameter) or parameter.shape != tensor.shape:
+            continue
+        # Five standard errors of the ratio of two stds. A tensor set to zero was meant to be.
+        noise = max(0.1, 5 / math.sqrt(parameter.numel())) if tensor.std else 0.02
+        if parameter.is_meta or not (now := init.size_of(parameter, tensor)):
+            continue
+        if not size or abs(math.log(now / size)) > noise:
+            factor = tensor.absorbed * (
+                live.plan.init_scale * tensor.init_factor if tensor.std else 1
+            )
+            changed[name] = not size or abs(math.log(now * factor / size)) < noise
+    return changed
+
+
+def _require_planned_init(root: nn.Module) -> None:
+    if is_diagnosing() or not (changed := _changed(read_live(root), vars(root)[_RESCALED])):
+        return
+    where = names.summarize(changed)
+    if all(changed.values()):
+        raise MupkitError(
+            f"{where} was initialized again after the patch, and has lost muP's scale. Call "
+            "mupkit.rescale_init(model) after that init, or move the init into build."
+        )
+    # Weights that were copied in from a checkpoint look the same.
+    message = (
+        f"{where} no longer has the std that muP gave it. If that is an init, move it into build. "
+        "If it is a checkpoint, load it with load_state_dict."
+    )
+    warnings.warn(message, MupkitWarning, stacklevel=5)
+
+
+def examine_for_optimizer(model: nn.Module) -> None:
+    root = patch.patched_root(model)
+    if patch.init_is_pending(model):
+        message = "This model was built on meta: load a checkpoint, or call mupkit.rescale_init."
+        warnings.warn(message, MupkitWarning, stacklevel=4)
+    elif vars(root).get(_UNTRAINED) == "optimizer":
+        _require_planned_init(root)
+        vars(root)[_UNTRAINED] = "step"
+
+
+def _examine_for_step(reference: "weakref.ref[nn.Module]", *_: Any) -> None:
+    root = reference()
+    if root is not None and _UNTRAINED in vars(root):
+        _require_planned_init(root)
+        forget_init(root)
+
+
+def examine_at_first_step(model: nn.Module, optimizer: Optimizer) -> None:
+    """Some trainers initialize the model after they have built its optimizer."""
+    reference = weakref.ref(patch.patched_root(model))
+    optimizer.register_step_pre_hook(partial(_examine_for_step, reference))

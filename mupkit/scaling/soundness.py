@@ -1,0 +1,174 @@
+"""Find the layers for which the rules' assumptions fail. Each function returns warnings."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from mupkit import names
+from mupkit.scaling import init, patch
+from mupkit.scaling.comparison import borrowed
+from mupkit.scaling.forward import branches_of
+from mupkit.scaling.model_trace import ModelTrace, fixed_outputs, trace_model
+from mupkit.scaling.plan import Plan
+from mupkit.scaling.rules import NARROWING, Scale, init_std, readout_multiplier
+from mupkit.trace.flow import factor_of, lineage, origin
+from mupkit.trace.identity import Pairing, Shapes
+from mupkit.trace.replay import is_normalized
+from mupkit.trace.residual import find_injections
+from mupkit.trace.tape import rms
+
+# An exponent in width: above the noise of a narrow build, and below a missing square root.
+_MAX_DRIFT = 0.3
+_OUTPUT = "the model's output"
+_ADVICE = "Settings will not carry over to other widths."
+
+
+def added_layers(base: Shapes, target: Shapes) -> Iterator[str]:
+    if base.keys() != target.keys():
+        stacks = {tensor.stack for tensor in Pairing(target, base).ids.values()}
+        where = names.summarize(sorted(stacks or target.keys() ^ base.keys()))
+        yield (
+            f"The layers of {where} change with the width, and get no depth rule. Let build take "
+            "(width, depth), and pass depth and base_depth."
+        )
+
+
+def stream_injections(deep: ModelTrace, tuned: ModelTrace) -> Iterator[str]:
+    """`deep` and `tuned` are at the target's depth and at the base depth."""
+    if deep.tape and tuned.tape:
+        ours = find_injections(deep.tape, branches_of(deep))
+        theirs = find_injections(tuned.tape, branches_of(tuned))
+        if len(ours) != len(theirs):
+            where = names.summarize(op.call.name for op in max(ours, theirs, key=len))
+            yield (
+                f"In {where}, each block adds to the residual stream something that is no branch, "
+                "such as the embedding, and that gets no depth rule. Multiply it by "
+                "base depth / depth in the model, or keep the depth fixed."
+            )
+
+
+def normalized_layers(traced: ModelTrace, plan: Plan) -> Iterator[str]:
+    """A norm takes the 1/m out again, so the layer's change outgrows its start."""
+    normalized = []
+    for name, tensor in plan.tensors.items():
+        if tensor.role in ("readout", "latent") or tensor.tied_readout:
+            for use in traced.uses_of(name, "matmul"):
+                start = (use.after or [use.op])[-1].outputs[0]
+                for op in traced.until_layers(start) - traced.layers.keys():
+                    divides = op.name in ("div", "mul") or op.name.endswith("_norm")
+                    whole = divides and op.outputs[0].tensor.shape == start.tensor.shape
+                    if "batch_norm" in op.name or (whole and is_normalized(start, op.outputs[0])):
+                        normalized.append(name)
+    if normalized:
+        yield (
+            f"{names.summarize(normalized)} has no sound rule: its output has a fixed size and is "
+            f"then normalized, which undoes its 1/m. {_ADVICE} Let that size grow with the width, "
+            "or tune near the target's width."
+        )
+
+
+def _input_sizes(traced: ModelTrace, base: ModelTrace) -> dict[str, float]:
+    """By layer, the size of its input times the constants around it; then that of the output."""
+    sizes: dict[str, float] = {}
+    for use in traced.layers.values():
+        if use.operand:
+            constants = factor_of([*(v.producer for v in lineage(use.weight)), *use.after])
+            sizes.setdefault(use.parameter, rms(use.operand.tensor) * abs(constants))
+    outputs = [value.tensor for value in fixed_outputs(base, traced) if value.tensor.ndim]
+    return sizes | ({_OUTPUT: rms(outputs[0])} if outputs else {})
+
+
+def _computed_weights(traced: ModelTrace) -> dict[str, float]:
+    """By layer, the size of a weight that is not a parameter but is computed from one."""
+    indirect = (use for use in traced.layers.values() if use.operand and not use.direct)
+    return {use.parameter: rms(origin(use.weight).tensor) for use in indirect}
+
+
+def _widened(weight: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Each unit repeated, to fill a larger shape."""
+    for axis, (old, new) in enumerate(zip(weight.shape, shape, strict=True)):
+        weight = weight.index_select(axis, torch.arange(new, device=weight.device) * old // new)
+    return weight
+
+
+class _Drift:
+    """Measures how the patched second build's activations differ in size from the base's."""
+
+    def __init__(self, base: ModelTrace, second: ModelTrace, plan: Plan) -> None:
+        self.base, self.second, self.plan = base, second, plan
+        self.parameters = dict(second.model.named_parameters())
+        self.base_inputs = _input_sizes(base, second)
+
+    def _exponent(self, size: float, expected: float) -> float:
+        usable = 0 < size < math.inf and 0 < expected < math.inf
+        return math.log(size / expected, self.second.width / self.base.width) if usable else 0.0
+
+    def _measure(self, weights: dict[str, Tensor]) -> tuple[dict[str, float], dict[str, float]]:
+        """By layer, the exponents by which its input and any computed weight miss the rules."""
+        model = self.second.model
+        with borrowed(model, {self.parameters[name]: w for name, w in weights.items()}):
+            patch.apply_multipliers(model, self.plan.multipliers)
+            traced = trace_model(model, self.second.width, self.second.passes)
+        inputs, computed = {}, {}
+        base_weights, wide_weights = _computed_weights(self.base), _computed_weights(traced)
+        for name, size in _input_sizes(traced, self.base).items():
+            expected = self.base_inputs.get(name, 0.0)
+            if tensor := self.plan.tensors.get(name):
+                scale, size = Scale(tensor.m_in, tensor.m_out), size * tensor.absorbed
+                if tensor.role in NARROWING or tensor.tied_readout:
+                    expected *= readout_multiplier(scale)
+                wanted = base_weights.get(name, 0.0) * init_std(tensor.role, scale)
+                computed[name] = self._exponent(wide_weights.get(name, 0.0), wanted)
+            inputs[name] = self._exponent(size, expected)
+        traced.release()
+        return inputs, computed
+
+    def at_init(self) -> tuple[dict[str, float], dict[str, float]]:
+        weights = {
+            n: nn.Parameter(p.detach().clone(), p.requires_grad) for n, p in self.parameters.items()
+        }
+        init.rescale(weights, self.plan, {})
+        return self._measure(dict(weights))
+
+    def when_trained(self) -> dict[str, float]:
+        """With the base's units repeated, and weights that scale as Adam's steps do.
+
+        Sums then add up in line, as they do after training, and the builds share their noise.
+        """
+        narrow = dict(self.base.model.named_parameters())
+        weights = {
+            name: _widened(narrow[name].detach(), tensor.shape) * self.plan.factor(name, "adam")
+            for name, tensor in self.plan.tensors.items()
+            if narrow[name].is_floating_point()
+        }
+        return self._measure(weights)[0]
+
+
+def drifting_layers(base: ModelTrace, second: ModelTrace, plan: Plan) -> Iterator[str]:
+    """The rules take it that every layer's input keeps its size. `plan` is that of `second`."""
+    if not second.tape or base.shapes.keys() != second.shapes.keys():
+        return
+    drift = _Drift(base, second, plan)
+    inputs, weights = drift.at_init()
+    if wrong := {name: x for name, x in weights.items() if abs(x) > _MAX_DRIFT}:
+        yield (
+            f"{names.summarize(wrong)} has no sound rule: it is normalized before it is used, and "
+            f"then misses its planned std by width^{next(iter(wrong.values())):+.1f}. {_ADVICE} "
+            "Give the layer a learned magnitude, as torch's weight_norm does."
+        )
+    suspects = {name: x for name, x in inputs.items() if abs(x) > _MAX_DRIFT and not wrong}
+    # One narrow build is noisy, and repeated units are artificial, so both must agree.
+    trained = drift.when_trained() if suspects else {}
+    if wrong := {
+        n: trained[n] for n, x in suspects.items() if trained[n] * x / abs(x) > _MAX_DRIFT
+    }:
+        first, exponent = next(iter(wrong.items()))
+        what = first if first == _OUTPUT else f"the input of {first}"
+        yield (
+            f"{names.summarize(wrong)} has no sound rule: {what} goes as width^{exponent:+.1f}, "
+            f"where muP needs it to keep its size. {_ADVICE} Multiply it by "
+            f"(width / base width)^{-round(2 * exponent) / 2:g} in the model, as an RMS norm does "
+            "in place of unit length, or a mean in place of a sum."
+        )
