@@ -19,7 +19,7 @@ from mupkit.check.report import Report, provenance
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.engines.batches import Loss, default_loss, place
 from mupkit.engines.local import Engine, MakeOptimizer
-from mupkit.errors import MupkitError
+from mupkit.errors import MupkitError, diagnosing
 from mupkit.trace.attention import SOFTMAXES
 from mupkit.trace.flow import origin
 from mupkit.trace.state import forked_rng, preserve_environment
@@ -104,7 +104,7 @@ def doctor(
         raise MupkitError(f"steps must be at least 4, not {steps}.")
     limits.at_most(limits.STEPS, steps, "steps")
     optimizer = one_optimizer(optimizer or (lambda m: torch.optim.Adam(m.parameters(), lr=3e-3)))
-    with preserve_environment(), forked_rng(0), torch.enable_grad():
+    with preserve_environment(), diagnosing(), forked_rng(0), torch.enable_grad():
         (batch,), loss = take_batches(data, 1), loss or default_loss
         report = _memorize(new_model(build, width), batch, loss, optimizer, steps)
         gradients = check_gradients(model := build(width), batch, loss, each=True)

@@ -44,6 +44,8 @@ class UseReading(Data):
     """The parameter arrives as it is, apart from a constant factor."""
     later_weights: tuple[int, ...] = ()
     """The different sizes of the matmul weights that its result reaches."""
+    next_fan_ins: tuple[int, ...] = ()
+    """The different fan-ins of the first matmuls that it reaches."""
 
     def is_last(self, name: str, narrower: "Structure | None") -> bool:
         """Whether no matmul weight follows, or none that is smaller in the `narrower` model."""

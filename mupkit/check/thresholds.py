@@ -29,6 +29,8 @@ class Thresholds(Data):
     """Queries' and keys' gradients approach their limit slowly."""
     bottleneck_exponent: float = 0.97
     """Outputs that grow slower than this do not keep pace with the width."""
+    max_latents: int = 2
+    """Each lowers the shares' bands. More are side by side, as a mean and a variance are."""
     min_scatter: float = 0.25
     """A share varies by about this much between seeds; a few points can line up by chance."""
     two_point_scatter: float = 0.1

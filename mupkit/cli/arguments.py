@@ -174,6 +174,12 @@ def build_parser() -> argparse.ArgumentParser:
     for command in (check, plan, doctor, train, sweep):
         _model(command)
         command.add_argument("--out", metavar="DIR", help="the folder for results")
+    for command in (check, plan, train, sweep):
+        command.add_argument(
+            "--fold",
+            action=argparse.BooleanOptionalAction,
+            help="put the multipliers into the init and the optimizer's settings",
+        )
     for command in (plan, train):
         command.add_argument(
             "--base-depth", type=_count, metavar="L", help="scale across depth too"

@@ -12,6 +12,7 @@ _KEYS = {
     "model": "mupkit_model",
     "base_width": "mup_base_width",
     "base_depth": "mup_base_depth",
+    "fold": "mup_fold",
     "grow": "mup_grow",
     "vocab_size": "padded_vocab_size",
     "layers": "num_layers",

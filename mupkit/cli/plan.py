@@ -21,11 +21,11 @@ from mupkit.scaling.plan import Plan
 def _multiplier(plan: Plan, name: str) -> str:
     """The factors at this tensor's module; a tied table shows its readout's too."""
     tied = plan.tensors[name].tied_readout
-    local = [m for m in plan.multipliers if m.module == names.owner(name)]
+    local = [m for m in plan.in_forward if m.module == names.owner(name)]
     local = [m for m in local if m.site != "input" or len(plan.tensors[name].shape) > 1]
     text = f"{math.prod(m.factor for m in local):.3g}"
     readout = math.prod(
-        m.factor for m in plan.multipliers if m.reason == "readout" and m.site != "parameters"
+        m.factor for m in plan.in_forward if m.reason == "readout" and m.site != "parameters"
     )
     return f"{text}, {readout:.3g}" if tied else text
 
@@ -51,8 +51,9 @@ def _rows(model: nn.Module, recipe: Recipe) -> list[list[str]]:
         # Stds are measured, so like layers differ in the third digit.
         usual = stds.setdefault((names.abbreviate(name), tensor.shape), tensor.std)
         value = usual if math.isclose(usual, tensor.std, rel_tol=0.1) else tensor.std
-        value *= plan.init_scale
-        std = "0" if name in zeroed else f"{value:.2g}" if value else "constant"
+        value *= plan.init_scale * tensor.absorbed
+        constant = "constant" if tensor.absorbed == 1 else f"constant x {tensor.absorbed:.3g}"
+        std = "0" if name in zeroed else f"{value:.2g}" if value else constant
         role = tensor.role + ("+readout" if tensor.tied_readout else "")
         shape = "x".join(map(str, tensor.shape))
         rows[names.abbreviate(name), role, shape, std, _multiplier(plan, name), *training] += 1
@@ -81,7 +82,8 @@ def run(args: Namespace) -> int:
         (m.reason, names.abbreviate(m.module), f"{m.factor:.4g}"): None for m in plan.multipliers
     }
     if factors:
-        terminal.table(["forward multiplier", "module", "factor"], factors)
+        kind = "folded" if plan.folded else "forward"
+        terminal.table([f"{kind} multiplier", "module", "factor"], factors)
     terminal.notes([*notes, *plan.notes])
     if args.out:
         _save(plan, Path(args.out))

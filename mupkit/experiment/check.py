@@ -46,6 +46,10 @@ class Check:
             raise MupkitError(f"A check needs two or more different {self.axis}s.")
         if depths and len(widths) > 1:
             raise MupkitError("--depths takes one width; check the widths in a run of their own.")
+        if code.as_is and config.overrides.get("mup_fold"):
+            raise MupkitError(
+                "--fold needs mupkit's own patch, and this model is checked as it is."
+            )
         if depths and "mupkit_model" in config.overrides:
             config = config.updated(num_layers=depths[0])
         inputs = load_check_inputs(config, code, widths, steps or 4)
@@ -60,7 +64,7 @@ class Check:
         self.recipe.require_memory(self.widths[-1], max(depths, default=None))
         self.folder = Path(out or RUNS / "check")
         self.engine, engine_notes = choose_engine(config, engine)
-        self.notes += engine_notes
+        self.notes += engine_notes + self.recipe.notes(self.widths, clips=bool(self.engine.clip))
         self.scheduler = code.scheduler or _deepspeed_scheduler(config)
 
     def run(
@@ -87,7 +91,7 @@ class Check:
 
         with progress(len(self.depths or self.widths) * seeds * (1 if as_is else 2), 0) as advance:
             report = check("muP", recipe.model.at if as_is else partial(recipe.build, mup=True))
-            interrupted = report.settings["interrupted"]
+            interrupted, plan_notes = report.settings["interrupted"], recipe.plan_notes()
             if not (as_is or interrupted):
                 try:
                     report.control = check("control", partial(recipe.build, mup=False))
@@ -97,11 +101,12 @@ class Check:
         if report.control and report.control.verdict == "pass":
             advice = f"Raise the largest {self.axis}."
             report.doubts.append(f"The control passed too, so this check tells nothing. {advice}")
-        report.notes[:0] = self.notes
+        report.notes[:0] = [*self.notes, *plan_notes]
         report.settings["model"] = recipe.model.name
         if not as_is:
             name, lr = recipe.config.optimizer_name, recipe.config.lr
             report.settings |= {"base_width": recipe.base_width, "optimizer": name, "lr": lr}
+            report.settings["folded"] = recipe.config.mup_fold
         return report, interrupted
 
 

@@ -52,7 +52,7 @@ def default_folder(identity: Identity) -> Path:
 
 def _scaling(plan: Plan) -> Any:
     tensors = {name: (t.role, t.m_in, t.m_out, t.m_depth) for name, t in plan.tensors.items()}
-    return tensors, {(m.reason, round(m.factor, 9)) for m in plan.multipliers}
+    return tensors, {(m.reason, round(m.factor, 9)) for m in plan.multipliers}, plan.folded
 
 
 class RunFolder:

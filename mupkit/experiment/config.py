@@ -86,6 +86,7 @@ class RunConfig(Settings):
     mup_grow: Annotated[Literal["heads", "head_size"], Choice] | None = None
     mup_zero_readout: bool = False
     mup_zero_query: bool = False
+    mup_fold: bool = False
     mupkit_model: str | None = None
     mupkit_tokenizer: str | None = None
     mupkit_encoding: str | None = None

@@ -10,7 +10,7 @@ from mupkit.experiment.config import SIZES, RunConfig
 from mupkit.experiment.corpora import load_corpora
 from mupkit.experiment.model_checksum import model_checksum
 from mupkit.experiment.models import ModelSpec, load_model
-from mupkit.experiment.runs import Identity
+from mupkit.experiment.runs import ROUNDED, Identity
 
 # These change what a run reports, and not its result.
 _INTERVALS = ("checkpoint_factor", "eval_interval")
@@ -42,6 +42,7 @@ class TrainingData:
             "model_checksum": model_checksum(self.model, config.mupkit_model, base_width),
             "seq_length": self.batches.length,
             "base_width": base_width,
+            ROUNDED: False,
         }
 
 

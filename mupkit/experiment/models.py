@@ -2,9 +2,10 @@
 
 import importlib
 import inspect
+import math
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -12,11 +13,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mupkit.adapters.huggingface import HuggingFaceBuilder, is_model_type, load_config
+from mupkit.adapters.huggingface import (
+    EXPERT_COUNTS,
+    KV_GROUP,
+    HuggingFaceBuilder,
+    is_model_type,
+    load_config,
+    ratios_of,
+)
 from mupkit.errors import MupkitError, describe
 from mupkit.experiment.config import RunConfig
 from mupkit.neox.config import DEFAULT_MODEL
 from mupkit.neox.resize import NeoXBuilder
+from mupkit.neox.settings import Architecture
 
 _PROXY_HEADS = 4
 _PROXY_HEAD_SIZE = 16
@@ -36,6 +45,8 @@ class ModelSpec:
     head_size: int | None = None
     """If it is the number of heads that grows."""
     notes: Sequence[str] = ()
+    stated_ratios: Mapping[str, float] = field(default_factory=dict)
+    """The proportions of the architecture as its config has it."""
 
     def at(self, width: int, depth: int | None = None) -> nn.Module:
         depth = depth or self.depth
@@ -53,6 +64,26 @@ class ModelSpec:
         """The keys with which a config builds this model at a size."""
         grow = "heads" if self.head_size else "head_size"
         return {"hidden_size": width, "num_layers": depth or self.depth, "mup_grow": grow}
+
+    def ratios(self, width: int) -> Mapping[str, float]:
+        return {}
+
+    def changed_ratios(self, widths: Iterable[int]) -> list[str]:
+        """A note for each proportion that some of these widths cannot keep."""
+        ratios, notes = {width: self.ratios(width) for width in sorted(set(widths))}, []
+        for key, stated in self.stated_ratios.items():
+            changed = [
+                f"{at_width[key]:.3g} at width {width}"
+                for width, at_width in ratios.items()
+                if not math.isclose(at_width[key], stated, rel_tol=0.01)
+            ]
+            if changed:
+                notes.append(f"{key} is {stated:.3g} in the config, and {', '.join(changed)}.")
+        return notes
+
+    def with_rounded_sizes(self) -> "ModelSpec | None":
+        """The model that version 1 of a run means by the same settings, if that is another."""
+        return None
 
     def on_meta(self, width: int, depth: int | None = None) -> nn.Module | None:
         """None if the model does not build on the meta device."""
@@ -95,9 +126,24 @@ class ModelSpec:
         return next((b for b in bases if not (self.problem(b) or self.problem(2 * b))), width)
 
 
+def _neox_ratios(architecture: Architecture) -> dict[str, float]:
+    return {
+        "MLP size / width": architecture.mlp_size / architecture.hidden_size,
+        KV_GROUP: architecture.num_attention_heads / architecture.kv_heads,
+    }
+
+
+def _stated_ratios(ratios: dict[str, float], heads: int) -> dict[str, float]:
+    """A single key-value head stays single, so its group is meant to change."""
+    return {key: value for key, value in ratios.items() if (key, value) != (KV_GROUP, heads)}
+
+
 @dataclass(frozen=True)
 class _BuiltIn(ModelSpec):
     build: NeoXBuilder
+
+    def ratios(self, width: int) -> Mapping[str, float]:
+        return _neox_ratios(self.build.architecture(width))
 
     def try_width(self, width: int) -> None:
         self.build.architecture(width)
@@ -117,8 +163,17 @@ class _HuggingFace(ModelSpec):
     vocab_size: int = 256
 
     def try_width(self, width: int) -> None:
-        if width % (unit := self.head_size or 4 * (self.build.heads or 1)):
+        unit = self.head_size or 4 * (self.build.heads or 1)
+        if width % unit and not self.build.is_own_size(width):
             raise MupkitError(f"it must be a multiple of {unit}")
+
+    def ratios(self, width: int) -> Mapping[str, float]:
+        return ratios_of(self.build.resized(width))
+
+    def with_rounded_sizes(self) -> ModelSpec | None:
+        return (
+            None if self.build.rounded else replace(self, build=replace(self.build, rounded=True))
+        )
 
     def batch(self, inputs: Tensor, targets: Tensor) -> Any:
         if not self.build.masked:
@@ -192,7 +247,8 @@ def _builtin(config: RunConfig, vocab_size: int, proxy: Sequence[int] | None) ->
         notes = _shrunk(sizes)
     architecture = full.model_copy(update=changes)
     builder = NeoXBuilder(architecture, heads, head_size, config.checkpoint_activations)
-    return _BuiltIn("GPT-NeoX", builder, width, depth, vocab_size, head_size, notes)
+    ratios = _stated_ratios(_neox_ratios(full), full.num_attention_heads)
+    return _BuiltIn("GPT-NeoX", builder, width, depth, vocab_size, head_size, notes, ratios)
 
 
 def _huggingface(
@@ -217,14 +273,28 @@ def _huggingface(
         }
         # Without dropout, ranks that share a batch measure what one process does.
         overrides |= {k: 0.0 for k, v in vars(full).items() if "drop" in k and type(v) is float}
-        for key in ("num_local_experts", "num_experts", "n_routed_experts"):
+        overrides["use_cache"] = False
+        for key in EXPERT_COUNTS:
             if (vars(full).get(key) or 0) > 8:
                 overrides |= {key: 8, "num_experts_per_tok": 2}
                 sizes["experts"] = getattr(full, key), 8
         depth, notes = min(depth, 2), _shrunk(sizes)
-    builder = HuggingFaceBuilder(full, heads, head_size, overrides=tuple(overrides.items()))
+    elif vocab_size != full.vocab_size:
+        notes = [
+            f"The vocabulary is {vocab_size}, where hf:{name} has {full.vocab_size}. "
+            f"--vocab-size {full.vocab_size} keeps that."
+        ]
+    builder = HuggingFaceBuilder(
+        full,
+        heads,
+        head_size,
+        overrides=tuple(overrides.items()),
+        rounded=is_model_type(name),
+        max_kv_group=2 if proxy is not None and head_size else None,
+    )
     width, depth = config.hidden_size or width, config.num_layers or depth
-    return _HuggingFace(f"hf:{name}", builder, width, depth, vocab_size, head_size, notes)
+    ratios = _stated_ratios(ratios_of(full), count)
+    return _HuggingFace(f"hf:{name}", builder, width, depth, vocab_size, head_size, notes, ratios)
 
 
 def load_model(

@@ -1,8 +1,9 @@
 """A model spec and a config: makes models and optimizers, in muP or plain."""
 
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import psutil
 import torch
@@ -13,6 +14,7 @@ from mupkit.errors import MupkitError
 from mupkit.experiment import unused
 from mupkit.experiment.config import RunConfig
 from mupkit.experiment.models import ModelSpec, load_model
+from mupkit.experiment.runs import ROUNDED, Identity
 from mupkit.scaling.groups import Group, resolve
 from mupkit.scaling.optimizers import make_optimizer
 from mupkit.scaling.parametrize import apply_plan, parametrize, rescale_init
@@ -59,9 +61,34 @@ class Recipe:
             zero_readout=config.mup_zero_readout,
             zero_query=config.mup_zero_query,
             multipliers=model.multipliers(config),
+            fold=config.mup_fold,
         )
         self._plans[key] = plan_of(patched)
         return patched
+
+    def notes(self, widths: Iterable[int], *, clips: bool) -> list[str]:
+        """What a run at these widths does otherwise than its config may suggest."""
+        notes = self.model.changed_ratios([self.base_width, *widths])
+        if clips and self.config.mup_fold:
+            notes.append(
+                "Folding changes the gradient's norm, so clipping acts unlike in a run without it."
+            )
+        return notes
+
+    def plan_notes(self) -> list[str]:
+        """What the widest plan so far says of the model."""
+        plans = sorted(self._plans.values(), key=lambda plan: plan.width)
+        return [*plans[-1].notes] if plans else []
+
+    def continuing(self, stored: Identity) -> tuple[Self, Identity, list[str]]:
+        """The recipe that continues a stored run, what it changes in the identity, and notes."""
+        rounded = self.model.with_rounded_sizes() if stored.get(ROUNDED, True) else None
+        if rounded is None:
+            return self, {}, []
+        note = (
+            f"The stored run keeps the rounded sizes that an earlier mupkit gave {self.model.name}."
+        )
+        return replace(self, model=rounded), {ROUNDED: True}, [note]
 
     def _plain_groups(self, matrices: dict[str, nn.Parameter]) -> list[Group]:
         """An optimizer that treats tensors unlike needs their roles even in a plain model."""
@@ -118,4 +145,5 @@ def plan_on_meta(config: RunConfig, width: int | None) -> tuple[Recipe, nn.Modul
     model.require([width])
     recipe = Recipe(model, config, base or model.default_base_width(width), config.mup_base_depth)
     with torch.device("meta"):
-        return recipe, recipe.build(width, mup=True), [*notes, *model.notes, *base_notes]
+        notes += [*model.notes, *base_notes, *recipe.notes([width], clips=False)]
+        return recipe, recipe.build(width, mup=True), notes

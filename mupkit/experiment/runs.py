@@ -15,6 +15,8 @@ RUNS = Path("plots", "runs")
 Identity = dict[str, Any]
 """All that a run's results depend on, as JSON's types."""
 
+ROUNDED = "rounded_sizes"
+"""Whether a run has the sizes that version 1 made of a Hugging Face config."""
 _MEANINGS = {
     "data": "the corpus has changed",
     "corpus_checksums": "the corpus has changed",
@@ -40,8 +42,9 @@ def differences(stored: Identity, identity: Identity, free: Collection[str] = ()
     now = json.loads(files.to_json(identity))
     if stored.get("optimizer", {}).get("type") == "cpu_torch_adam":  # version 1 gave it L2 decay
         stored = stored | {"optimizer": stored["optimizer"] | {"type": "adam_l2"}}
+    stored = {"mup_fold": False} | stored
     # base_width holds the value, whether or not mup_base_width stated it.
-    keys = [key for key in stored if key not in (*free, "mup_base_width")]
+    keys = [key for key in stored if key not in (*free, "mup_base_width", ROUNDED)]
     changed = [key for key in keys if now.get(key) != stored[key]]
     texts = (_MEANINGS.get(k, f"{k} was {stored[k]!r} and is {now.get(k)!r}") for k in changed)
     return list(dict.fromkeys(texts))

@@ -141,6 +141,10 @@ def open_sweep(
     rank, ranks = world.join() if world.launched() else (0, 1)
     path = Path(out) if out else world.gather(default_folder(identity, grid))[0]
     with runs.holding(path, rank):
+        if stored := SweepFolder(path).stored:
+            recipe, changes, size_notes = recipe.continuing(stored.settings)
+            identity, notes = identity | changes, notes + size_notes
+        notes += recipe.notes([*widths, target_width], clips=bool(config.gradient_clipping))
         if rank == 0:
             notes += SweepFolder(path).prepare(identity, grid, borrow=out is None)
         world.gather(None)

@@ -96,6 +96,8 @@ class SweepFolder:
         for other, stored in _default_folders(identity):
             if grid.departures(stored.grid) or runs.unverified(stored.settings, identity):
                 continue
+            if stored.settings.get(runs.ROUNDED, False) != identity[runs.ROUNDED]:
+                continue
             results = other.results(key for key in grid.all_keys() if not self.has(key))
             for result in results:
                 self.add(result)

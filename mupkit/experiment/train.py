@@ -39,7 +39,8 @@ class Trainer:
     seed: int
 
     def describe(self) -> str:
-        kind = f"muP from base width {self.recipe.base_width}" if self.mup else "SP"
+        form = "folded muP" if self.recipe.config.mup_fold else "muP"
+        kind = f"{form} from base width {self.recipe.base_width}" if self.mup else "SP"
         return f"{self.recipe.model.name}, width {self.width}, {kind}; {self.engine.describe()}"
 
     @contextmanager
@@ -140,7 +141,10 @@ def _trainer(
     recipe.require_memory(width, shards=world.size())
     engine, engine_notes = choose_engine(config, options, batch)
     trainer = Trainer(recipe, data, engine, width, None, mup, config.seed)
-    return trainer, [*data.notes, *batch.notes, *engine_notes]
+    recipe_notes = (
+        recipe.notes([width], clips=bool(engine.clip)) if mup else model.changed_ratios([width])
+    )
+    return trainer, [*data.notes, *recipe_notes, *batch.notes, *engine_notes]
 
 
 @contextmanager
@@ -166,8 +170,9 @@ def open_training(
             stored = folder.checkpoint.settings
             runs.refuse_changes(path, runs.differences(stored, identity, free=LENGTHS))
             config, schedule_notes = continued(recipe.config, stored, folder.step)
-            notes += runs.unverified(stored, identity) + schedule_notes
-            identity |= config.model_dump(include={*LENGTHS})
+            recipe, changes, size_notes = recipe.continuing(stored)
+            notes += runs.unverified(stored, identity) + schedule_notes + size_notes
+            identity |= config.model_dump(include={*LENGTHS}) | changes
             trainer = replace(trainer, recipe=replace(recipe, config=config))
         training = Training(trainer, folder, identity, notes)
         if engine.rank == 0:

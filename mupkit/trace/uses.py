@@ -71,6 +71,8 @@ class Use:
     @cached_property
     def magnitude(self) -> str | None:
         """For a weight-normed layer, g * v / |v|: the name of g. This parameter is v."""
+        if self.direct:
+            return None
         inputs = (value for op in upstream(self.weight) for value in op.inputs)
         parameters = {
             value.weight: value for value in inputs if value.weight and not value.producer
@@ -166,11 +168,15 @@ def find_uses(tape: Tape) -> list[Use]:
     return uses
 
 
-def later_labels(tape: Tape, labels: Mapping[Op, int]) -> dict[Op, frozenset[int]]:
-    """For each operator, the labels of the operators that depend on its result."""
+def later_labels(
+    tape: Tape, labels: Mapping[Op, int], *, nearest: bool = False
+) -> dict[Op, frozenset[int]]:
+    """For each operator, the labels of those that depend on its result, or of the nearest ones."""
     later: dict[Op, frozenset[int]] = dict.fromkeys(tape.ops, frozenset())
     for op in reversed(tape.ops):
-        reached = later[op] | {labels[op]} if op in labels else later[op]
+        reached = later[op]
+        if op in labels:
+            reached = frozenset({labels[op]}) if nearest else reached | {labels[op]}
         for value in op.inputs:
             if value.producer:
                 later[value.producer] |= reached

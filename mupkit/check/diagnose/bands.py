@@ -32,7 +32,26 @@ def _bottleneck(tensor: TensorEvidence) -> bool:
     return (outputs or 0.0) < THRESHOLDS.bottleneck_exponent and not any(tensor.last)
 
 
-def _band(tensor: TensorEvidence, axis: Axis, head_growth: float) -> tuple[float, float, float]:
+def _follows_readout(tensor: TensorEvidence) -> bool:
+    """A gain or a matrix of fixed size that acts on the logits, which start as width^-0.5."""
+    uses = zip(tensor.largest.uses, tensor.last, strict=True)
+    return not tensor.grows and any(last and use.kind in ("gain", "matmul") for use, last in uses)
+
+
+def _is_latent(tensor: TensorEvidence) -> bool:
+    """An inner layer that starts as a readout does, and whose fixed-size result is read next."""
+    kinds = {tuple(use.kind for use in reading.uses) for reading in tensor.readings.values()}
+    if kinds != {("matmul",)} or not (tensor.is_hidden and _bottleneck(tensor)):
+        return False
+    fixed = set.intersection(*({*r.uses[0].next_fan_ins} for r in tensor.readings.values()))
+    fan_in = tensor.exponent(lambda r: r.uses[0].fan_in) or 0.0
+    size = tensor.exponent(lambda r: r.uses[0].multiplier * r.rms) or 0.0
+    return bool(fixed) and size < -fan_in / 2 - THRESHOLDS.exponent_tolerance
+
+
+def _band(
+    tensor: TensorEvidence, axis: Axis, head_growth: float, latents: int
+) -> tuple[float, float, float]:
     """The expected exponent, the lowest and the highest.
 
     Where the step is proportional to the gradient, a share goes as its square: `power` is 2.
@@ -48,7 +67,9 @@ def _band(tensor: TensorEvidence, axis: Axis, head_growth: float) -> tuple[float
     # At initialization a gradient is a sum of random terms, not aligned ones, wherever it is
     # summed over the width into something of fixed size, and in 1/d attention.
     expected = -0.5 * power * head_growth if tensor.largest.scores_only else 0.0
-    low = expected - (0.5 * power if _bottleneck(tensor) else 0.0)
+    low = expected - (0.5 * power if _bottleneck(tensor) or _follows_readout(tensor) else 0.0)
+    # A latent starts small for the layers after it, and gives such a sum to those before it.
+    low -= 0.5 * power * latents
     if tensor.largest.scores_only:
         low -= power * (slack + (0.5 if tensor.late else 0.0))
     if tensor.late:
@@ -61,12 +82,13 @@ def judge_shares(evidence: Evidence) -> list[Share]:
     structures = evidence.structures.items()
     heads = [(size, site.head_size) for size, s in structures for site in s.attention.values()]
     head_growth = slope(heads) or 0.0
+    latents = min(sum(map(_is_latent, evidence.tensors.values())), THRESHOLDS.max_latents)
     shares: dict[str, Share] = {}
     for tensor in evidence.tensors.values():
         if (line := tensor.share) and tensor.label not in shares:
             error = line.leverage * max(
                 line.scatter, THRESHOLDS.min_scatter * tensor.behaviour.model.power
             )
-            band = _band(tensor, evidence.axis, head_growth)
+            band = _band(tensor, evidence.axis, head_growth, latents)
             shares[tensor.label] = Share(tensor.label, line.exponent, error, *band)
     return list(shares.values())

@@ -11,7 +11,7 @@ from mupkit.check.records import AttentionReading, Structure, TensorReading, Use
 from mupkit.compat import gathered
 from mupkit.engines.batches import Loss, first_rows, place
 from mupkit.trace.attention import Attention, find_attention, is_fused_attention, other_matmuls
-from mupkit.trace.flow import factor_of, lineage
+from mupkit.trace.flow import factor_of, lineage, origin
 from mupkit.trace.residual import find_branches
 from mupkit.trace.tape import Op, Tape, record
 from mupkit.trace.uses import Use, find_uses, later_labels
@@ -85,41 +85,68 @@ def _trace(model: nn.Module, batch: Any, loss: Loss) -> tuple[Tape, list[Use], A
     return tape, find_uses(tape), result[-1]
 
 
-def _read_use(use: Use, parameter: Tensor, later_weights: frozenset[int]) -> UseReading:
-    # A tied readout is its own module, though its weight is the embedding's.
-    held = any(p is parameter for p in use.op.call.module.parameters(recurse=False))
-    return UseReading(
-        kind=use.kind,
-        module=use.op.call.name if held else names.owner(use.parameter),
-        fan_in=use.fan_in,
-        multiplier=abs(use.multiplier),
-        direct=use.direct,
-        later_weights=tuple(sorted(later_weights)),
-    )
+def _rms(tensor: Tensor) -> float:
+    return float(torch.square(sample(tensor)).mean().sqrt())
+
+
+class _UseReader:
+    def __init__(self, tape: Tape, uses: list[Use]) -> None:
+        self.parameters = tape.parameters
+        matmuls = [use for use in uses if use.kind == "matmul"]
+        sizes = {use.op: self.parameters[use.parameter].numel() for use in matmuls}
+        self.later_weights = later_labels(tape, sizes)
+        self.next_fan_ins = later_labels(tape, {u.op: u.fan_in for u in matmuls}, nearest=True)
+
+    def read(self, use: Use) -> dict[str, UseReading]:
+        """By parameter. A weight-normed layer has two."""
+        parameter = self.parameters[use.parameter]
+        # A tied readout is its own module, though its weight is the embedding's.
+        held = any(p is parameter for p in use.op.call.module.parameters(recurse=False))
+        reading = UseReading(
+            kind=use.kind,
+            module=use.op.call.name if held else names.owner(use.parameter),
+            fan_in=use.fan_in,
+            multiplier=abs(use.multiplier),
+            direct=use.direct,
+            later_weights=tuple(sorted(self.later_weights[use.op])),
+            next_fan_ins=tuple(sorted(self.next_fan_ins[use.op])),
+        )
+        if not use.magnitude or not (length := _rms(self.parameters[use.magnitude])):
+            return {use.parameter: reading}
+        # W = g v / |v| is v times a constant, and a gain that starts at 1.
+        constant = _rms(origin(use.weight).tensor) / _rms(parameter)
+        as_weight = {"direct": True, "multiplier": reading.multiplier * constant}
+        as_gain = {"direct": True, "multiplier": 1 / length, "kind": "gain", "fan_in": 1}
+        return {
+            use.parameter: reading.model_copy(update=as_weight),
+            use.magnitude: reading.model_copy(update=as_gain),
+        }
 
 
 def read_structure(model: nn.Module, batch: Any, loss: Loss, *, by_depth: bool) -> Structure:
     with gathered(model.parameters()):
         tape, uses, result = _trace(model, place(batch, next(model.parameters()).device), loss)
         attention = find_attention(tape, uses)
-        sizes = {u.op: tape.parameters[u.parameter].numel() for u in uses if u.kind == "matmul"}
-        later, beside = later_labels(tape, sizes), _beside_scores(tape, attention, result)
-        by_name: dict[str, list[Use]] = {}
+        reader, beside = _UseReader(tape, uses), _beside_scores(tape, attention, result)
+        first_uses: dict[tuple[str, str], Use] = {}
         for use in uses:
-            by_name.setdefault(use.parameter, []).append(use)
+            first_uses.setdefault((use.parameter, use.kind), use)
+        readings: dict[str, list[UseReading]] = {}
+        for use in first_uses.values():
+            for name, reading in reader.read(use).items():
+                readings.setdefault(name, []).append(reading)
+        elsewhere = {use.parameter for use in uses if use.op in beside}
+        elsewhere |= {u.magnitude for u in first_uses.values() if u.op in beside and u.magnitude}
 
         tensors = {}
-        for name in by_name | tape.parameters:
-            parameter, tensor_uses = tape.parameters[name], by_name.get(name, [])
-            first_uses: dict[str, Use] = {}
-            for use in tensor_uses:
-                first_uses.setdefault(use.kind, use)
+        for name in readings | tape.parameters:
+            parameter = tape.parameters[name]
             tensors[name] = TensorReading(
                 shape=tuple(parameter.shape),
-                rms=float(torch.square(sample(parameter)).mean().sqrt()),
+                rms=_rms(parameter),
                 trainable=parameter.requires_grad,
-                uses=tuple(_read_use(u, parameter, later[u.op]) for u in first_uses.values()),
-                scores_only=bool(tensor_uses) and not any(use.op in beside for use in tensor_uses),
+                uses=tuple(readings.get(name, ())),
+                scores_only=name in readings and name not in elsewhere,
             )
         structure = Structure(
             tensors=tensors,
