@@ -23,7 +23,9 @@ def borrowed(model: nn.Module, weights: Mapping[nn.Parameter, Tensor]) -> Iterat
         id(parameter): nn.Parameter(weight, parameter.requires_grad)
         for parameter, weight in weights.items()
     }
-    with preserve_model_state(model), torch.no_grad():
+    # The caller may be building on the meta device, where a forward pass would make its masks.
+    device = next(iter(weights.values())).device
+    with preserve_model_state(model), torch.no_grad(), torch.device(device):
         for _, module in hookable_modules(model):
             compat.replace_parameters(module, values)
             compat.replace_forward_hooks(module, lambda hook: not compat.is_sharding_hook(hook))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,6 +22,9 @@ from mupkit.scaling.plan import Part, Plan, TensorPlan
 from mupkit.scaling.request import Request
 from mupkit.scaling.rules import Scale, branch_multiplier
 from mupkit.scaling.tensors import plan_tensors
+
+_CONFIRMING_RATIO = 8
+_MOST_CONFIRMING_WEIGHTS = 1 << 27
 
 
 def call_build(build: Callable[..., nn.Module], width: int, depth: int | None) -> nn.Module:
@@ -47,7 +51,7 @@ def _notes(tensors: dict[str, TensorPlan], wide: ModelTrace) -> list[str]:
     notes = []
     if wide.tape is None:
         notes.append("The model ran on no guessed input, so roles rest on layer kinds alone.")
-    for role, side in (("hidden", "output"), ("input", "input")):
+    for role, side in (("hidden", "output"), ("latent", "output"), ("input", "input")):
         stuck = [n for n, t in tensors.items() if t.role == role and len(t.width_axes) == 1]
         if stuck:
             notes.append(f"The {side} dimension of {names.summarize(stuck)} stays fixed.")
@@ -79,6 +83,7 @@ class _Planner:
         self, build: Callable[..., nn.Module], target: nn.Module, request: Request
     ) -> None:
         width, base_width, depth = request.width, request.base_width, request.depth
+        self.build = build
         example = None if request.example is None else runner(request.example)
         self.base = explore(_build_narrow(build, base_width, depth), base_width, example)
         passes, self.tuned = self.base.passes, self.base
@@ -142,6 +147,20 @@ class _Planner:
             notes=tuple(_notes(tensors, wide)),
         )
 
+    def _drifting_layers(self, bare: Plan, request: Request) -> list[str]:
+        """Two narrow builds are noisy, so a wider one has the last word, if that is cheap."""
+        warnings = list(soundness.drifting_layers(self.base, self.second, bare))
+        width = _CONFIRMING_RATIO * self.base.width
+        weights = sum(map(math.prod, self.base.shapes.values())) * _CONFIRMING_RATIO**2
+        if warnings and weights < _MOST_CONFIRMING_WEIGHTS:
+            with suppress(MupkitError):  # the model may not have this width
+                model = _build_narrow(self.build, width, request.depth)
+                wide = trace_model(model, width, self.base.passes)
+                plan = self.plan(model, wide, replace(request.width_rule_alone(), width=width))
+                warnings = list(soundness.drifting_layers(self.base, wide, plan))
+                wide.release()
+        return warnings
+
     def test(self, plan: Plan, request: Request) -> tuple[Plan, list[str]]:
         """Try the same request on the second build. Returns the plan less any wrong folds."""
         base, second = self.base, self.second
@@ -155,7 +174,7 @@ class _Planner:
         ]
         if plan.width != plan.base_width:
             warnings += soundness.normalized_layers(second, bare)
-            warnings += soundness.drifting_layers(base, second, bare)
+            warnings += self._drifting_layers(bare, request)
         if request.m_depth != 1:
             warnings += soundness.stream_injections(base, self.tuned)
 

@@ -30,7 +30,7 @@ def added_layers(base: Shapes, target: Shapes) -> Iterator[str]:
         stacks = {tensor.stack for tensor in Pairing(target, base).ids.values()}
         where = names.summarize(sorted(stacks or target.keys() ^ base.keys()))
         yield (
-            f"The layers of {where} change with the width, and get no depth rule. Let build take "
+            f"The blocks in {where} change with the width, and get no depth rule. Let build take "
             "(width, depth), and pass depth and base_depth."
         )
 
@@ -130,6 +130,9 @@ class _Drift:
             n: nn.Parameter(p.detach().clone(), p.requires_grad) for n, p in self.parameters.items()
         }
         init.rescale(weights, self.plan, {})
+        for name, tensor in self.plan.tensors.items():
+            if tensor.role == "latent":  # it is meant to start small, which is no drift
+                weights[name].data *= math.sqrt(tensor.m_in)
         return self._measure(dict(weights))
 
     def when_trained(self) -> dict[str, float]:
@@ -158,16 +161,20 @@ def drifting_layers(base: ModelTrace, second: ModelTrace, plan: Plan) -> Iterato
             f"then misses its planned std by width^{next(iter(wrong.values())):+.1f}. {_ADVICE} "
             "Give the layer a learned magnitude, as torch's weight_norm does."
         )
-    suspects = {name: x for name, x in inputs.items() if abs(x) > _MAX_DRIFT and not wrong}
-    # One narrow build is noisy, and repeated units are artificial, so both must agree.
-    trained = drift.when_trained() if suspects else {}
-    if wrong := {
-        n: trained[n] for n, x in suspects.items() if trained[n] * x / abs(x) > _MAX_DRIFT
-    }:
-        first, exponent = next(iter(wrong.items()))
+    if wrong:
+        return
+    wrong = {name: x for name, x in inputs.items() if x > _MAX_DRIFT}
+    # Logits start small, as does a mean over the width, and both grow to size in training.
+    if small := [name for name, x in inputs.items() if x < -_MAX_DRIFT and name != _OUTPUT]:
+        trained = drift.when_trained()
+        wrong |= {name: trained[name] for name in small if trained[name] < -_MAX_DRIFT}
+    if wrong:
+        first = next(name for name in inputs if name in wrong)
+        exponent = wrong[first]
         what = first if first == _OUTPUT else f"the input of {first}"
+        layers = [name for name in wrong if name != _OUTPUT] or [list(inputs)[-2]]
         yield (
-            f"{names.summarize(wrong)} has no sound rule: {what} goes as width^{exponent:+.1f}, "
+            f"{names.summarize(layers)} has no sound rule: {what} goes as width^{exponent:+.1f}, "
             f"where muP needs it to keep its size. {_ADVICE} Multiply it by "
             f"(width / base width)^{-round(2 * exponent) / 2:g} in the model, as an RMS norm does "
             "in place of unit length, or a mean in place of a sum."

@@ -52,8 +52,10 @@ def find_injections(tape: Tape, branches: list[Value]) -> list[Op]:
     joins = {op for branch in branches for op in branch.consumers}
     injections = []
     for op in tape.ops:
-        terms = [v for v in op.inputs if v.active] if op.name == "add" else []
-        if len(terms) == 2 and not any(term in branches for term in terms):
+        terms = (
+            [v for v in _terms(op) if v.active and v not in branches] if op.name == "add" else []
+        )
+        if len(terms) > 1:
             begun = any(joins & _carried(term) for term in terms)
             if begun and op.outputs[0] not in branches:
                 injections.append(op)

@@ -265,9 +265,9 @@ def test_patching_twice_is_refused():
 def test_plan_says_which_dimension_stayed_fixed():
     plan = plan_of(parametrize(partial(mlp, inner=48), 128, 32))
     up = plan.tensors["2.weight"]
-    assert (up.role, up.m_in, up.m_out) == ("hidden", 4, 1)
+    assert (up.role, up.m_in, up.m_out) == ("latent", 4, 1)
     assert "The output dimension of 2.weight stays fixed." in plan.notes
-    assert [m.module for m in plan.multipliers] == ["6"]
+    assert [m.module for m in plan.multipliers] == ["6", "2"]
 
 
 def test_base_of_another_depth():
