@@ -40,6 +40,8 @@ class UseReading(Data):
     module: str
     fan_in: int = 1
     multiplier: Measured = 1.0
+    holds: Measured = 1.0
+    """For a norm's tensors: its gain's size, if that counts as the constant of what follows."""
     direct: bool = True
     """The parameter arrives as it is, apart from a constant factor."""
     later_weights: tuple[int, ...] = ()
@@ -74,6 +76,8 @@ class AttentionReading(Data):
     """0 if it could not be read."""
     projections: tuple[str, ...] = ()
     """The weights that the logits are proportional to."""
+    outputs: tuple[str, ...] = ()
+    """The weights that read its result."""
     normalizer: str = "_softmax"
 
 

@@ -35,9 +35,12 @@ def _telling_weights(model: nn.Module) -> dict[nn.Parameter, Tensor]:
 
 
 def check_folds(
-    base: ModelTrace, second: ModelTrace, multipliers: Sequence[Multiplier]
+    base: ModelTrace,
+    second: ModelTrace,
+    multipliers: Sequence[Multiplier],
+    hooks: Sequence[Multiplier],
 ) -> FoldCheck:
-    """`multipliers` are those of `second`."""
+    """`multipliers` are those of `second`, and `hooks` the same ones in the default form."""
     model, multipliers = second.model, [m for m in multipliers if m.folds]
     if not (multipliers and second.passes):
         return FoldCheck(set(), False)
@@ -45,9 +48,9 @@ def check_folds(
     fixed = {value.tensor.shape for value in fixed_outputs(base, second)}
 
     def differing(tried: Sequence[Multiplier]) -> list[torch.Size]:
-        folds = folds_of(tried)
+        folds, places = folds_of(tried), {(m.reason, m.module) for m in tried}
         with comparison.borrowed(model, weights):
-            patch.apply_multipliers(model, tried)
+            patch.apply_multipliers(model, [m for m in hooks if (m.reason, m.module) in places])
             expected = comparison.outputs_of(model, second.passes)
         folded = {p: fold_tensor(weights[p], folds.get(n, ())) for n, p in model.named_parameters()}
         with comparison.borrowed(model, folded):

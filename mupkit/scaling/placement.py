@@ -7,7 +7,7 @@ from mupkit import names
 from mupkit.errors import MupkitError
 from mupkit.scaling.model_trace import ModelTrace
 from mupkit.scaling.plan import Columns, Multiplier, Part
-from mupkit.trace.flow import lineage, passage
+from mupkit.trace.flow import lineage, origin, passage
 from mupkit.trace.tape import Call, Op, Value
 from mupkit.trace.uses import Use
 
@@ -98,7 +98,11 @@ def on_output(traced: ModelTrace, value: Value, **fields: Any) -> Multiplier | N
 
 def on_parameters(use: Use, parts: tuple[Part, ...], **fields: Any) -> Multiplier:
     """The last resort: show the module that holds a parameter a scaled copy while it runs."""
-    return Multiplier(module=names.owner(use.parameter), site="parameters", folds=parts, **fields)
+    # BERT's readout reads, as its own, a bias that is named after its parent.
+    holder, _, key = use.parameter.rpartition(".")
+    if getattr(use.op.call.module, key, None) is origin(use.weight).tensor:
+        holder = use.op.call.name
+    return Multiplier(module=holder, site="parameters", folds=parts, **fields)
 
 
 def on_lookup(traced: ModelTrace, use: Use, **fields: Any) -> Multiplier:

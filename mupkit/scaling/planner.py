@@ -23,8 +23,8 @@ from mupkit.scaling.request import Request
 from mupkit.scaling.rules import Scale, branch_multiplier
 from mupkit.scaling.tensors import plan_tensors
 
-_CONFIRMING_RATIO = 8
-_MOST_CONFIRMING_WEIGHTS = 1 << 27
+_CONFIRMING_RATIOS = (8, 4)
+_CHEAP_WEIGHTS = 1 << 27
 
 
 def call_build(build: Callable[..., nn.Module], width: int, depth: int | None) -> nn.Module:
@@ -147,12 +147,19 @@ class _Planner:
             notes=tuple(_notes(tensors, wide)),
         )
 
+    def _confirming_width(self) -> int | None:
+        """The widest multiple of the base that is cheap to build, going by the two builds."""
+        at_base, at_second = (
+            sum(map(math.prod, t.shapes.values())) for t in (self.base, self.second)
+        )
+        exponent = math.log(at_second / at_base, self.second.width / self.base.width)
+        ratios = (r for r in _CONFIRMING_RATIOS if at_base * r**exponent < _CHEAP_WEIGHTS)
+        return next((ratio * self.base.width for ratio in ratios), None)
+
     def _drifting_layers(self, bare: Plan, request: Request) -> list[str]:
-        """Two narrow builds are noisy, so a wider one has the last word, if that is cheap."""
+        """Two narrow builds are noisy, so a wider one has the last word."""
         warnings = list(soundness.drifting_layers(self.base, self.second, bare))
-        width = _CONFIRMING_RATIO * self.base.width
-        weights = sum(map(math.prod, self.base.shapes.values())) * _CONFIRMING_RATIO**2
-        if warnings and weights < _MOST_CONFIRMING_WEIGHTS:
+        if warnings and (width := self._confirming_width()):
             with suppress(MupkitError):  # the model may not have this width
                 model = _build_narrow(self.build, width, request.depth)
                 wide = trace_model(model, width, self.base.passes)
@@ -166,7 +173,10 @@ class _Planner:
         base, second = self.base, self.second
         request = replace(request, width=second.width)
         narrow = plan if plan.width == second.width else self.plan(second.model, second, request)
-        bare = narrow
+        hooked = narrow
+        if request.fold:
+            hooked = self.plan(second.model, second, replace(request, fold=False))
+        bare = hooked
         if request.width_rule_alone() != replace(request, fold=False):
             bare = self.plan(second.model, second, request.width_rule_alone())
         warnings = [
@@ -176,10 +186,11 @@ class _Planner:
             warnings += soundness.normalized_layers(second, bare)
             warnings += self._drifting_layers(bare, request)
         if request.m_depth != 1:
-            warnings += soundness.stream_injections(base, self.tuned)
+            warnings += soundness.stream_injections(base, self.tuned, request.m_depth)
 
         reasons = {multiplier.reason for multiplier in plan.multipliers}
-        folds = check_folds(base, second, [m for m in narrow.multipliers if m.reason in reasons])
+        tried = [m for m in narrow.multipliers if m.reason in reasons]
+        folds = check_folds(base, second, tried, hooked.multipliers)
         if folds.states_change and request.fold:
             warnings.append(
                 "The model returns hidden states, and folding multiplies them by a constant. A "

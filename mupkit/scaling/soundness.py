@@ -1,7 +1,9 @@
 """Find the layers for which the rules' assumptions fail. Each function returns warnings."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
+from statistics import mean, median
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +23,8 @@ from mupkit.trace.tape import rms
 
 # An exponent in width: above the noise of a narrow build, and below a missing square root.
 _MAX_DRIFT = 0.3
+# Median absolute deviations: about three standard ones.
+_DEVIATIONS = 4.5
 _OUTPUT = "the model's output"
 _ADVICE = "Settings will not carry over to other widths."
 
@@ -35,12 +39,14 @@ def added_layers(base: Shapes, target: Shapes) -> Iterator[str]:
         )
 
 
-def stream_injections(deep: ModelTrace, tuned: ModelTrace) -> Iterator[str]:
+def stream_injections(deep: ModelTrace, tuned: ModelTrace, m_depth: float) -> Iterator[str]:
     """`deep` and `tuned` are at the target's depth and at the base depth."""
     if deep.tape and tuned.tape:
         ours = find_injections(deep.tape, branches_of(deep))
         theirs = find_injections(tuned.tape, branches_of(tuned))
-        if len(ours) != len(theirs):
+        at_depth, at_base = (mean(found.values() or [1.0]) for found in (ours, theirs))
+        has_rule = math.isclose(at_depth * m_depth, at_base, rel_tol=0.1)
+        if len(ours) != len(theirs) and not has_rule:
             where = names.summarize(op.call.name for op in max(ours, theirs, key=len))
             yield (
                 f"In {where}, each block adds to the residual stream something that is no branch, "
@@ -63,9 +69,9 @@ def normalized_layers(traced: ModelTrace, plan: Plan) -> Iterator[str]:
                         normalized.append(name)
     if normalized:
         yield (
-            f"{names.summarize(normalized)} has no sound rule: its output has a fixed size and is "
-            f"then normalized, which undoes its 1/m. {_ADVICE} Let that size grow with the width, "
-            "or tune near the target's width."
+            f"{names.summarize(normalized, plan.tensors)} has no sound rule: its output has a "
+            f"fixed size and is then normalized, which undoes its 1/m. {_ADVICE} Let that size "
+            "grow with the width, or tune near the target's width."
         )
 
 
@@ -149,6 +155,22 @@ class _Drift:
         return self._measure(weights)[0]
 
 
+def _beyond_noise(exponents: dict[str, float], shapes: Shapes) -> dict[str, float]:
+    """The exponents that show a drift. Like layers of several blocks tell how noisy each is."""
+    groups = defaultdict(list)
+    for name in exponents:
+        groups[names.abbreviate(name), shapes.get(name)].append(name)
+    drifts = {}
+    for members in groups.values():
+        values = [exponents[name] for name in members]
+        usual = median(values)
+        noise = _DEVIATIONS * median(abs(value - usual) for value in values)
+        for name, value in zip(members, values, strict=True):
+            if abs(usual) > _MAX_DRIFT or abs(value) > _MAX_DRIFT + noise:
+                drifts[name] = value
+    return {name: drifts[name] for name in exponents if name in drifts}
+
+
 def drifting_layers(base: ModelTrace, second: ModelTrace, plan: Plan) -> Iterator[str]:
     """The rules take it that every layer's input keeps its size. `plan` is that of `second`."""
     if not second.tape or base.shapes.keys() != second.shapes.keys():
@@ -157,15 +179,16 @@ def drifting_layers(base: ModelTrace, second: ModelTrace, plan: Plan) -> Iterato
     inputs, weights = drift.at_init()
     if wrong := {name: x for name, x in weights.items() if abs(x) > _MAX_DRIFT}:
         yield (
-            f"{names.summarize(wrong)} has no sound rule: it is normalized before it is used, and "
-            f"then misses its planned std by width^{next(iter(wrong.values())):+.1f}. {_ADVICE} "
-            "Give the layer a learned magnitude, as torch's weight_norm does."
+            f"{names.summarize(wrong, inputs)} has no sound rule: it is normalized before it is "
+            f"used, and then misses its planned std by width^{next(iter(wrong.values())):+.1f}. "
+            f"{_ADVICE} Give the layer a learned magnitude, as torch's weight_norm does."
         )
     if wrong:
         return
-    wrong = {name: x for name, x in inputs.items() if x > _MAX_DRIFT}
+    drifts = _beyond_noise(inputs, second.shapes)
+    wrong = {name: x for name, x in drifts.items() if x > _MAX_DRIFT}
     # Logits start small, as does a mean over the width, and both grow to size in training.
-    if small := [name for name, x in inputs.items() if x < -_MAX_DRIFT and name != _OUTPUT]:
+    if small := [name for name, x in drifts.items() if x < -_MAX_DRIFT and name != _OUTPUT]:
         trained = drift.when_trained()
         wrong |= {name: trained[name] for name in small if trained[name] < -_MAX_DRIFT}
     if wrong:
@@ -174,8 +197,8 @@ def drifting_layers(base: ModelTrace, second: ModelTrace, plan: Plan) -> Iterato
         what = first if first == _OUTPUT else f"the input of {first}"
         layers = [name for name in wrong if name != _OUTPUT] or [list(inputs)[-2]]
         yield (
-            f"{names.summarize(layers)} has no sound rule: {what} goes as width^{exponent:+.1f}, "
-            f"where muP needs it to keep its size. {_ADVICE} Multiply it by "
+            f"{names.summarize(layers, inputs)} has no sound rule: {what} goes as "
+            f"width^{exponent:+.1f}, where muP needs it to keep its size. {_ADVICE} Multiply it by "
             f"(width / base width)^{-round(2 * exponent) / 2:g} in the model, as an RMS norm does "
             "in place of unit length, or a mean in place of a sum."
         )

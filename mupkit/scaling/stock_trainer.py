@@ -4,13 +4,13 @@ import sys
 import traceback
 import warnings
 import weakref
-from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from mupkit.errors import MupkitWarning
 from mupkit.scaling.plan import Plan
+from mupkit.scaling.weak import HoldsModel
 
 _EXAMINED: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -34,11 +34,8 @@ def warn_if_in_stock_trainer() -> None:
             warnings.warn(message, MupkitWarning, stacklevel=2)
 
 
-@dataclass
-class _NumParameters:
+class _NumParameters(HoldsModel):
     """Stands in for a method that `Trainer` calls at each step, where there is no hook to use."""
-
-    model: Any
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         warn_if_in_stock_trainer()

@@ -1,7 +1,6 @@
 """Keep the multipliers on a model whose layers are replaced, resized or wrapped in adapters."""
 
 import math
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,7 @@ from mupkit.scaling import low_rank, patch
 from mupkit.scaling.plan import Multiplier, Plan
 from mupkit.scaling.skips import Watch, Witness
 from mupkit.scaling.stock_trainer import warn_if_in_stock_trainer
+from mupkit.scaling.weak import HoldsModel
 from mupkit.trace.state import hookable_modules
 
 _UPKEEP = "_mupkit_upkeep"
@@ -111,21 +111,11 @@ def _after_forward(root: nn.Module, args: Any, output: Any) -> None:
         vars(root)[_UPKEEP].watch.after_forward(root, patch.plan_of(root), output)
 
 
-class _RepairFromInside:
+class _RepairFromInside(HoldsModel):
     """peft calls the model's `forward` itself, which runs no hook of the model's own."""
 
-    def __init__(self, root: nn.Module | None) -> None:
-        # Weak, so that deleting the model frees its memory at once.
-        self.root = None if root is None else weakref.ref(root)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _RepairFromInside, (None,), {"root": self.root and self.root()}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.root = None if state["root"] is None else weakref.ref(state["root"])
-
     def __call__(self, module: nn.Module, args: Any) -> None:
-        if not torch.compiler.is_compiling() and self.root and (root := self.root()) is not None:
+        if not torch.compiler.is_compiling() and (root := self.model) is not None:
             _repair_all(root)
 
 

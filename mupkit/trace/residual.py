@@ -1,6 +1,6 @@
 """Find the branches that are added to a residual stream."""
 
-from mupkit.trace.flow import lineage, origin, upstream
+from mupkit.trace.flow import factor_of, lineage, origin, upstream
 from mupkit.trace.tape import MATMULS, Op, Tape, Value
 from mupkit.trace.uses import Use
 
@@ -47,10 +47,13 @@ def _passes_on(term: Value, stream: Value) -> bool:
     return False
 
 
-def find_injections(tape: Tape, branches: list[Value]) -> list[Op]:
-    """Additions that bring something other than a branch into the stream, after it has begun."""
+def find_injections(tape: Tape, branches: list[Value]) -> dict[Op, float]:
+    """Additions that bring something other than a branch into the stream, after it has begun.
+
+    Each comes with the constant on its weakest term.
+    """
     joins = {op for branch in branches for op in branch.consumers}
-    injections = []
+    injections = {}
     for op in tape.ops:
         terms = (
             [v for v in _terms(op) if v.active and v not in branches] if op.name == "add" else []
@@ -58,7 +61,8 @@ def find_injections(tape: Tape, branches: list[Value]) -> list[Op]:
         if len(terms) > 1:
             begun = any(joins & _carried(term) for term in terms)
             if begun and op.outputs[0] not in branches:
-                injections.append(op)
+                constants = (factor_of(v.producer for v in lineage(term)) for term in terms)
+                injections[op] = min(map(abs, constants))
     return injections
 
 

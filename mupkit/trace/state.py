@@ -2,6 +2,7 @@
 
 import os
 import random
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -47,12 +48,13 @@ def forked_rng(seed: int | None = None) -> Iterator[None]:
 
 
 def _refill(mapping: MutableMapping[Any, Any], content: dict[Any, Any]) -> None:
-    """Writes only what has changed, since a mapping may be read-only."""
+    """Writes only what has changed, and as the built-in class does: a subclass may be read-only."""
+    kind: Any = next((k for k in (OrderedDict, dict) if isinstance(mapping, k)), type(mapping))
     for key in mapping.keys() - content.keys():
-        del mapping[key]
+        kind.__delitem__(mapping, key)
     for key, value in content.items():
         if key not in mapping or mapping[key] is not value:
-            mapping[key] = value
+            kind.__setitem__(mapping, key, value)
 
 
 def _refill_list(items: list[Any], content: list[Any]) -> None:

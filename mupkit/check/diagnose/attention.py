@@ -6,7 +6,7 @@ from mupkit.check.diagnose.fit import Fit, fit, slope
 from mupkit.check.diagnose.layers import TOLERANCE, Layer
 from mupkit.check.diagnose.wording import correction, power
 from mupkit.check.findings import Finding
-from mupkit.check.records import ROOT
+from mupkit.check.records import ROOT, AttentionReading
 
 
 def fit_attention(evidence: Evidence) -> dict[str, tuple[Fit | None, float]]:
@@ -20,17 +20,45 @@ def fit_attention(evidence: Evidence) -> dict[str, tuple[Fit | None, float]]:
     return fits
 
 
+def _carries(layer: Layer, exponent: float) -> bool:
+    """Whether a layer's init and lr are both off by this much, so far as they were measured."""
+    errors = layer.init_error, layer.lr_error and layer.lr_error / layer.power
+    return all(abs(error - exponent) < TOLERANCE for error in errors if error is not None)
+
+
+def _companions(site: AttentionReading, layers: list[Layer], carried: dict[str, float]) -> set[str]:
+    """The biases of projections that carry the 1/d, and what takes it out of fused values."""
+    modules = {names.owner(name): carried.get(name, 0.0) for name in site.projections}
+    companions = set()
+    for layer in layers:
+        tensor = layer.tensor
+        is_bias = tensor.module in modules and len(tensor.largest.shape) == 1
+        if is_bias and _carries(layer, modules[tensor.module]):
+            companions.add(tensor.name)
+        if tensor.name in site.outputs and any(_carries(layer, -x) for x in modules.values()):
+            fused = (other for other in layers if other.tensor.name in site.projections)
+            if not all(other.tensor.largest.scores_only for other in fused):
+                companions.add(tensor.name)
+    return companions
+
+
 def attention_scale(evidence: Evidence, layers: list[Layer]) -> tuple[Finding | None, set[str]]:
-    """Also returns the projections that rightly carry the 1/d in their own init and lr."""
+    """Also returns the tensors that rightly carry the 1/d in their own init and lr."""
     carried = {layer.tensor.name: layer.common_error for layer in layers}
     sites = evidence.runs[-1].structure.attention
     wrong: dict[str, tuple[float, float]] = {}
-    excused: set[str] = set()
+    # The size of a gain on the queries is part of the scale that was read.
+    gains = (
+        x
+        for x in layers
+        if x.tensor.largest.scores_only and x.tensor.largest.uses[0].kind == "gain"
+    )
+    excused = {x.tensor.name for x in gains if x.init_error and _carries(x, x.init_error)}
     for key, (scale, head_growth) in fit_attention(evidence).items():
         if scale is None or abs(error := scale.exponent + head_growth) < TOLERANCE:
             continue
         if abs(error + sum(carried.get(name, 0.0) for name in sites[key].projections)) < TOLERANCE:
-            excused.update(sites[key].projections)
+            excused.update(sites[key].projections, _companions(sites[key], layers, carried))
         else:
             wrong[sites[key].module or ROOT] = scale.exponent, -head_growth
     if not wrong:

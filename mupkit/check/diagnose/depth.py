@@ -43,7 +43,8 @@ def depth_faults(evidence: Evidence) -> tuple[list[Finding], list[Fault]]:
         # Where the init does the multiplier's work, a bias's place in the branch is unknown.
         known = tensor in inits or abs(size - a) < TOLERANCE or not tensor.id
         if known and tensor.lr is not None:
-            reach = (size - inits.get(tensor, 0.0)) * tensor.behaviour.model.power
+            held = tensor.exponent(lambda r: r.uses[0].holds if r.uses else 1.0) or 0.0
+            reach = (size - inits.get(tensor, 0.0) - held) * tensor.behaviour.model.power
             expected = -1 - reach if tensor.id else 0.0
             if abs(tensor.lr - expected) > TOLERANCE:
                 fault = Fault("learning-rate", tensor, tensor.module, tensor.lr, expected, True)

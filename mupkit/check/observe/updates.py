@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mupkit.check.observe.structure import sample
+from mupkit.check.observe.samples import sample
 from mupkit.check.records import RunRecord, Update
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.check.update_models import Step
