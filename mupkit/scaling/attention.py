@@ -16,7 +16,7 @@ from mupkit.scaling.parts import describe_columns
 from mupkit.scaling.plan import Columns, Multiplier, Part
 from mupkit.scaling.rules import attention_multiplier
 from mupkit.trace.attention import Attention, multiplies_activations
-from mupkit.trace.flow import upstream
+from mupkit.trace.flow import origin, upstream
 from mupkit.trace.identity import Pairing
 from mupkit.trace.replay import columns_read, is_proportional
 from mupkit.trace.state import preserve_model_state
@@ -43,6 +43,13 @@ def _unread_product(module: str, traced: ModelTrace) -> MupkitError:
     chained = any(traced.until_layers(op.outputs[0]).intersection(products) for op in products)
     if chained or not products:
         return _cannot(module, "it sums products of activations over the width, no softmax")
+    held = [shape for name, shape in traced.shapes.items() if name.startswith(f"{module}.")]
+    factors = (origin(value).tensor.shape for op in products for value in op.inputs)
+    if any(len(shape) > 1 and shape in held for shape in factors):
+        return MupkitError(
+            f"{module} computes its weight from its parameters, as spectral norm does, and no "
+            "rule covers that. Use a plain layer there, or a weight-normed one."
+        )
     return MupkitError(
         f"{module or 'The model'} multiplies two activations and sums over a size that grows, and "
         "no weight's rule covers that. Keep the size fixed, or normalize the two or divide by the "

@@ -92,8 +92,10 @@ class ModelTrace:
 
 def fixed_outputs(narrow: ModelTrace, wide: ModelTrace) -> list[Value]:
     """The outputs of `wide` that have no width dimension: logits, and not hidden states."""
-    shapes = {value.tensor.shape for value in narrow.tape.outputs} if narrow.tape else set()
-    return [v for v in wide.tape.outputs if v.tensor.shape in shapes] if wide.tape else []
+    if not (narrow.tape and wide.tape):
+        return []
+    pairs = zip(narrow.tape.outputs, wide.tape.outputs, strict=False)
+    return [value for before, value in pairs if value.tensor.shape == before.tensor.shape]
 
 
 def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:

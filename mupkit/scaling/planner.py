@@ -13,6 +13,7 @@ from mupkit import names
 from mupkit.errors import MupkitError, describe
 from mupkit.scaling import folding, init, placement, roles, soundness
 from mupkit.scaling.attention import AttentionPlanner
+from mupkit.scaling.drift import drifting_layers
 from mupkit.scaling.example import Example, runner
 from mupkit.scaling.fold_check import check_folds
 from mupkit.scaling.forward import ForwardPlanner, branch_constant
@@ -158,13 +159,13 @@ class _Planner:
 
     def _drifting_layers(self, bare: Plan, request: Request) -> list[str]:
         """Two narrow builds are noisy, so a wider one has the last word."""
-        warnings = list(soundness.drifting_layers(self.base, self.second, bare))
+        warnings = list(drifting_layers(self.base, self.second, bare))
         if warnings and (width := self._confirming_width()):
             with suppress(MupkitError):  # the model may not have this width
                 model = _build_narrow(self.build, width, request.depth)
                 wide = trace_model(model, width, self.base.passes)
                 plan = self.plan(model, wide, replace(request.width_rule_alone(), width=width))
-                warnings = list(soundness.drifting_layers(self.base, wide, plan))
+                warnings = list(drifting_layers(self.base, wide, plan))
                 wide.release()
         return warnings
 
@@ -184,7 +185,8 @@ class _Planner:
         ]
         if plan.width != plan.base_width:
             warnings += soundness.normalized_layers(second, bare)
-            warnings += self._drifting_layers(bare, request)
+            unread = [*soundness.missing_readout(base, second, bare)]
+            warnings += unread or self._drifting_layers(bare, request)
         if request.m_depth != 1:
             warnings += soundness.stream_injections(base, self.tuned, request.m_depth)
 

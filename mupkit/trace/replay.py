@@ -50,7 +50,7 @@ def replay(start: Value, end: Value, signal: Tensor) -> Tensor:
 def _signs(like: Tensor) -> Tensor:
     """Alternating ones: any slice has size 1, and a normalization leaves them alone."""
     signs = torch.ones_like(like)
-    signs[..., 1::2] = -1
+    torch.atleast_1d(signs)[..., 1::2] = -1
     return signs
 
 

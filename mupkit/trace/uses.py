@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from mupkit.trace.flow import factor_of, lineage, origin, passage, scalar, upstream
@@ -88,7 +89,21 @@ class Use:
     def multiplier(self) -> float:
         """The constant by which the parameter's contribution is multiplied."""
         on_weight = [value.producer for value in lineage(self.weight)]
-        return factor_of([*on_weight, *self.before, *self.after])
+        return factor_of([*on_weight, *self.before, *self.after]) * self._input_scale
+
+    @cached_property
+    def _input_scale(self) -> float:
+        """An input of length 1 is one of RMS 1, times a constant of fan_in^-0.5."""
+        source = origin(self.operand) if self.operand else None
+        if not (source and source.producer and source.producer.name in ("div", "mul")):
+            return 1.0
+        tensor = source.tensor
+        if tensor.ndim < 2 or tensor.shape[-1] != self.fan_in:
+            return 1.0
+        lengths = tensor.detach().float().norm(dim=-1)
+        errors = (lengths[lengths > 0] - 1).abs()
+        rounding = max(1e-3, 2 * torch.finfo(tensor.dtype).eps)
+        return self.fan_in**-0.5 if len(errors) and errors.max() < rounding else 1.0
 
 
 def _contraction(op: Op, weight: Value, parameter: Tensor) -> tuple[int, int | None]:
