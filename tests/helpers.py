@@ -1,6 +1,8 @@
+import math
 import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -11,13 +13,17 @@ from mupkit.engines.batches import default_loss
 from zoo.builtin import WIDTHS, text_batches
 
 ROOT = Path(__file__).parent.parent
+FAMILIES = [
+    "gpt_neox", "gpt2", "gptj", "llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gemma2",
+    "phi", "opt", "falcon", "bloom", "bert",
+]  # fmt: skip
 TOKENS = torch.arange(24).view(2, 12) * 7 % 256
 
 
-def hf(family, head_size=None, attention=None):
+def hf(family, head_size=None, attention=None, **settings):
     config = load_config(family)
     no_dropout = [(k, 0.0) for k, v in vars(config).items() if "drop" in k and type(v) is float]
-    overrides = (("vocab_size", 256), *no_dropout)
+    overrides = (("vocab_size", 256), *no_dropout, *settings.items())
     builder = HuggingFaceBuilder(config, None if head_size else 4, head_size, attention, overrides)
     return lambda width, depth=2: builder(width, depth)
 
@@ -49,6 +55,22 @@ def perturb(model):
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.05)
     return model
+
+
+def change_exponent(build, measure, batch, loss=default_loss):
+    """Without the check: the exponent in width of what two Adam steps do to `measure(model)`."""
+    changes = {32: 0.0, 256: 0.0}
+    for width, seed in product(changes, range(4)):
+        torch.manual_seed(seed)
+        model = build(width)
+        optimizer = mupkit.make_optimizer(model, "adamw", 2e-3, weight_decay=0.0)
+        before = measure(model).detach()
+        for _ in range(2):
+            optimizer.zero_grad()
+            loss(model, batch).backward()
+            optimizer.step()
+        changes[width] += float((measure(model).detach() - before).abs().mean())
+    return math.log(changes[256] / changes[32], 8)
 
 
 def check_patched(build, kind="adamw", lr=2e-3, widths=WIDTHS, options=None, **check):

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 import transformers
@@ -6,6 +8,7 @@ import mupkit
 from mupkit import MupkitWarning, parametrize, plan_of
 from mupkit.adapters.hf_trainer import MupTrainer
 from tests.helpers import (
+    FAMILIES,
     TOKENS,
     check_patched,
     check_plain,
@@ -18,11 +21,8 @@ from tests.helpers import (
 )
 from zoo.builtin import text_batches
 
-FAMILIES = [
-    "gpt_neox", "gpt2", "gptj", "llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gemma2",
-    "phi", "opt", "falcon", "bloom", "bert",
-]  # fmt: skip
 EAGER_ONLY = ("bloom", "gemma2")
+pytestmark = pytest.mark.filterwarnings("error::mupkit.MupkitWarning")
 DATA = [{"input_ids": x, "labels": x} for x, _ in text_batches()]
 
 
@@ -51,6 +51,15 @@ def test_export_kernels_and_labels_all_give_the_same_logits(family):
         torch.testing.assert_close(logits, expected, atol=5e-5, rtol=1e-4)
     plain.load_state_dict(model.state_dict())
     assert not torch.allclose(plain(TOKENS).logits, expected, atol=1e-2)
+
+
+def test_output_mult_covers_a_bias_that_the_readout_shares_with_its_parent():
+    logits = []
+    for mult in (1.0, 3.0):
+        model = seeded(parametrize, hf("bert"), 64, 32, output_mult=mult).eval()
+        torch.nn.init.ones_(model.cls.predictions.bias)
+        logits.append(model(TOKENS).logits)
+    torch.testing.assert_close(logits[1], 3 * logits[0])
 
 
 def test_scale_on_the_queries_is_not_blamed_on_their_bias():
@@ -156,9 +165,10 @@ def test_compiles_as_one_graph():
     torch.testing.assert_close(compiled(TOKENS).logits, model(TOKENS).logits)
 
 
+@pytest.mark.parametrize("fold", [False, True])
 @pytest.mark.parametrize(("trainer", "right"), [(MupTrainer, True), (transformers.Trainer, False)])
-def test_trainer_uses_the_right_rates(trainer, right, tmp_path):
-    model, reference = (seeded(parametrize, hf("llama"), 128, 32) for _ in range(2))
+def test_trainer_uses_the_right_rates_or_warns(trainer, right, fold, tmp_path):
+    model, reference = (seeded(parametrize, hf("llama"), 128, 32, fold=fold) for _ in range(2))
     optimizer = mupkit.make_optimizer(reference, "adamw", 1e-3, weight_decay=0.0)
     train(reference, optimizer, DATA[:1] * 3)
     args = transformers.TrainingArguments(
@@ -166,5 +176,6 @@ def test_trainer_uses_the_right_rates(trainer, right, tmp_path):
         per_device_train_batch_size=4, save_strategy="no", use_cpu=True, disable_tqdm=True,
     )  # fmt: skip
     rows = [{"input_ids": row, "labels": row} for row in DATA[0]["input_ids"]]
-    trainer(model, args, train_dataset=rows).train()
+    with nullcontext() if right else pytest.warns(MupkitWarning, match="Use .*MupTrainer"):
+        trainer(model, args, train_dataset=rows).train()
     assert (distance(model, reference) < 2e-4) == right

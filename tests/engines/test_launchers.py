@@ -35,6 +35,7 @@ def _run_cases(launcher, out):
     for results in ranks:
         assert not {name: text for name, text in results.items() if isinstance(text, str)}
         assert {v for k, v in results.items() if k.startswith(("check", "train"))} == {0}
+        assert not {k: v for k, v in results.items() if k.startswith("exact") and v > 1e-3}
         assert results["planted"] == [["learning-rate"], ["probe"]]
     return ranks
 
@@ -62,12 +63,12 @@ def _assert_matches_one_process(launcher, out, trained):
 def test_deepspeed(tmp_path):
     before = set(Path("/dev/shm").glob("deepspeed*"))
     for results in _run_cases("deepspeed", tmp_path):
-        assert not {k: v for k, v in results.items() if k.startswith("exact") and v > 1e-3}
         assert not {k: v for k, v in results.items() if k.startswith("bf16") and v > 0.05}
         assert not {k: v for k, v in results.items() if "pipeline " in k and v > 1e-6}
         for stage in (1, 2, 3):
             assert results[f"fp16: zero{stage}"] == ["pass", pytest.approx(0, abs=0.01)]
         assert results["naive"] > 1
+        assert results["folded zero.Init"] < 0.05
         for megabytes, descriptors in (results["growth: zero"], results["growth: pipeline"]):
             assert megabytes < 60  # 50 engines that stayed alive would hold over 200
             assert descriptors < 5

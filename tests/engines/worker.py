@@ -6,8 +6,9 @@ import os
 import shlex
 import sys
 import traceback
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from unittest import mock
 
@@ -21,7 +22,7 @@ from mupkit.engines import DeepSpeedEngine, TorchEngine, world
 from mupkit.engines.batches import default_loss, micro_batch
 from mupkit.engines.deepspeed import start_deepspeed
 from mupkit.neox.pipeline import as_pipeline
-from tests.helpers import causes, check_patched, distance, hf, seeded
+from tests.helpers import FAMILIES, causes, check_patched, distance, hf, seeded, train
 from zoo import cases
 from zoo.builtin import neox, text_batches
 from zoo.models import Dials, Transformer
@@ -38,6 +39,8 @@ SCHEDULERS = {
     "OneCycle": {"cycle_min_lr": 1e-3, "cycle_max_lr": 1e-2, "cycle_first_step_size": 2},
     "LRRangeTest": {"lr_range_test_min_lr": 5e-3, "lr_range_test_step_size": 2},
 }
+TUNED = {"depth": 2, "base_depth": 1, "output_mult": 3.0, "embedding_mult": 2.0}
+FOLDED = list(zip(FAMILIES, cycle(SETTINGS)))
 BUILDS = {"untied": neox(), "tied": neox(no_weight_tying=False), "nanogpt": NanoGPT}
 CHECK = ["check", "--widths", "32", "64", "128", "--seeds", "1"]
 TRAIN = shlex.split("train --width 64 --base-width 32 --steps 4 --optimizer sgd --save-every 2")
@@ -125,6 +128,34 @@ def weights(
         sum((d[k].float() - expected[k]).square().sum() for k in expected) for d in (found, start)
     )
     return float((off / moved).sqrt())
+
+
+def folded_under_zero_init():
+    """The largest error of a std or a constant, as a fraction of one process's."""
+    deepspeed = start_deepspeed()
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
+    reference = mupkit.parametrize(BUILDS["tied"], 128, 32, fold=True, **TUNED)
+    with deepspeed.zero.Init(config_dict_or_path=config, dtype=torch.float32):
+        model = mupkit.parametrize(BUILDS["tied"], 128, 32, fold=True, **TUNED)
+    ours, theirs = mupkit.export_state_dict(model), reference.state_dict()
+    return max(abs(float(ours[k].norm() / v.norm()) - 1) for k, v in theirs.items() if v.any())
+
+
+def folded(engine, family, kind):
+    """How far the logits are from one process's in the default form, over how far those moved."""
+    build, tokens = hf(family), text_batches()[0][0]
+    model, reference = (
+        seeded(mupkit.parametrize, build, 64, 32, fold=fold, **TUNED) for fold in (True, False)
+    )
+    make = partial(mupkit.make_optimizer, optimizer=kind, **SETTINGS[kind])
+    with closing(engine().start(model, make, default_loss)) as session:
+        for batch in text_batches():
+            session.train(batch)
+        plain = build(64)
+        plain.load_state_dict(mupkit.export_state_dict(model))
+    start = reference(tokens).logits
+    expected = train(reference, make(reference))(tokens).logits
+    return float(((plain(tokens).logits - expected).norm() / (start - expected).norm()).detach())
 
 
 def own_pipeline(model):
@@ -279,11 +310,13 @@ def deepspeed_cases(out):
         f"pipeline {b} {s}": partial(pipeline_weights, BUILDS[b], s)
         for b, s in (("untied", 0), ("tied", 1))
     }
+    exact |= {f"folded zero3 {f}": partial(folded, partial(zero, 3), f, k) for f, k in FOLDED}
     exact["pipeline of its own"] = partial(pipeline_weights, mlp, 1, own_pipeline, labelled(4, 12))
     yield from ((f"exact: {name}", case) for name, case in exact.items())
     for stage, kind in ((0, "adamw"), (1, "sgd"), (2, "sgd"), (3, "adamw")):
         yield f"bf16: zero{stage}", partial(weights, stage, kind, bf16=True, named=not stage)
     yield from ((f"fp16: zero{stage}", partial(fp16, stage)) for stage in (1, 2, 3))
+    yield "folded zero.Init", folded_under_zero_init
     yield "naive", partial(weights, 1, "adamw", scheduler="WarmupLR", naive=True)
     yield "planted", partial(planted, partial(zero, 3))
     yield from (
@@ -327,6 +360,11 @@ def torchrun_cases(out):
     for name, flags in checks(out, "torchrun").items():
         yield f"check: {name}", partial(main, [*CHECK, *flags, "--out", f"{out}/{name}"])
         yield f"train: {name}", partial(resumed, f"{out}/train-{name}", *flags)
+    for family, kind in FOLDED:
+        yield (
+            f"exact: folded {family}",
+            partial(folded, partial(TorchEngine, "fsdp2"), family, kind),
+        )
     yield "planted", partial(planted, partial(TorchEngine, "fsdp2"))
     yield "sweep", partial(main, [*SWEEP, "--out", f"{out}/sweep"])
 

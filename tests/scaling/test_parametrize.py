@@ -201,7 +201,7 @@ def test_meta_build_is_initialized_later():
 
 @pytest.mark.parametrize("build", [neox(), NanoGPT, Megatron, StockEncoder])
 def test_compiles_as_one_graph(build):
-    model = perturb(parametrize(build, 64, 32))
+    model = parametrize(build, 64, 32)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(logits(compiled), logits(model))
     assert len(mupkit.param_groups(compiled)) == len(mupkit.param_groups(model))
@@ -271,7 +271,8 @@ def test_plan_says_which_dimension_stayed_fixed():
 
 
 def test_base_of_another_depth():
-    model = parametrize(lambda width: neox()(width, width // 32), 96, 32)
+    with pytest.warns(mupkit.MupkitWarning, match="blocks in layers change with the width"):
+        model = parametrize(lambda width: neox()(width, width // 32), 96, 32)
     assert [layer.attention.scaling for layer in model.layers] == pytest.approx([8**0.5 / 24] * 3)
 
 

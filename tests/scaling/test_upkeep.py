@@ -1,0 +1,229 @@
+"""What happens to a patched model afterwards either works or raises."""
+
+import copy
+import gc
+import io
+import weakref
+
+import peft
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import mupkit
+from mupkit import MupkitError, MupkitWarning, parametrize
+from tests.helpers import TOKENS, change_exponent, check_patched, hf, seeded, train
+from zoo.builtin import neox, text_batches
+from zoo.plain import labelled, mlp
+
+pytestmark = pytest.mark.filterwarnings("error::mupkit.MupkitWarning")
+both_forms = pytest.mark.parametrize("fold", [False, True])
+X = labelled(8, 12)[0][0]
+
+
+class FusedLoss(nn.Module):
+    """Given targets, or else whenever it trains, it reads its readout's weight directly."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.table, self.body = nn.Embedding(256, width), nn.Linear(width, width)
+        self.norm, self.out = nn.RMSNorm(width), nn.Linear(width, 256, bias=False)
+
+    def forward(self, tokens, targets=None):
+        hidden = self.norm(self.body(self.table(tokens)).relu())
+        if targets is not None:
+            return F.cross_entropy((hidden @ self.out.weight.T).mT, targets)
+        return hidden @ self.out.weight.T if self.training else self.out(hidden)
+
+
+@both_forms
+def test_every_path_of_the_forward_pass_has_the_multiplier(fold):
+    model, unscaled = (
+        seeded(parametrize, FusedLoss, 128, 32, fold=fold, output_mult=m) for m in (1, 4)
+    )
+    logits = model.eval()(TOKENS)
+    torch.testing.assert_close(4 * logits, unscaled.eval()(TOKENS))
+    torch.testing.assert_close(model.train()(TOKENS), logits)
+    torch.testing.assert_close(model(TOKENS, TOKENS), F.cross_entropy(logits.mT, TOKENS))
+    plain = FusedLoss(128)
+    plain.load_state_dict(mupkit.export_state_dict(model))
+    torch.testing.assert_close(plain(TOKENS, TOKENS), model(TOKENS, TOKENS))
+
+
+def test_check_passes_a_fused_loss():
+    assert check_patched(FusedLoss, loss=lambda model, batch: model(*batch)).verdict == "pass"
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_loss_outside_the_model_that_skips_the_readout_raises(tied):
+    def step(fold):
+        model = parametrize(hf("llama", tie_word_embeddings=tied), 64, 32, fold=fold)
+        mupkit.make_optimizer(model)
+        logits = F.linear(model.model(TOKENS).last_hidden_state, model.lm_head.weight)
+        F.cross_entropy(logits.mT, TOKENS).backward()
+        return model.lm_head.weight.grad
+
+    with pytest.raises(MupkitError, match=r"weight of lm_head without calling.*fold=True"):
+        step(fold=False)
+    assert step(fold=True).any()
+
+
+def test_forward_that_is_swapped_for_a_fused_one_raises():
+    model = parametrize(mlp, 64, 32)
+    model.forward = lambda x: F.linear(model[:-1](x), model[-1].weight)
+    with pytest.raises(MupkitError, match="skips its readout multiplier"):
+        model(X)
+
+
+def test_penalty_on_a_weight_is_no_skipped_multiplier():
+    model = parametrize(mlp, 64, 32)
+    mupkit.make_optimizer(model)
+    model[-1].weight.square().sum().backward()
+    torch.testing.assert_close(model[-1].weight.grad, 2 * model[-1].weight)
+
+
+@both_forms
+@pytest.mark.parametrize("tied", [False, True])
+def test_resized_vocabulary_keeps_the_logits_and_trains(tied, fold):
+    build = hf("llama", tie_word_embeddings=tied)
+    model = parametrize(build, 128, 32, embedding_mult=2.0, fold=fold).eval()
+    before = model(TOKENS).logits
+    model.resize_token_embeddings(300)
+    torch.testing.assert_close(model(TOKENS).logits[..., :256], before)
+    train(model, mupkit.make_optimizer(model))
+    plain = hf("llama", tie_word_embeddings=tied, vocab_size=300)(128).eval()
+    plain.load_state_dict(mupkit.export_state_dict(model))
+    torch.testing.assert_close(plain(TOKENS).logits, model(TOKENS).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_replaced_readout_gets_the_multiplier():
+    model = parametrize(mlp, 128, 32)
+    model[-1] = nn.Linear(128, 7, bias=False)
+    torch.testing.assert_close(model(X), F.linear(model[:-1](X), model[-1].weight) / 4)
+
+
+def test_readout_replaced_by_another_kind_of_layer_raises():
+    model = parametrize(mlp, 128, 32)
+    model[-1] = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 5))
+    with pytest.raises(MupkitError, match="6 was replaced by another kind of layer"):
+        model(X)
+
+
+@both_forms
+def test_layer_that_is_added_or_widened_later_is_refused(fold):
+    added, widened = (parametrize(mlp, 128, 32, fold=fold) for _ in range(2))
+    added.extra = nn.Linear(128, 128)
+    with pytest.raises(MupkitError, match=r"extra.weight.* came after the model was parametrized"):
+        mupkit.make_optimizer(added)
+    widened[2], widened[4] = nn.Linear(128, 512), nn.Linear(512, 128)
+    with pytest.raises(MupkitError, match=r"2.weight was planned with shape \(128, 128\)"):
+        mupkit.make_optimizer(widened)
+
+
+def with_lora(model, targets):
+    return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=targets))
+
+
+@both_forms
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["down_proj", "lm_head"]])
+def test_lora_trains_merges_and_exports(targets, fold):
+    model = parametrize(hf("llama"), 128, 32, depth=2, base_depth=1, fold=fold)
+    start = model(TOKENS).logits
+    tuned = with_lora(model, targets)
+    torch.testing.assert_close(tuned(TOKENS).logits, start)
+    logits = train(tuned, mupkit.make_optimizer(tuned, lr=1e-2))(TOKENS).logits
+    assert (logits - start).abs().max() > 0.01
+    merged, plain = tuned.merge_and_unload(), hf("llama")(128)
+    plain.load_state_dict(mupkit.export_state_dict(merged))
+    for result in (merged, plain):
+        torch.testing.assert_close(result(TOKENS).logits, logits, atol=1e-5, rtol=1e-4)
+
+
+def test_loras_effect_does_not_grow_with_the_width():
+    def exponent(base_width):
+        def build(width):
+            model = parametrize(mlp, width, base_width or width)
+            tuned = with_lora(model, ["2"])
+            nn.init.normal_(tuned.base_model.model[2].lora_B["default"].weight, std=0.1)
+            return tuned
+
+        def hidden(tuned):
+            return tuned.base_model.model[:3](X)
+
+        return change_exponent(build, hidden, labelled(8, 12)[0])
+
+    assert abs(exponent(32)) < 0.25 < 0.5 < exponent(None)
+
+
+def through_a_file(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def test_weights_for_other_multipliers_are_refused():
+    source = parametrize(mlp, 128, 32)
+    state, export = (
+        through_a_file(s) for s in (source.state_dict(), mupkit.export_state_dict(source))
+    )
+    for options in ({"base_width": 64}, {"output_mult": 2.0}, {"fold": True}):
+        model = parametrize(mlp, 128, **{"base_width": 32} | options)
+        before = model(X)
+        with pytest.raises(MupkitError, match="under their own plan"):
+            model.load_state_dict(state)
+        assert torch.equal(model(X), before)
+    with pytest.raises(MupkitError, match="Load them into the plain model"):
+        parametrize(mlp, 128, 32).load_state_dict(export)
+    for model, weights in (
+        (parametrize(mlp, 128, 32, fold=f), w) for f, w in ((False, state), (True, export))
+    ):
+        model.load_state_dict(weights)
+        torch.testing.assert_close(model(X), source(X))
+
+
+@both_forms
+def test_second_init_raises_until_it_is_rescaled(fold):
+    model = parametrize(neox(), 128, 32, fold=fold)
+    model.init_weights()
+    with pytest.raises(MupkitError, match=r"initialized again.*rescale_init"):
+        mupkit.make_optimizer(model)
+    mupkit.rescale_init(model)
+    optimizer = mupkit.make_optimizer(model)
+    assert model.layers[0].mlp.dense_h_to_4h.weight.std().item() == pytest.approx(0.01, rel=0.05)
+    model.init_weights()
+    with pytest.raises(MupkitError, match="initialized again"):
+        train(model, optimizer)
+
+
+def test_init_of_another_size_warns_and_a_checkpoint_does_not():
+    model, resumed = (parametrize(neox(), 128, 32) for _ in range(2))
+    nn.init.normal_(model.layers[0].attention.dense.weight, std=0.3)
+    with pytest.warns(MupkitWarning, match=r"layers.0.attention.dense.weight no longer has"):
+        mupkit.make_optimizer(model)
+    resumed.load_state_dict(model.state_dict())
+    train(resumed, mupkit.make_optimizer(resumed), text_batches()[:1])
+
+
+def test_export_that_differs_from_the_live_model_is_refused():
+    model = parametrize(mlp, 128, 32)
+    assert mupkit.export_state_dict(model).keys() == model.state_dict().keys()
+    model[-1].register_forward_pre_hook(lambda module, args: (F.normalize(args[0], dim=-1),))
+    with pytest.raises(MupkitError, match="exported weights give other outputs"):
+        mupkit.export_state_dict(model)
+
+
+def test_copy_repairs_itself_and_not_the_original():
+    model = parametrize(hf("llama"), 64, 32).eval()
+    before, twin = model(TOKENS).logits, copy.deepcopy(model)
+    twin.resize_token_embeddings(300)
+    torch.testing.assert_close(twin.forward(TOKENS).logits[..., :256], before)
+    torch.testing.assert_close(model(TOKENS).logits, before)
+
+
+@pytest.mark.parametrize(("build", "fold"), [(neox(), False), (hf("llama"), True)])
+def test_deleted_model_is_freed_without_the_garbage_collector(build, fold):
+    gc.disable()
+    try:
+        assert weakref.ref(parametrize(build, 64, 32, fold=fold))() is None
+    finally:
+        gc.enable()
