@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from statistics import median
+from statistics import median, median_low
 
 import torch
 from torch import Tensor, nn
@@ -114,8 +114,9 @@ def _beyond_noise(exponents: dict[str, float], shapes: Shapes) -> dict[str, floa
     drifts = {}
     for members in groups.values():
         values = [exponents[name] for name in members]
+        # From the quieter half, so that a drift does not count as noise. Two are too few to tell.
+        noise = _DEVIATIONS * median_low(map(abs, values)) if len(values) > 2 else 0.0
         usual = median(values)
-        noise = _DEVIATIONS * median(abs(value - usual) for value in values)
         for name, value in zip(members, values, strict=True):
             if abs(usual) > _MAX_DRIFT or abs(value) > _MAX_DRIFT + noise:
                 drifts[name] = value

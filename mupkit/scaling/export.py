@@ -96,7 +96,7 @@ def plain_weights(model: nn.Module) -> Weights:
     """By parameter, a copy of its value with the multipliers folded in."""
     upkeep.maintain(model)
     root, (plan, parameters, _) = patched_root(model), read_live(model)
-    if why := folding.obstacle(plan.in_forward):
+    if why := folding.obstacle(plan):
         raise MupkitError(
             f"No plain model has these logits. {why} Keep the plan, and load with apply_plan."
         )

@@ -16,9 +16,10 @@ Folds = dict[str, list[tuple[Part, float]]]
 
 _PLAIN_WEIGHT = "Use its weight as it is, or with a learned magnitude."
 _LINEAR_END = "End that module in a linear layer or a learned gain."
+_UNTIE = "Untie the readout, or give it a norm of its own with a learned gain."
 _WAYS_OUT = {
     "embedding": "Leave embedding_mult at 1, or untie the readout.",
-    "readout": "Untie the readout, or give it a norm of its own with a learned gain.",
+    "readout": _PLAIN_WEIGHT,
     "router": _PLAIN_WEIGHT,
     "latent": _PLAIN_WEIGHT,
     "attention": "Keep the head size fixed and attention_mult at 1, or give the queries a gain.",
@@ -50,20 +51,24 @@ def fold_tensor(tensor: Tensor, folds: Sequence[tuple[Part, float]]) -> Tensor:
     return precise.to(tensor.dtype)
 
 
-def obstacle(multipliers: Iterable[Multiplier], *, whole: bool = False) -> str | None:
+def obstacle(plan: Plan, *, whole: bool = False) -> str | None:
     """Why the multipliers cannot be folded, or cannot be folded into `whole` tensors."""
-    stuck = [m for m in multipliers if not m.folds or (whole and any(p.columns for p in m.folds))]
+    stuck = [
+        m for m in plan.multipliers if not m.folds or (whole and any(p.columns for p in m.folds))
+    ]
     if not stuck:
         return None
     reason = stuck[0].reason
     modules = names.summarize(m.module for m in stuck if m.reason == reason)
-    return f"No weight can absorb the {reason} multiplier of {modules}. {_WAYS_OUT[reason]}"
+    tied = reason == "readout" and any(tensor.tied_readout for tensor in plan.tensors.values())
+    way_out = _UNTIE if tied else _WAYS_OUT[reason]
+    return f"No weight can absorb the {reason} multiplier of {modules}. {way_out}"
 
 
 def folded(plan: Plan) -> Plan:
     """The same model with no multiplier in its forward pass."""
     # A tensor has one lr, so in training it takes a factor whole or not at all.
-    if why := obstacle(plan.multipliers, whole=True):
+    if why := obstacle(plan, whole=True):
         raise MupkitError(f"Cannot fold. {why} Or pass fold=False.")
     tensors = dict(plan.tensors)
     for name, folds in folds_of(plan.multipliers).items():

@@ -2,8 +2,10 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from mupkit import names
@@ -106,7 +108,10 @@ def parametrize(
     )
     with preserve_environment():
         model = call_build(build, width, depth)
-        planned = make_plan(build, model, request)
+        # The narrow builds run on the CPU, and so must the masks and caches that they make.
+        on_meta = torch.get_default_device().type == "meta"
+        with torch.device("cpu") if on_meta else nullcontext():
+            planned = make_plan(build, model, request)
     for message in planned.warnings:
         warnings.warn(message, MupkitWarning, stacklevel=2)
     apply_plan(model, planned.plan)

@@ -216,7 +216,7 @@ def make_plan(build: Callable[..., nn.Module], target: nn.Module, request: Reque
     plan, warnings = planner.test(plan, request)
     if request.fold:
         plan = folding.folded(plan)
-    elif obstacle := folding.obstacle(plan.multipliers):
+    elif obstacle := folding.obstacle(plan):
         warnings.append(f"This model will not export. {obstacle} Keep the plan with its weights.")
     for traced in (planner.base, planner.second, planner.tuned, wide):
         traced.release()

@@ -59,7 +59,7 @@ def find_injections(tape: Tape, branches: list[Value]) -> dict[Op, float]:
             [v for v in _terms(op) if v.active and v not in branches] if op.name == "add" else []
         )
         if len(terms) > 1:
-            begun = any(joins & _carried(term) for term in terms)
+            begun = any(joins & _carried(value) for value in op.inputs)
             if begun and op.outputs[0] not in branches:
                 constants = (factor_of(v.producer for v in lineage(term)) for term in terms)
                 injections[op] = min(map(abs, constants))

@@ -44,7 +44,7 @@ def loss(model, batch):
 @pytest.mark.parametrize("build", [unet, dit])
 def test_model_passes_and_its_control_fails(build):
     check = {"data": [inputs(build) for _ in range(2)], "loss": loss, "steps": 2}
-    report = check_patched(build, widths=[32, 64, 128, 256], **check)
+    report = check_patched(build, widths=[32, 64, 128, 256], seeds=3, **check)
     assert report.verdict == "pass", report
     assert check_plain(build, widths=[32, 128], seeds=1, **check).verdict == "fail"
 

@@ -26,6 +26,15 @@ padded_vocab_size: 128
 eval_iters: 2
 mup_output_temp: 2
 """
+# The release rounded this MLP's size, and gave the heads half of this size.
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 16,
+    "intermediate_size": 21,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "head_dim": 16,
+}
 RUNS = Path("plots/runs")
 
 
@@ -97,6 +106,7 @@ if __name__ == "__main__":
     Path(sys.argv[1]).mkdir(parents=True)
     with contextlib.chdir(sys.argv[1]):
         Path("tiny.yml").write_text(CONFIG)
+        _write("llama.json", LLAMA)
         Path("corpus.txt").write_text("".join(f"{n} squared is {n * n}.\n" for n in range(60)))
         _write("expected.json", _commands() | _objects())
         paths = [name for path in surface.PUBLIC for name in (path, *surface.members(path))]

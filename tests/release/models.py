@@ -17,6 +17,10 @@ RUNS = {
     "sp": shlex.split(
         f"train {_COMMON} --parametrization sp --optimizer muon --steps 60 --save-every 10"
     ),
+    "hf": shlex.split(
+        "train --model hf:llama.json --data corpus.txt --batch-size 2 --seq-length 8 "
+        "--base-width 8 --steps 60 --save-every 10"
+    ),
 }
 SWEEP = shlex.split(f"sweep {_COMMON} --widths 4 8 --lrs 0.01 0.04 --steps 40 --target-width 16")
 PLAN_OPTIONS = {

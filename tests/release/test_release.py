@@ -25,7 +25,7 @@ EXPECTED, SIGNATURES, FLAGS = (
 def runs(tmp_path, monkeypatch):
     """A user's working directory, with the stored runs where the release left them."""
     shutil.copytree(STORED, tmp_path / "plots/runs")
-    for name in ("tiny.yml", "corpus.txt", "target.yml"):
+    for name in ("tiny.yml", "llama.json", "corpus.txt", "target.yml"):
         shutil.copy(STORED / name, tmp_path)
     monkeypatch.chdir(tmp_path)
     return tmp_path / "plots/runs"
@@ -74,7 +74,7 @@ def test_report_opens_whole_and_can_be_saved_again(tmp_path):
     pd.testing.assert_frame_equal(*tables)
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("mup", 1e-4), ("sp", 1e-2)])
+@pytest.mark.parametrize(("name", "tolerance"), [("mup", 1e-4), ("sp", 1e-2), ("hf", 1e-4)])
 def test_killed_run_resumes_in_its_default_folder(name, tolerance, runs, capsys):
     """The SP run is under Muon, whose bf16 matmuls round differently from CPU to CPU."""
     assert main(models.RUNS[name]) == 0
@@ -82,6 +82,17 @@ def test_killed_run_resumes_in_its_default_folder(name, tolerance, runs, capsys)
     metrics = pd.read_json(runs / EXPECTED[name]["folder"] / "metrics.jsonl", lines=True)
     assert list(metrics["step"]) == list(range(1, 61))
     assert metrics["val_loss"].iloc[-1] == pytest.approx(EXPECTED[name]["val_loss"], rel=tolerance)
+
+
+def test_run_on_a_config_keeps_its_rounded_sizes_at_each_resume(runs, capsys):
+    folder = runs / EXPECTED["hf"]["folder"]
+    for steps in ("60", "62"):
+        assert main([*models.RUNS["hf"], "--steps", steps, "--out", str(folder)]) == 0
+        assert "keeps the rounded sizes" in " ".join(capsys.readouterr().out.split())
+    assert main([*models.RUNS["hf"], "--steps", "1", "--out", "new"]) == 0
+    configs = (Path(run, "huggingface/config.json").read_text() for run in (folder, "new"))
+    sizes = [(c["intermediate_size"], c["head_dim"]) for c in map(json.loads, configs)]
+    assert sizes == [(20, 8), (21, 16)]
 
 
 def test_half_finished_sweep_repeats_nothing(runs):

@@ -124,7 +124,9 @@ def test_plan_and_model_survive_storage_and_meta(tmp_path):
 
     with torch.device("meta"):
         hollow = parametrize(neox(no_weight_tying=False), 128, 32, fold=True)
-    hollow.to_empty(device="cpu").init_weights()
+    hollow.to_empty(device="cpu")
+    hollow.embed_out.weight = hollow.embed_in.weight
+    hollow.init_weights()
     for _ in range(2):
         mupkit.rescale_init(hollow)
         assert torch.equal(hollow.final_layer_norm.weight, torch.full((128,), 0.25))

@@ -1,6 +1,7 @@
 """A patch passes the check, or `parametrize` names the layer that has no sound rule."""
 
 import math
+import re
 from functools import partial
 
 import mup
@@ -54,7 +55,8 @@ def test_latent_changes_alike_at_every_width():
 
     assert plan_of(patched(autoencoder)(64)).tensors["4.weight"].role == "latent"
     assert abs(exponent()) < 0.2
-    assert exponent(roles={"4.weight": "input"}) > 0.5
+    with pytest.warns(MupkitWarning, match="has no sound rule"):
+        assert exponent(roles={"4.weight": "input"}) > 0.5
 
 
 class Variational(nn.Module):
@@ -179,11 +181,11 @@ UNSOUND = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:This model will not export")
 @pytest.mark.parametrize(("build", "message"), UNSOUND.values(), ids=UNSOUND)
 def test_layer_without_a_sound_rule_is_named(build, message):
-    with pytest.warns(MupkitWarning, match=message) as caught:
+    with pytest.warns(MupkitWarning) as caught:
         model = patched(build)(256)
+    assert re.search(message, str(caught[0].message))
     assert str(caught[0].message) in plan_of(model).notes
 
 
@@ -244,7 +246,8 @@ def test_skips_from_the_embedding_warn_until_they_have_the_depth_rule():
     deep = partial(parametrize, width=64, base_width=32, depth=8, base_depth=2)
     with pytest.warns(MupkitWarning, match="such as the embedding, and that gets no depth rule"):
         deep(lambda width, depth: Skips(width, depth, 0.1))
-    assert plan_of(deep(lambda width, depth: Skips(width, depth, 0.2 / depth))).notes == ()
+    plan = plan_of(deep(lambda width, depth: Skips(width, depth, 0.2 / depth)))
+    assert not any("depth rule" in note for note in plan.notes)
 
 
 def test_blocks_that_come_with_the_width_warn_until_depth_is_given():

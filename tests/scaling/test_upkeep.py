@@ -88,7 +88,7 @@ def test_penalty_on_a_weight_is_no_skipped_multiplier():
 def test_resized_vocabulary_keeps_the_logits_and_trains(tied, fold):
     build = hf("llama", tie_word_embeddings=tied)
     model = parametrize(build, 128, 32, embedding_mult=2.0, fold=fold).eval()
-    before = model(TOKENS).logits
+    before = model(TOKENS).logits.detach()
     model.resize_token_embeddings(300)
     torch.testing.assert_close(model(TOKENS).logits[..., :256], before)
     train(model, mupkit.make_optimizer(model))
@@ -224,6 +224,7 @@ def test_copy_repairs_itself_and_not_the_original():
 def test_deleted_model_is_freed_without_the_garbage_collector(build, fold):
     gc.disable()
     try:
-        assert weakref.ref(parametrize(build, 64, 32, fold=fold))() is None
+        reference = weakref.ref(parametrize(build, 64, 32, fold=fold))
+        assert reference() is None
     finally:
         gc.enable()
