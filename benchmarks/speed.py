@@ -31,6 +31,7 @@ from zoo.with_mup import transformer_by_hand
 WIDTHS = [128, 256, 512, 1024, 2048]
 BUILDS = 8
 ROUNDS = 7
+WARM_UP = 4
 
 
 def _timed(job: Callable[..., Any], *args: Any) -> tuple[float, float]:
@@ -95,14 +96,19 @@ def check() -> None:
 
 
 def _step_ratios(build: Callable[[int], Any], compiled: bool) -> list[float]:
-    """A patched model's step time, and a second plain one's, over the plain model's."""
+    """The step times of a patched, a folded and a second plain model, over the plain model's."""
     torch.compiler.reset()
-    models = [build(512), mupkit.parametrize(build, 512, 64), build(512)]
-    optimizers = [torch.optim.AdamW(model.parameters(), 1e-5) for model in models]
-    optimizers[1] = mupkit.make_optimizer(models[1], "adamw", 1e-5)
+    patched = [mupkit.parametrize(build, 512, 64, fold=fold) for fold in (False, True)]
+    models = [build(512), *patched, build(512)]
+    optimizers = [
+        mupkit.make_optimizer(model, "adamw", 1e-5)
+        if model in patched
+        else torch.optim.AdamW(model.parameters(), 1e-5)
+        for model in models
+    ]
     models = [torch.compile(model, fullgraph=True) if compiled else model for model in models]
-    batch, rows = text_batches(16)[0], []
-    for order in list(permutations(range(3))) * 6:
+    batch, rows, orders = text_batches(16)[0], [], list(permutations(range(4)))
+    for order in orders[:WARM_UP] + orders:
         seconds = {}
         for index in order:
             began = time.perf_counter()
@@ -110,8 +116,8 @@ def _step_ratios(build: Callable[[int], Any], compiled: bool) -> list[float]:
             default_loss(models[index], batch).backward()
             optimizers[index].step()
             seconds[index] = time.perf_counter() - began
-        rows.append((seconds[1] / seconds[0], seconds[2] / seconds[0]))
-    return [statistics.median(column) for column in zip(*rows[6:], strict=True)]
+        rows.append([seconds[index] / seconds[0] for index in (1, 2, 3)])
+    return [statistics.median(column) for column in zip(*rows[WARM_UP:], strict=True)]
 
 
 def step() -> None:
@@ -119,11 +125,11 @@ def step() -> None:
     for name, build in (("built-in", neox()), ("nanoGPT", NanoGPT)):
         for mode in ("eager", "compiled"):
             builds = [_step_ratios(build, mode == "compiled") for _ in range(BUILDS)]
-            patched, twin = (
+            patched, folded, twin = (
                 f"{statistics.mean(c) - 1:+.1%} ± {statistics.stdev(c) / BUILDS**0.5:.1%}"
                 for c in zip(*builds, strict=True)
             )
-            print(f"{name}, {mode}: a patched step costs {patched}; a plain twin's {twin}")
+            print(f"{name}, {mode}: patched {patched}; folded {folded}; a plain twin {twin}")
 
 
 def small_check(layers: int, steps: int, seeds: int) -> None:
