@@ -87,22 +87,23 @@ class AttentionPlanner:
         return int(size)
 
     def _head_size(self, before: Attention, site: Attention) -> int:
-        size = self._at_target(site.module, before.head_size, site.head_size)
-        if self.wide.model is not self.target:
-            # The target was never run, so let its own attributes confirm the extrapolation.
-            actual = vars(self.target.get_submodule(site.module))
-            sizes = {
-                key: (start, value)
-                for key, value in vars(site.op.call.module).items()
-                if type(value) is int and "head" in key
-                if type(start := vars(before.op.call.module).get(key)) is int
-            }
-            # With the head size itself at hand, the counts of heads are free to be rounded.
-            stated = {k: v for k, v in sizes.items() if v == (before.head_size, site.head_size)}
-            for key, (start, value) in (stated or sizes).items():
-                if actual.get(key) != self._at_target(site.module, start, value):
-                    raise _cannot(site.module, f"its {key} does not follow from narrower builds")
-        return size
+        if self.wide.model is self.target:
+            return site.head_size
+        # The target was never run, so its own attributes must state the size, or confirm it.
+        actual = vars(self.target.get_submodule(site.module))
+        sizes = {
+            key: (start, value)
+            for key, value in vars(site.op.call.module).items()
+            if type(value) is int and "head" in key
+            if type(start := vars(before.op.call.module).get(key)) is int
+        }
+        keys = [key for key in sizes if sizes[key] == (before.head_size, site.head_size)]
+        if len({actual.get(key) for key in keys}) == 1 and keys[0] in actual:
+            return int(actual[keys[0]])
+        for key, (start, value) in sizes.items():
+            if actual.get(key) != self._at_target(site.module, start, value):
+                raise _cannot(site.module, f"its {key} does not follow from narrower builds")
+        return self._at_target(site.module, before.head_size, site.head_size)
 
     def _factor(self, before: Attention, site: Attention) -> float:
         size = self._head_size(before, site)

@@ -86,8 +86,8 @@ def test_killed_run_resumes_in_its_default_folder(name, tolerance, runs, capsys)
 
 def test_run_on_a_config_keeps_its_rounded_sizes_at_each_resume(runs, capsys):
     folder = runs / EXPECTED["hf"]["folder"]
-    for steps in ("60", "62"):
-        assert main([*models.RUNS["hf"], "--steps", steps, "--out", str(folder)]) == 0
+    for _ in range(2):
+        assert main([*models.RUNS["hf"], "--out", str(folder)]) == 0
         assert "keeps the rounded sizes" in " ".join(capsys.readouterr().out.split())
     assert main([*models.RUNS["hf"], "--steps", "1", "--out", "new"]) == 0
     configs = (Path(run, "huggingface/config.json").read_text() for run in (folder, "new"))
