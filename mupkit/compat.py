@@ -100,6 +100,16 @@ def at_compile_time(function: Callable[[str], None]) -> Callable[[str], None]:
     return function
 
 
+def compile_apart(module: nn.Module) -> None:
+    """Keep `torch.compile` from reusing, for this module, code that it made for a plain one.
+
+    Its guards overlook hooks that the first module lacked, and do see the types of these tables.
+    """
+    for key in ("_parameters", "_modules"):
+        if type(table := vars(module)[key]) is dict:
+            vars(module)[key] = OrderedDict(table)
+
+
 def step_pre_hooks(optimizer: Optimizer) -> list[Any]:
     return list(optimizer._optimizer_step_pre_hooks.values())
 

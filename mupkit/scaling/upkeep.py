@@ -48,6 +48,7 @@ def _equip(module: nn.Module, name: str, multipliers: list[Multiplier], upkeep: 
     hooked = any(not multiplier.attribute for multiplier in multipliers)
     if hooked and witness not in compat.forward_hooks(module):
         module.register_forward_hook(witness)
+        compat.compile_apart(module)
     vars(module)[_SITE] = name
 
 
@@ -126,6 +127,7 @@ def _install(root: nn.Module, plan: Plan) -> None:
         if (module := patch.find_module(root, name)) is not None:
             upkeep.attributes |= {m: vars(module)[m.attribute] for m in multipliers if m.attribute}
             _equip(module, name, multipliers, upkeep)
+    compat.compile_apart(root)  # a hooked module may have no table that its forward reads
     root.register_forward_pre_hook(_before_forward)
     root.register_forward_hook(_after_forward)
     for name, child in hookable_modules(root):

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import warnings
 import weakref
 
 import peft
@@ -13,9 +14,9 @@ from torch.nn import functional as F
 
 import mupkit
 from mupkit import MupkitError, MupkitWarning, parametrize
-from tests.helpers import TOKENS, change_exponent, check_patched, hf, seeded, train
+from tests.helpers import TOKENS, change_exponent, check_patched, hf, perturb, seeded, train
 from zoo.builtin import neox, text_batches
-from zoo.plain import labelled, mlp
+from zoo.plain import NanoGPT, StockEncoder, labelled, mlp
 
 pytestmark = pytest.mark.filterwarnings("error::mupkit.MupkitWarning")
 both_forms = pytest.mark.parametrize("fold", [False, True])
@@ -74,6 +75,27 @@ def test_forward_that_is_swapped_for_a_fused_one_raises():
     model.forward = lambda x: F.linear(model[:-1](x), model[-1].weight)
     with pytest.raises(MupkitError, match="skips its readout multiplier"):
         model(X)
+
+
+@pytest.mark.parametrize(
+    ("build", "inputs", "options"),
+    [
+        (mlp, X, {"embedding_mult": 2.0}),
+        (mlp, X, {"multipliers": {"1": 2.0}}),
+        (NanoGPT, TOKENS, {"attention_mult": 8.0}),
+        (NanoGPT, TOKENS, {"multipliers": {"mlp": 2.0}}),
+        (StockEncoder, TOKENS, {"attention_mult": 8.0}),
+    ],
+)
+def test_compiled_code_of_a_model_with_fewer_hooks_is_not_reused(build, inputs, options):
+    with warnings.catch_warnings(action="ignore"):  # no weight absorbs a factor on a ReLU
+        models = [build(32), parametrize(build, 32, 32, **options)]
+    if "multipliers" not in options:
+        models.insert(1, parametrize(build, 32, 32, output_mult=2.0))
+    torch.compiler.reset()
+    for model in models:
+        compiled = torch.compile(copy.deepcopy(perturb(model)), fullgraph=True, backend="eager")
+        torch.testing.assert_close(compiled(inputs), model(inputs))
 
 
 def test_penalty_on_a_weight_is_no_skipped_multiplier():
