@@ -5,7 +5,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
+
+P = ParamSpec("P")
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
@@ -94,7 +96,7 @@ def state_metadata(state: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return vars(state).setdefault("_metadata", OrderedDict())
 
 
-def at_compile_time(function: Callable[[str], None]) -> Callable[[str], None]:
+def at_compile_time(function: Callable[P, None]) -> Callable[P, None]:
     """`torch.compiler.assume_constant_result`, less its slow import of the compiler."""
     vars(function)["_dynamo_marked_constant"] = True
     return function

@@ -14,14 +14,17 @@ from mupkit.scaling.patch import find_module
 from mupkit.scaling.plan import Multiplier, Plan
 from mupkit.trace.tape import tensors_in
 
-_COMPILED: set[str] = set()
-"""The plans whose hooks run in compiled code, where they cannot report that they ran."""
+_COMPILED: set[tuple[str, str]] = set()
+"""By plan and reason, the hooks that run in compiled code, where they cannot report that they ran.
+
+A module's name would not do, since blocks that are compiled one by one share their code.
+"""
 _MOST_ROWS = 0.9
 
 
 @compat.at_compile_time
-def _note_compiled(key: str) -> None:
-    _COMPILED.add(key)
+def _note_compiled(key: str, reason: str) -> None:
+    _COMPILED.add((key, reason))
 
 
 def _skipped(multiplier: Multiplier) -> MupkitError:
@@ -79,6 +82,9 @@ class Watch:
         """Equal plans share a key, so that their models can share compiled code."""
         return cls(files.checksum(repr([*plan.tensors, *plan.multipliers]).encode()))
 
+    def _is_compiled(self, multiplier: Multiplier) -> bool:
+        return (self.key, multiplier.reason) in _COMPILED
+
     def expect_backward(self, root: nn.Module, plan: Plan) -> None:
         """Examine the first gradient of each weight under a multiplier."""
         holders = [id(p) for _, p in root.named_parameters(remove_duplicate=False)]
@@ -95,7 +101,7 @@ class Watch:
     def _on_gradient(
         self, multiplier: Multiplier, weight: Tensor, tied: bool, gradient: Tensor
     ) -> None:
-        if multiplier.module in self.reached or self.key in _COMPILED:
+        if multiplier.module in self.reached or self._is_compiled(multiplier):
             self.waiting.pop(multiplier.module).remove()
             return
         if gradient is None or gradient.is_sparse or not gradient.any():
@@ -113,7 +119,7 @@ class Watch:
             name = multiplier.module
             if multiplier.reason == "readout" and name not in ran and name not in self._idle:
                 weight = _weight(root, multiplier)
-                if self.key not in _COMPILED and any(t.grad_fn for t in tensors_in(output)):
+                if not self._is_compiled(multiplier) and any(t.grad_fn for t in tensors_in(output)):
                     if weight is not None and _reads(output, weight):
                         raise _skipped(multiplier)
                     self._idle.add(name)  # a spare head: walking the graph again would be slow
@@ -125,10 +131,12 @@ class Witness:
 
     watch: Watch
     name: str
+    reasons: tuple[str, ...]
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
         if torch.compiler.is_compiling():
-            _note_compiled(self.watch.key)
+            for reason in self.reasons:
+                _note_compiled(self.watch.key, reason)
             return
         self.watch.ran.add(self.name)
         if self.name in self.watch.waiting:

@@ -44,7 +44,7 @@ def _equip(module: nn.Module, name: str, multipliers: list[Multiplier], upkeep: 
             if not math.isclose(value * multiplier.factor, scaled):
                 raise _replaced(multiplier)
         patch.apply_multiplier(module, multiplier)
-    witness = Witness(upkeep.watch, name)
+    witness = Witness(upkeep.watch, name, tuple(multiplier.reason for multiplier in multipliers))
     hooked = any(not multiplier.attribute for multiplier in multipliers)
     if hooked and witness not in compat.forward_hooks(module):
         module.register_forward_hook(witness)
@@ -102,7 +102,6 @@ def _repair_all(root: nn.Module) -> None:
 
 def _before_forward(root: nn.Module, args: Any) -> None:
     if not torch.compiler.is_compiling() and _UPKEEP in vars(root):
-        _repair_all(root)
         vars(root)[_UPKEEP].watch.ran.clear()
         warn_if_in_stock_trainer()
 
@@ -112,11 +111,15 @@ def _after_forward(root: nn.Module, args: Any, output: Any) -> None:
         vars(root)[_UPKEEP].watch.after_forward(root, patch.plan_of(root), output)
 
 
-class _RepairFromInside(HoldsModel):
-    """peft calls the model's `forward` itself, which runs no hook of the model's own."""
+class _Repair(HoldsModel):
+    """A forward pre-hook. Compiled code is traced again for a replaced layer, and repairs then."""
 
     def __call__(self, module: nn.Module, args: Any) -> None:
-        if not torch.compiler.is_compiling() and (root := self.model) is not None:
+        self.repair()
+
+    @compat.at_compile_time
+    def repair(self) -> None:
+        if (root := self.model) is not None and _UPKEEP in vars(root):
             _repair_all(root)
 
 
@@ -128,12 +131,14 @@ def _install(root: nn.Module, plan: Plan) -> None:
             upkeep.attributes |= {m: vars(module)[m.attribute] for m in multipliers if m.attribute}
             _equip(module, name, multipliers, upkeep)
     compat.compile_apart(root)  # a hooked module may have no table that its forward reads
+    root.register_forward_pre_hook(_Repair(root))
     root.register_forward_pre_hook(_before_forward)
     root.register_forward_hook(_after_forward)
+    # peft calls the model's `forward` itself, which runs no hook of the model's own.
     for name, child in hookable_modules(root):
         is_list = type(child).forward is nn.Module.forward
         if name and name not in sites and list(child.parameters()) and not is_list:
-            child.register_forward_pre_hook(_RepairFromInside(root))
+            child.register_forward_pre_hook(_Repair(root))
             break
 
 

@@ -98,6 +98,30 @@ def test_compiled_code_of_a_model_with_fewer_hooks_is_not_reused(build, inputs, 
         torch.testing.assert_close(compiled(inputs), model(inputs))
 
 
+@pytest.mark.parametrize("compiled_first", [False, True])
+def test_compiled_model_keeps_the_multiplier_of_a_resized_readout(compiled_first):
+    model = parametrize(hf("llama"), 128, 32, embedding_mult=2.0).eval()
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    with torch.no_grad():
+        before = (compiled if compiled_first else model)(TOKENS).logits
+        model.resize_token_embeddings(300)
+        torch.testing.assert_close(compiled(TOKENS).logits[..., :256], before)
+
+
+def test_compiled_loss_that_skips_the_readout_raises():
+    model = parametrize(hf("llama"), 64, 32, embedding_mult=3.0)
+    mupkit.make_optimizer(model)
+
+    @torch.compile(backend="aot_eager")
+    def loss(tokens):
+        logits = F.linear(model.model(tokens).last_hidden_state, model.lm_head.weight)
+        return F.cross_entropy(logits.mT, tokens)
+
+    with pytest.raises(MupkitError, match="skips its readout multiplier"):
+        loss(TOKENS).backward()
+
+
 def test_penalty_on_a_weight_is_no_skipped_multiplier():
     model = parametrize(mlp, 64, 32)
     mupkit.make_optimizer(model)
@@ -201,6 +225,15 @@ def test_weights_for_other_multipliers_are_refused():
     ):
         model.load_state_dict(weights)
         torch.testing.assert_close(model(X), source(X))
+
+
+@pytest.mark.parametrize("build", [hf("llama"), hf("gemma"), neox(no_weight_tying=False)])
+def test_export_that_lost_its_stamp_gets_a_warning(build):
+    source = parametrize(build, 128, 32)
+    train(source, mupkit.make_optimizer(source, lr=1e-2, weight_decay=0.1))
+    parametrize(build, 128, 32).load_state_dict(dict(source.state_dict()))
+    with pytest.warns(MupkitWarning, match="look like an export"):
+        parametrize(build, 128, 32).load_state_dict(dict(mupkit.export_state_dict(source)))
 
 
 @both_forms
