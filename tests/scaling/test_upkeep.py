@@ -230,7 +230,7 @@ def test_weights_for_other_multipliers_are_refused():
 @pytest.mark.parametrize("build", [hf("llama"), hf("gemma"), neox(no_weight_tying=False)])
 def test_export_that_lost_its_stamp_gets_a_warning(build):
     source = parametrize(build, 128, 32)
-    train(source, mupkit.make_optimizer(source, lr=1e-2, weight_decay=0.1))
+    train(source, mupkit.make_optimizer(source, lr=2e-3, weight_decay=0.1))
     parametrize(build, 128, 32).load_state_dict(dict(source.state_dict()))
     with pytest.warns(MupkitWarning, match="look like an export"):
         parametrize(build, 128, 32).load_state_dict(dict(mupkit.export_state_dict(source)))
