@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from mupkit.check.doctor import doctor as doctor
     from mupkit.check.findings import Finding as Finding
     from mupkit.check.report import Report as Report
+    from mupkit.check.watch.api import observe as observe
+    from mupkit.experiment.guard import guard as guard
     from mupkit.scaling.export import export_state_dict as export_state_dict
     from mupkit.scaling.groups import param_groups as param_groups
     from mupkit.scaling.optimizers import make_optimizer as make_optimizer
@@ -32,7 +34,9 @@ _HOMES = {
     "deepspeed_initialize": "adapters.deepspeed",
     "doctor": "check.doctor",
     "export_state_dict": "scaling.export",
+    "guard": "experiment.guard",
     "make_optimizer": "scaling.optimizers",
+    "observe": "check.watch.api",
     "param_groups": "scaling.groups",
     "parametrize": "scaling.parametrize",
     "plan_of": "scaling.patch",

@@ -1,10 +1,11 @@
 """Every private name of torch and DeepSpeed that mupkit uses. Look here first after an upgrade."""
 
+import functools
 import re
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ParamSpec
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch import distributed as dist
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
@@ -21,6 +22,28 @@ P = ParamSpec("P")
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)(\.|$)")
+
+
+@contextmanager
+def wrapping(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """For the block, a call of `owner.name` goes to `wrapper`, with the original in front."""
+    original, was_own, active = getattr(owner, name), name in vars(owner), True
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs) if active else original(*args, **kwargs)
+
+    setattr(owner, name, wrapped)
+    try:
+        yield
+    finally:
+        active = False
+        # Someone else may have wrapped it since, and must not be cut out.
+        if vars(owner).get(name) is wrapped and was_own:
+            setattr(owner, name, original)
+        elif vars(owner).get(name) is wrapped:
+            delattr(owner, name)
+
 
 # torch
 
@@ -33,6 +56,10 @@ class OperatorMode(TorchDispatchMode):
 
     def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
+
+
+def innermost_mode() -> TorchDispatchMode | None:
+    return _get_current_dispatch_mode()
 
 
 def operator_name(operator: Any) -> str:
@@ -66,6 +93,11 @@ def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside any wrappers of `torch.compile` and activation checkpointing."""
     inner = module._modules.get("_orig_mod", module._modules.get("_checkpoint_wrapped_module"))
     return module if inner is None else unwrapped(inner)
+
+
+def is_built(module: nn.Module) -> bool:
+    """False for a module that is still being made or copied, or whose making failed."""
+    return "_modules" in vars(module)
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:
@@ -116,6 +148,13 @@ def step_pre_hooks(optimizer: Optimizer) -> list[Any]:
     return list(optimizer._optimizer_step_pre_hooks.values())
 
 
+def without_hooks(optimizer: Optimizer) -> dict[str, Any]:
+    """An optimizer's attributes, less its hooks and what schedulers put in place of `step`."""
+    attributes = {key: value for key, value in vars(optimizer).items() if key != "step"}
+    hooks = [key for key in attributes if key.startswith("_optimizer_") and key.endswith("_hooks")]
+    return attributes | {key: OrderedDict() for key in hooks}
+
+
 def chained_schedulers(scheduler: Any) -> tuple[list[Any], list[int]]:
     """The parts of a `SequentialLR` or `ChainedScheduler`, and the steps at which they switch."""
     return getattr(scheduler, "_schedulers", []), getattr(scheduler, "_milestones", [])
@@ -134,6 +173,12 @@ def is_partitioned(parameter: Tensor) -> bool:
 
 def is_sharded(parameter: Tensor) -> bool:
     return is_partitioned(parameter) or hasattr(parameter, "full_tensor")
+
+
+def flattens_parameters(module: nn.Module) -> bool:
+    """The first FSDP hands the optimizer slices of one flat tensor, which have no shapes."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
 
 
 def is_sharding_hook(hook: Any) -> bool:
@@ -193,6 +238,32 @@ def fp32_copies(wrapper: Any) -> Iterator[tuple[Tensor, Tensor]]:
             yield from zip(halves, copies, strict=True)
 
 
+def engine_class() -> Any:
+    """`DeepSpeedEngine`, if the process has imported it."""
+    return getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
+
+
+def engine_groups(engine: Any) -> tuple[Optimizer, list[list[Tensor]]]:
+    """The optimizer inside DeepSpeed's wrapper, and the model's parameters in each of its groups.
+
+    The groups themselves hold flat shards, or fp32 copies.
+    """
+    wrapper = engine.optimizer
+    lists = [vars(wrapper).get(key) for key in ("bit16_groups", "bf16_groups", "fp16_groups")]
+    if not any(lists):
+        return wrapper, [group["params"] for group in wrapper.param_groups]
+    members: list[list[Tensor]] = [[] for _ in wrapper.optimizer.param_groups]
+    group_of = vars(wrapper).get("sub_group_to_group_id", {})
+    for index, parameters in enumerate(next(filter(None, lists))):
+        members[group_of.get(index, index)] += parameters
+    return wrapper.optimizer, members
+
+
+def wrapping_updates(engine: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Wrap the method that an engine, or its class, calls once the gradients are complete."""
+    return wrapping(engine, "_take_model_step", wrapper)
+
+
 def has_sharded_fp32_copy(parameter: Tensor) -> bool:
     return hasattr(parameter, "_z3_optimizer") or hasattr(parameter, "_hp_mapping")
 
@@ -200,21 +271,6 @@ def has_sharded_fp32_copy(parameter: Tensor) -> bool:
 def count_in_gradient_norm(parameter: Tensor) -> None:
     """A pipeline takes all of a tied layer for a copy, and would leave it out when clipping."""
     vars(parameter)["ds_pipe_replicated"] = False
-
-
-@contextmanager
-def before_pipeline_update(engine: Any, callback: Callable[[], None]) -> Iterator[None]:
-    """Call back between the backward pass and the update, which `train_batch` runs as one."""
-
-    def update(*args: Any, **kwargs: Any) -> None:
-        callback()
-        type(engine)._take_model_step(engine, *args, **kwargs)
-
-    engine._take_model_step = update
-    try:
-        yield
-    finally:
-        del engine._take_model_step
 
 
 def release_pipeline(engine: Any) -> None:

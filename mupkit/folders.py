@@ -15,6 +15,8 @@ from mupkit import files
 from mupkit.errors import MupkitError
 from mupkit.stored import Versioned
 
+RUNS = Path("plots", "runs")
+"""Where results go, unless the user says."""
 Record = Mapping[str, Collection[str]]
 """By file name, the checksums that mupkit may have left there; with none, any content is ours."""
 

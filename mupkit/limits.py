@@ -9,6 +9,10 @@ STEPS = 100_000_000
 """Of a run, a trial, the doctor or an audited schedule."""
 SEARCH_TRIALS = 10_000
 GRID_TRIALS = 100_000
+IDLE_PASSES = 2_048
+"""Backward passes of a watched loop between two updates."""
+STRAY_STEPS = 16
+"""Of a watched loop, before it trains a model."""
 LARGEST_SEED = 2**64 - 1
 
 

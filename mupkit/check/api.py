@@ -15,12 +15,11 @@ from mupkit.check.arguments import (
     seed_list,
     take_batches,
 )
-from mupkit.check.diagnose.verdict import diagnose
+from mupkit.check.judge import INTERRUPTED, judge
 from mupkit.check.loop import Loop
 from mupkit.check.observe.schedule import MakeScheduler
 from mupkit.check.records import Axis
-from mupkit.check.render.table import curves
-from mupkit.check.report import Report, provenance
+from mupkit.check.report import Report
 from mupkit.engines.batches import Loss, default_loss
 from mupkit.engines.local import Engine
 from mupkit.errors import MupkitError, diagnosing
@@ -107,24 +106,13 @@ def coord_check(
         records, too_big, interrupted = loop.run()
     unfinished = [f"{axis.title()} {size} ran out of memory. Leave it out." for size in too_big]
     if interrupted:
-        unfinished.append(f"Interrupted: only the {axis}s that finished are shown.")
-    diagnosis = diagnose(records, axis)
-    return Report(
-        findings=diagnosis.findings,
-        doubts=unfinished + diagnosis.doubts,
-        notes=diagnosis.notes,
-        frame=curves(records, axis),
-        shares=diagnosis.shares,
-        skipped={label: reason for record in records for label, reason in record.skipped.items()},
-        settings={
-            "axis": axis,
-            "widths": widths,
-            "depths": loop.sizes if by_depth else None,
-            "steps": steps,
-            "seeds": loop.seeds,
-            "engine": loop.engine.describe(),
-            "interrupted": interrupted,
-        },
-        evidence=diagnosis.summary,
-        **provenance(),
-    )
+        unfinished.append(INTERRUPTED.format(axis))
+    settings = {
+        "widths": widths,
+        "depths": loop.sizes if by_depth else None,
+        "steps": steps,
+        "seeds": loop.seeds,
+        "engine": loop.engine.describe(),
+        "interrupted": interrupted,
+    }
+    return judge(records, axis, settings, unfinished)

@@ -64,8 +64,9 @@ class Loop:
             if not any(check.wrong for check in self._gradients.values()):
                 self._gradients[size] = check_gradients(model, self.batches[0], self.loss)
             if not self._behaviours:
-                self._behaviours = probe_optimizer(model.float(), self.optimizer)
-                self._probed_shapes = {name: tuple(p.shape) for name, p in model.named_parameters()}
+                parameters = dict(model.float().named_parameters())
+                self._behaviours = probe_optimizer(parameters, partial(self.optimizer, model))
+                self._probed_shapes = {name: tuple(p.shape) for name, p in parameters.items()}
 
     def _inspect(self, model: nn.Module, size: int) -> RunRecord:
         """What every seed at a size shares."""

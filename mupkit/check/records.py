@@ -11,6 +11,7 @@ from mupkit.check.update_models import DEFAULT_UPDATE_MODEL, UPDATE_MODELS, Upda
 from mupkit.stored import Data, Measured, Versioned
 
 Axis = Literal["width", "depth"]
+Ending = Literal["checkpoint", "exit"]
 ROOT = "(model)"
 """The label of the model's own output."""
 LOGITS = ":logits"
@@ -109,6 +110,9 @@ class Behaviour(Data):
         return UPDATE_MODELS[self.update_model]
 
 
+DEFAULT_BEHAVIOUR = Behaviour(update_model=DEFAULT_UPDATE_MODEL)
+
+
 class GroupReading(Data):
     """A tensor's parameter group, before any scheduler has written to it."""
 
@@ -140,6 +144,8 @@ class Schedule(Data):
     """The scheduler ignores the learning rates that the groups came with."""
     stated_steps: int | None = None
     """The length that the user or the scheduler gave."""
+    audited: bool = True
+    """False if these are only the steps that were watched, as of a hand-written schedule."""
 
     @property
     def steps(self) -> int:
@@ -153,6 +159,25 @@ class GradientCheck(Data):
     """By tensor, the computed gradient over the true one, where they disagree."""
     error: str | None = None
     """What kept the model from running in float64."""
+
+
+class Watched(Data):
+    """What is peculiar to a run in the user's own loop."""
+
+    setup: str
+    """The ranks, the device and the engine, in a few words."""
+    lr_boosts: tuple[float, ...] = ()
+    """For each optimizer step, the factor on all learning rates that skipped the warm-up."""
+    warming_up: bool = False
+    """The learning rates were seen to be on their way up."""
+    resumed: bool = False
+    """The optimizer had taken steps before."""
+    ending: Ending | None = None
+    """What cut the run short, if anything did."""
+
+    @property
+    def first_boost(self) -> float:
+        return self.lr_boosts[0] if self.lr_boosts else 1.0
 
 
 class RunRecord(Versioned):
@@ -180,12 +205,19 @@ class RunRecord(Versioned):
     """The modules and attributes whose stale graphs ended the run."""
     upcast_matmuls: bool = False
     """Half-precision matmuls went through float32."""
+    watched: Watched | None = None
 
     def size(self, axis: Axis) -> int:
         return int(getattr(self, axis))
 
+    def repeats(self, other: "RunRecord") -> bool:
+        """Whether two runs came out the same, whatever their seeds are called."""
+        runs = self, other
+        starts = {(r.width, r.depth, *(t.rms for t in r.structure.tensors.values())) for r in runs}
+        return len(starts) == 1 and self.losses[:1] == other.losses[:1]
+
     def behaviour(self, name: str) -> Behaviour:
-        return (self.behaviours or {}).get(name) or Behaviour(update_model=DEFAULT_UPDATE_MODEL)
+        return (self.behaviours or {}).get(name) or DEFAULT_BEHAVIOUR
 
     @property
     def first_non_finite(self) -> tuple[int, str] | None:

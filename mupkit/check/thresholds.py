@@ -97,6 +97,8 @@ class Thresholds(Data):
     """Of the peak. From a lower start, updates are too small to measure."""
     warmup_end: float = 0.999
     """Of the peak, allowing for rounding."""
+    max_boosted_peak: float = 3e-2
+    """A script's warm-up is skipped towards its optimizer's own lr, which may be a placeholder."""
     min_audit_steps: int = 10_000
     """Covers usual warm-ups, in a fraction of a second."""
     max_blind_audit_steps: int = 80_000

@@ -113,6 +113,18 @@ def _own_code(parser: argparse.ArgumentParser) -> None:
     add("--batches", metavar="SPEC", help="() -> iterable of batches")
 
 
+def _own_script(parser: argparse.ArgumentParser) -> None:
+    about = (
+        "mupkit check --widths 64 128 256 -- python train.py --dim={width} --heads {width/64} "
+        "--seed={seed} runs the command at each size, watches its first updates, and stops it. "
+        "What it does before then really happens. {depth} goes with --depths."
+    )
+    add = parser.add_argument_group("your own script", about).add_argument
+    seconds = _number(float, 1e-3, "a positive number")
+    add("--timeout", type=seconds, metavar="SECONDS", help="for each run (default: 300)")
+    add("--records", metavar="DIR", help="judge the records that mupkit.observe wrote")
+
+
 def _engine(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("engine").add_argument
     add("--zero-stage", type=int, choices=range(4), help="run on DeepSpeed with this ZeRO stage")
@@ -198,6 +210,7 @@ def build_parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--schedule-steps", type=_count_to(limits.STEPS), metavar="N", help="the length to audit"
     )
+    _own_script(check)
     train.add_argument(
         "--parametrization", choices=("mup", "sp"), type=str.lower, help="default: mup"
     )

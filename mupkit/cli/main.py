@@ -24,15 +24,21 @@ def _explain(error: Exception) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    script = None
+    if words[:1] == ["check"] and "--" in words:
+        words, script = words[: words.index("--")], words[words.index("--") + 1 :]
     # The DeepSpeed launcher puts --local_rank ahead of the command's name.
     words.sort(key=lambda word: word.startswith(("--local_rank=", "--local-rank=")))
     args = build_parser().parse_args(words)
+    args.script = script
+    watches = script is not None or vars(args).get("records") is not None
+    command = "check_own_loop" if watches else args.command
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(
                 f"warning: {message}", file=sys.stderr
             )
-            status: int = importlib.import_module(f"mupkit.cli.{args.command}").run(args)
+            status: int = importlib.import_module(f"mupkit.cli.{command}").run(args)
         return status
     except KeyboardInterrupt:
         print("mupkit: interrupted", file=sys.stderr)

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+from mupkit.check.render.table import steepest_slope
 from mupkit.check.report import Report
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
@@ -61,3 +62,22 @@ def show_verdict(report: Report) -> None:
     notes(report.notes)
     say(*(f"- {reason}" for reason in [f.message for f in report.findings] or report.doubts))
     say(f"Verdict: {report.verdict}", style=_STYLES[report.verdict])
+
+
+def show_check(report: Report) -> None:
+    axis, steps = report.settings["axis"], report.settings["steps"]
+    reports = {"muP": report, "control": report.control} if report.control else {"model": report}
+    columns = [(name, shown, t) for name, shown in reports.items() for t in sorted({1, steps})]
+    rows = []
+    for kind in report.frame["kind"].unique():
+        slopes = (steepest_slope(shown.frame, axis, kind, t) for _, shown, t in columns)
+        rows.append([kind, *("-" if slope is None else f"{slope:+.2f}" for slope in slopes)])
+    header = ["layers", *(f"{name}, t={t}" for name, _, t in columns)]
+    table(header, rows, f"Steepest slope of mean |activation| against {axis}")
+    if report.skipped:
+        reasons = ", ".join(sorted(set(report.skipped.values())))
+        notes([f"Skipped {len(report.skipped)} outputs ({reasons}); see report.json."])
+    if report.control:
+        causes = ", ".join(finding.cause for finding in report.control.findings)
+        say(f"Control: {report.control.verdict}" + (f" ({causes})" if causes else ""))
+    show_verdict(report)

@@ -35,7 +35,12 @@ class PipelineSession(DeepSpeedSession):
 
     def _train(self, batch: Any, before_update: Callable[[], None]) -> float:
         runner, skipped = self.runner, self.runner.skipped_steps
-        with compat.before_pipeline_update(runner, before_update):
+
+        def update(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            before_update()
+            original(*args, **kwargs)
+
+        with compat.wrapping_updates(runner, update):
             loss = float(runner.train_batch(iter(self._parts(batch))))
         self.skipped = runner.skipped_steps > skipped
         return loss

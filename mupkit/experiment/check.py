@@ -15,8 +15,8 @@ from mupkit.experiment.check_inputs import OwnCode, load_check_inputs
 from mupkit.experiment.config import RunConfig
 from mupkit.experiment.engine import EngineOptions, choose_engine
 from mupkit.experiment.recipe import Recipe
-from mupkit.experiment.runs import RUNS
 from mupkit.experiment.train import Progress
+from mupkit.folders import RUNS
 
 
 def _deepspeed_scheduler(config: RunConfig) -> MakeScheduler | None:

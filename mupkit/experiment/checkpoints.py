@@ -10,8 +10,8 @@ from mupkit import files
 from mupkit.engines.local import Session
 from mupkit.errors import MupkitError, MupkitWarning, describe
 from mupkit.experiment.export import MODEL_FILES
-from mupkit.experiment.runs import RUNS, Identity, differences, digest
-from mupkit.folders import Name, OutputFolder, checksums, names_in
+from mupkit.experiment.runs import Identity, differences, digest
+from mupkit.folders import RUNS, Name, OutputFolder, checksums, names_in
 from mupkit.scaling.patch import is_patched, plan_of
 from mupkit.scaling.plan import Plan
 from mupkit.stored import Data, Measured, Versioned

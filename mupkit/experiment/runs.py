@@ -11,7 +11,6 @@ from mupkit.engines import world
 from mupkit.errors import MupkitError
 from mupkit.folders import locked
 
-RUNS = Path("plots", "runs")
 Identity = dict[str, Any]
 """All that a run's results depend on, as JSON's types."""
 

@@ -8,7 +8,7 @@ from typing import Any
 from mupkit.errors import MupkitError
 from mupkit.experiment import runs
 from mupkit.experiment.trials import Grid, TrialResult
-from mupkit.folders import OutputFolder, names_in
+from mupkit.folders import RUNS, OutputFolder, names_in
 from mupkit.stored import Versioned
 
 _SUMMARY = ("trials.csv", "sweep.png", "summary.json", "target.yml")
@@ -118,7 +118,7 @@ class SweepFolder:
 
 def _default_folders(identity: runs.Identity) -> Iterator[tuple[SweepFolder, _SweepFile]]:
     """Those whose trials have these settings."""
-    for path in sorted(runs.RUNS.glob("sweep-*")):
+    for path in sorted(RUNS.glob("sweep-*")):
         with suppress(MupkitError):
             folder = SweepFolder(path)
             if folder.stored and not folder.stored.differences(identity):
@@ -128,4 +128,4 @@ def _default_folders(identity: runs.Identity) -> Iterator[tuple[SweepFolder, _Sw
 def default_folder(identity: runs.Identity, grid: Grid) -> Path:
     """The one that holds this sweep already, or else one named by its settings."""
     same = (folder.path for folder, stored in _default_folders(identity) if stored.grid == grid)
-    return next(same, runs.RUNS / f"sweep-{runs.digest(identity | grid.to_dict())}")
+    return next(same, RUNS / f"sweep-{runs.digest(identity | grid.to_dict())}")

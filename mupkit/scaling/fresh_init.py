@@ -3,10 +3,11 @@
 import math
 import warnings
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mupkit import compat, names
@@ -34,12 +35,26 @@ def forget_init(root: nn.Module) -> None:
     vars(root).pop(_UNTRAINED, None)
 
 
-def _changed(live: Live, sizes: dict[str, float]) -> dict[str, bool]:
-    """The tensors that lost their planned size, each with whether it has the model's own init."""
+def planned_sizes(model: nn.Module) -> dict[str, float]:
+    """The size that each tensor was given, unless a checkpoint or a step has changed them since."""
+    attributes = vars(patch.patched_root(model))
+    sizes: dict[str, float] = attributes[_RESCALED] if _UNTRAINED in attributes else {}
+    return sizes
+
+
+def changed_sizes(
+    live: Live, sizes: dict[str, float], read: Callable[[str], Tensor] | None = None
+) -> dict[str, bool]:
+    """The tensors that lost their planned size, each with whether it has the model's own init.
+
+    `read` returns a whole tensor. Without it, sharded ones are passed over.
+    """
     changed = {}
     for name, size in sizes.items():
-        tensor, parameter = live.plan.tensors[name], live.parameters.get(name)
-        if parameter is None or compat.is_sharded(parameter) or parameter.shape != tensor.shape:
+        if name not in live.parameters or (not read and compat.is_sharded(live.parameters[name])):
+            continue
+        tensor, parameter = live.plan.tensors[name], read(name) if read else live.parameters[name]
+        if parameter.shape != tensor.shape:
             continue
         # Five standard errors of the ratio of two stds. A tensor set to zero was meant to be.
         noise = max(0.1, 5 / math.sqrt(parameter.numel())) if tensor.std else 0.02
@@ -54,7 +69,7 @@ def _changed(live: Live, sizes: dict[str, float]) -> dict[str, bool]:
 
 
 def _require_planned_init(root: nn.Module) -> None:
-    if is_diagnosing() or not (changed := _changed(read_live(root), vars(root)[_RESCALED])):
+    if is_diagnosing() or not (changed := changed_sizes(read_live(root), planned_sizes(root))):
         return
     where = names.summarize(changed)
     if all(changed.values()):

@@ -24,6 +24,8 @@ OptimizerKind = str | type[torch.optim.Optimizer]
 _L2_DECAY = (torch.optim.Adam, torch.optim.RMSprop, torch.optim.Adagrad)
 # A group's key for the value that its tensors decay to, if that is not zero.
 DECAY_CENTER, L2_CENTER = "decay_center", "l2_center"
+# One for the base model's lr. Frameworks read `base_lr` as the group's own peak.
+TUNED_LR = "base_model_lr"
 
 
 def resolve(kind: OptimizerKind, family: str | None = None) -> tuple[Any, OptimizerRule]:
@@ -181,4 +183,4 @@ def param_groups(
             "undo it. Use make_optimizer, or leave the norms out with no_decay."
         )
         warnings.warn(message, MupkitWarning, stacklevel=2)
-    return [group | {"lr": group["lr"] / group["width_mult"]} for group in groups]
+    return [g | {"lr": g["lr"] / g["width_mult"], TUNED_LR: float(g["lr"])} for g in groups]

@@ -39,7 +39,7 @@ class _DivideDuringStep:
         # ZeRO shows `step` one group at a time, and loading a checkpoint replaces the dicts.
         self.groups = list(optimizer.param_groups)
 
-    def _scheduler_divides(self) -> bool:
+    def scheduler_divides(self) -> bool:
         """GPT-NeoX's scheduler writes `lr / width_mult` itself; that must not happen twice."""
         groups = [g for g in self.groups if g.get("base_lr") and "width_mult" in g]
         divided = _uniform([float(g["lr"]) * g["width_mult"] for g in groups])
@@ -48,7 +48,7 @@ class _DivideDuringStep:
 
     def divide(self, optimizer: Optimizer, *_: Any) -> None:
         self.restore()  # a step that raised never reached its post-hook
-        if not self._scheduler_divides():
+        if not self.scheduler_divides():
             for group in optimizer.param_groups:
                 lr = group["lr"]
                 group["lr"] = lr / group.get("width_mult", 1.0)
@@ -109,9 +109,20 @@ def divide_during_step(optimizer: Optimizer) -> Optimizer:
     return optimizer
 
 
+def _divider(optimizer: Optimizer) -> _DivideDuringStep | None:
+    owners = (getattr(hook, "__self__", None) for hook in step_pre_hooks(optimizer))
+    return next((owner for owner in owners if isinstance(owner, _DivideDuringStep)), None)
+
+
 def divides_during_step(optimizer: Optimizer) -> bool:
-    hooks = step_pre_hooks(optimizer)
-    return any(isinstance(getattr(hook, "__self__", None), _DivideDuringStep) for hook in hooks)
+    return _divider(optimizer) is not None
+
+
+def lr_divisors(optimizer: Optimizer) -> list[float]:
+    """What each group's `lr` will be divided by, in the step that is about to begin."""
+    divider = _divider(optimizer)
+    divides = divider is not None and not divider.scheduler_divides()
+    return [group.get("width_mult", 1.0) if divides else 1.0 for group in optimizer.param_groups]
 
 
 def make_optimizer(

@@ -156,13 +156,9 @@ class Tape(OperatorMode):
         # These take only a shape from their argument, so no data flows through them.
         if op.name.endswith("_like") or op.name.startswith("new_"):
             op.inputs = []
-        for value in op.inputs:
-            value.consumers.append(op)
-        weight = _weight_computed_by(op, written)
-        active = weight is None and any(value.active or value.weight for value in op.inputs)
-        for tensor in written:
-            op.outputs.append(Value(tensor, op, weight, active))
-            self._values[id(tensor)] = op.outputs[-1]
+        op.outputs = [Value(tensor, op) for tensor in written]
+        self._values.update((id(value.tensor), value) for value in op.outputs)
+        connect(op)
         return result
 
     def enter_module(self, name: str, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -212,6 +208,16 @@ def _weight_computed_by(op: Op, result: list[Tensor]) -> str | None:
     # Data would give the result a batch dimension, or be an activation already.
     same_size = not others or result[0].numel() <= main.tensor.numel()
     return main.weight if same_size and not any(value.active for value in others) else None
+
+
+def connect(op: Op) -> None:
+    """Tell an operator's inputs of it, and mark its outputs as weights or activations."""
+    weight = _weight_computed_by(op, [value.tensor for value in op.outputs])
+    active = weight is None and any(value.active or value.weight for value in op.inputs)
+    for value in op.inputs:
+        value.consumers.append(op)
+    for value in op.outputs:
+        value.weight, value.active = weight, active
 
 
 def record(model: nn.Module, *passes: Callable[[], Any]) -> Tape:

@@ -8,7 +8,15 @@ from statistics import geometric_mean, median
 
 from mupkit import names
 from mupkit.check.diagnose.fit import Fit, fit, slope
-from mupkit.check.records import Axis, Behaviour, GroupReading, RunRecord, TensorReading, Update
+from mupkit.check.records import (
+    Axis,
+    Behaviour,
+    GroupReading,
+    RunRecord,
+    Schedule,
+    TensorReading,
+    Update,
+)
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.trace.identity import Pairing, TensorId
 
@@ -89,13 +97,23 @@ class Evidence:
         records = sorted(records, key=lambda record: record.size(axis))
         self.runs = [r for r in records if r.activations and not r.first_non_finite]
         self.structures = {r.size(axis): r.structure for r in self.runs}
-        self.schedules = {r.size(axis): r.schedule for r in records if r.schedule}
+        self.schedules: dict[int, Schedule] = {}
+        for record in records:
+            known = self.schedules.get(record.size(axis))
+            if record.schedule and not (known and known.audited):
+                self.schedules[record.size(axis)] = record.schedule
+        self.watched = [run.watched for run in self.runs if run.watched]
         self.sizes = list(self.structures)
         self.tensors: dict[str, TensorEvidence] = {}
         if len(self.sizes) > 1:
             self.tensors = self._follow(records)
             self._drop_rounding_noise()
             self._fit_shares()
+
+    @property
+    def in_warmup(self) -> bool:
+        """Whether the updates were measured at the tiny learning rates of a warm-up's start."""
+        return any(run.warming_up and run.first_boost == 1 for run in self.watched)
 
     def _pairing(self, record: RunRecord) -> Pairing:
         """From the largest model to a record's."""

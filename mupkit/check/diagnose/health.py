@@ -50,7 +50,7 @@ def non_finite(records: Sequence[RunRecord], axis: Axis) -> Finding | None:
     )
 
 
-def _progress(evidence: Evidence, tensors: list[TensorEvidence]) -> float:
+def progress(evidence: Evidence, tensors: list[TensorEvidence]) -> float:
     """The largest first-order fall in the loss, as a fraction of it, that any size gets."""
     falls = []
     for size in evidence.sizes:
@@ -63,9 +63,9 @@ def _progress(evidence: Evidence, tensors: list[TensorEvidence]) -> float:
 def not_learning(evidence: Evidence) -> Finding | None:
     trainable = [tensor for tensor in evidence.tensors.values() if tensor.largest.trainable]
     hidden = [tensor for tensor in trainable if tensor.is_hidden]
-    total = _progress(evidence, trainable)
+    total = progress(evidence, trainable)
     flat = "Curves of weights that stand still are flat in any parametrization."
-    if total < THRESHOLDS.min_progress:
+    if total < THRESHOLDS.min_progress and not evidence.in_warmup:
         symptom = f"a step on {{}} changes the loss by only {total:.1e} of itself. {flat}"
         return about("not-learning", hidden or trainable, symptom, "Raise the learning rate.")
 
@@ -77,7 +77,7 @@ def not_learning(evidence: Evidence) -> Finding | None:
     # After a zero readout, hidden layers start late and slowly, and may not have started yet.
     started = any(t.updates for t in hidden) or len(evidence.runs[0].losses) > 2
     slow = started and not any(tensor.late for tensor in hidden)
-    if hidden and slow and _progress(evidence, hidden) < THRESHOLDS.min_hidden_progress * total:
+    if hidden and slow and progress(evidence, hidden) < THRESHOLDS.min_hidden_progress * total:
         still = [*hidden, *(tensor for tensor in still if tensor not in hidden)]
     if not still:
         return None

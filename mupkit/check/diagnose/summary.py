@@ -68,7 +68,8 @@ def summarize(evidence: Evidence) -> Summary:
 
 
 def notes(records: Sequence[RunRecord], evidence: Evidence) -> Iterator[str]:
-    tensors, audits = evidence.tensors, evidence.schedules.values()
+    tensors, schedules = evidence.tensors, evidence.schedules.values()
+    audits = [schedule for schedule in schedules if schedule.audited]
     for error in dict.fromkeys(r.gradients.error for r in records if r.gradients):
         if error:
             yield f"Gradients were not checked in float64 ({error})."
@@ -84,13 +85,18 @@ def notes(records: Sequence[RunRecord], evidence: Evidence) -> Iterator[str]:
     if len(audits) > 1:
         yield f"The schedule was audited over {min(audit.steps for audit in audits)} steps."
         if not all(audit.stated_steps for audit in audits):
-            yield "The scheduler states no length. If the run is longer, give schedule_steps."
+            advice = "" if evidence.watched else " If the run is longer, give schedule_steps."
+            yield f"The scheduler states no length.{advice}"
     if first_step := max((record.first_step for record in records), default=0):
         yield f"Training began at the end of the warm-up, step {first_step}."
     if any(record.upcast_matmuls for record in records):
         yield "On this CPU, half-precision matmuls went through float32 and were rounded once."
+    unseen_schedule = "the learning-rate schedule"
+    if seen := [schedule.steps + 1 for schedule in schedules if not schedule.audited]:
+        unseen_schedule += f" after its first {min(seen)} steps, since no scheduler object tells it"
     examined = {
-        "the learning-rate schedule": len(audits) > 1,
+        unseen_schedule: len(audits) > 1 and not seen,
+        "whether the learning rate is large enough": not evidence.in_warmup,
         "the backward pass": any(record.gradients for record in records),
         "the kind of optimizer and its decay": all(record.behaviours for record in records),
         "whether the loss falls": all(record.losses for record in evidence.runs),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import get_args
 
-from mupkit.check.diagnose import doubts, health, optimizer
+from mupkit.check.diagnose import doubts, health, optimizer, watching
 from mupkit.check.diagnose.bands import Share, judge_shares
 from mupkit.check.diagnose.depth import depth_faults
 from mupkit.check.diagnose.evidence import Evidence
@@ -45,7 +45,7 @@ def _wrong_constants(evidence: Evidence, layers: list[Layer], shares: list[Share
     schedule = optimizer.scheduler(evidence, lr_faults)
     in_groups = [f for f in lr_faults if not (schedule and f.tensor.name in schedule.tensors)]
     damped = optimizer.epsilon(evidence, forward_is_wrong=bool(forward))
-    trained = all(len(run.losses) > 1 for run in evidence.runs)
+    trained = all(len(run.losses) > 1 or (run.losses and run.updates) for run in evidence.runs)
     findings = [
         *forward,
         schedule,
@@ -79,6 +79,7 @@ def diagnose(records: Sequence[RunRecord], axis: Axis = "width") -> Diagnosis:
         reasons += [*doubts.untested(evidence), *unread]
         if not explained:
             reasons += doubts.noisy(evidence, shares, layers)
-        reasons += doubts.unmeasured(evidence)
+        reasons += [*doubts.unmeasured(evidence), *watching.doubts(evidence)]
     findings.sort(key=lambda finding: get_args(Cause).index(finding.cause))
-    return Diagnosis(findings, reasons, list(notes(records, evidence)), shares, summarize(evidence))
+    remarks = [*watching.notes(evidence), *notes(records, evidence)]
+    return Diagnosis(findings, reasons, remarks, shares, summarize(evidence))

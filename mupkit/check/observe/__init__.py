@@ -1,1 +1,1 @@
-"""Hooks and measurements that make a record of one run. `observer` brings them together."""
+"""The measurements that make a record of one run."""

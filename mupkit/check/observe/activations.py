@@ -37,6 +37,10 @@ def add_up(rows: Iterable[tuple[str, tuple[float, float]]]) -> Totals:
     return totals
 
 
+def means(totals: Totals) -> dict[str, float]:
+    return {label: total / max(count, 1) for label, (total, count) in totals.items()}
+
+
 def _fused_logits(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
     given = dict(zip(argument_names(function), args, strict=False)) | kwargs
     query, key = given["query"], given["key"]
@@ -53,16 +57,26 @@ def _fused_logits(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
     return logits
 
 
+def logits_taken(
+    operator: Any, args: Any, kwargs: dict[str, Any], normalizer: str
+) -> Tensor | None:
+    """The attention logits that an operator normalizes, if it does."""
+    if is_fused_attention(operator):
+        return _fused_logits(operator, args, kwargs)
+    if operator_name(operator) in (*SOFTMAXES, normalizer) and args[0].ndim > 2:
+        logits: Tensor = args[0][..., -_QUERIES:, :]
+        return logits
+    return None
+
+
 class _LogitSpy(OperatorMode):
     def __init__(self, recorder: "Recorder", label: str, normalizer: str) -> None:
         super().__init__()
         self.recorder, self.label, self.normalizer = recorder, label, normalizer
 
     def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if is_fused_attention(operator):
-            self.recorder.add_logits(self.label, _fused_logits(operator, args, kwargs))
-        elif operator_name(operator) in (*SOFTMAXES, self.normalizer) and args[0].ndim > 2:
-            self.recorder.add_logits(self.label, args[0][..., -_QUERIES:, :])
+        if (logits := logits_taken(operator, args, kwargs, self.normalizer)) is not None:
+            self.recorder.add_logits(self.label, logits)
         return operator(*args, **kwargs)
 
 
@@ -88,7 +102,7 @@ class Recorder:
         total, count = logits.masked_fill(masked, 0).abs().sum(), (~masked).sum().float()
         self._pending.append((self._numbered(label), None, torch.stack([total, count, count])))
 
-    def _on_output(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+    def on_output(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         if in_backward():
             return
         label, measured = self._numbered(name), []
@@ -102,12 +116,12 @@ class Recorder:
             statistics = torch.stack([tensor.abs().sum(), *tensor.aminmax()])
             self._pending.append((label + path * (len(measured) > 1), tensor.numel(), statistics))
 
-    def _start_spy(self, name: str, normalizer: str, *_: Any) -> None:
+    def start_spy(self, name: str, normalizer: str, *_: Any) -> None:
         # An inner attention module has its own spy; one is enough.
         busy = in_backward() or any(self._spies)
         self._spies.append(None if busy else _LogitSpy(self, name + LOGITS, normalizer).__enter__())
 
-    def _stop_spy(self, *_: Any) -> None:
+    def stop_spy(self, *_: Any) -> None:
         if self._spies and (spy := self._spies.pop()):
             spy.__exit__(None, None, None)
 
@@ -118,12 +132,12 @@ class Recorder:
             for name, module in hookable_modules(model):
                 label = name or ROOT
                 if name in attention:
-                    start = partial(self._start_spy, label, attention[name])
+                    start = partial(self.start_spy, label, attention[name])
                     stack.enter_context(module.register_forward_pre_hook(start))
                     stack.enter_context(
-                        module.register_forward_hook(self._stop_spy, always_call=True)
+                        module.register_forward_hook(self.stop_spy, always_call=True)
                     )
-                stack.enter_context(module.register_forward_hook(partial(self._on_output, label)))
+                stack.enter_context(module.register_forward_hook(partial(self.on_output, label)))
             for name, module in model.named_modules():
                 if isinstance(module, torch.jit.ScriptModule):
                     self.skipped[name or ROOT] = "TorchScript module"
@@ -131,7 +145,7 @@ class Recorder:
                 yield
             finally:
                 while self._spies:  # Ctrl-C skips even `always_call` hooks
-                    self._stop_spy()
+                    self.stop_spy()
 
     def collect(self) -> Totals:
         """What was measured since the last call."""

@@ -1,12 +1,10 @@
-"""Watch any training loop through hooks, and make a record of it."""
+"""Make a record of a run in mupkit's own loop."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
-from torch.optim import Optimizer
-
-from mupkit.check.observe.activations import Recorder, add_up
+from mupkit.check.observe.activations import Recorder, add_up, means
 from mupkit.check.observe.updates import UpdateMeter
 from mupkit.check.records import RunRecord
 from mupkit.engines.local import Weights
@@ -22,29 +20,23 @@ class Observer:
         self, weights: Weights, start: RunRecord, gather: Callable[[Any], list[Any]] = lambda x: [x]
     ) -> None:
         self.model, self.start, self.gather = weights.model, start, gather
-        self.recorder, self.meter = Recorder(), UpdateMeter(weights, start)
+        self.recorder, self.meter = (
+            Recorder(),
+            UpdateMeter(weights, start.groups, start.behaviours or {}),
+        )
         self.activations: list[dict[str, float]] = []
 
-    @contextmanager
-    def attached(self, optimizer: Optimizer | None = None) -> Iterator[None]:
-        """Hook the model, and the optimizer's steps.
-
-        An engine that hides or splits `step()` calls `before_update` and `end_step` instead.
-        """
+    def attached(self) -> AbstractContextManager[None]:
         attention = {s.module: s.normalizer for s in self.start.structure.attention.values()}
-        with self.recorder.attached(self.model, attention), ExitStack() as stack:
-            if optimizer:
-                stack.enter_context(optimizer.register_step_pre_hook(self.before_update))
-                stack.enter_context(optimizer.register_step_post_hook(self.end_step))
-            yield
+        return self.recorder.attached(self.model, attention)
 
-    def before_update(self, *_: Any) -> None:
-        self.meter.before()
+    def before_update(self) -> None:
+        self.meter.read_gradients()
+        self.meter.before(self.meter.gradients)
 
-    def end_step(self, *_: Any) -> None:
+    def end_step(self) -> None:
         ranks = self.gather(self.recorder.collect())
-        totals = add_up(row for rank in ranks for row in rank.items())
-        self.activations.append({label: total / max(n, 1) for label, (total, n) in totals.items()})
+        self.activations.append(means(add_up(row for rank in ranks for row in rank.items())))
         self.meter.after(len(self.activations))
 
     def record(self, losses: Sequence[float] = ()) -> RunRecord:

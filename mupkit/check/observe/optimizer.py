@@ -1,5 +1,6 @@
 """Find out what an optimizer does by giving it made-up gradients."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,23 +11,27 @@ from mupkit.check.records import Behaviour, GroupReading
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.check.update_models import UPDATE_MODELS
 from mupkit.engines.half import fp32_matmul_on_cpu
-from mupkit.engines.local import MakeOptimizer
 from mupkit.errors import MupkitError
 from mupkit.trace.state import forked_rng
+
+Parameters = Mapping[str, Tensor]
 
 _SETTLED = 8  # RAdam steps as SGD does five times, and as Adam does afterwards
 
 
-def _number(value: Any) -> float:
+def number(value: Any) -> float:
     return float(value) if isinstance(value, int | float | Tensor) else 0.0
+
+
+def read_group(index: int, group: Mapping[str, Any]) -> GroupReading:
+    settings = {key: number(group.get(key)) for key in ("lr", "eps", "weight_decay")}
+    return GroupReading(index=index, **settings)
 
 
 def read_groups(model: nn.Module, optimizer: Optimizer) -> dict[str, GroupReading]:
     name_of = {id(parameter): name for name, parameter in model.named_parameters()}
     return {
-        name_of[id(parameter)]: GroupReading(
-            index=index, **{key: _number(group.get(key)) for key in ("lr", "eps", "weight_decay")}
-        )
+        name_of[id(parameter)]: read_group(index, group)
         for index, group in enumerate(optimizer.param_groups)
         for parameter in group["params"]
         if id(parameter) in name_of
@@ -35,16 +40,15 @@ def read_groups(model: nn.Module, optimizer: Optimizer) -> dict[str, GroupReadin
 
 @torch.no_grad()
 def _step(
-    model: nn.Module,
-    make: MakeOptimizer,
+    parameters: Parameters,
+    make: Callable[[], Optimizer],
     weight: float,
     gradients: dict[str, Tensor],
     size: float,
     count: int = 1,
 ) -> dict[str, Tensor]:
     """The last of a fresh optimizer's first `count` updates."""
-    parameters = {name: p for name, p in model.named_parameters() if name in gradients}
-    optimizer = make(model)
+    optimizer = make()
     for group in optimizer.param_groups:
         # A warm-up may start from zero, and a tiny step would be lost in rounding.
         group["lr"] = group["lr"] * 0 + 0.01 if group.get("lr") is not None else None
@@ -58,10 +62,10 @@ def _step(
 
 
 def _recognize(
-    model: nn.Module, make: MakeOptimizer, gradients: dict[str, Tensor], count: int
+    parameters: Parameters, make: Callable[[], Optimizer], gradients: dict[str, Tensor], count: int
 ) -> dict[str, str]:
     """By tensor, the update model that its `count`th step matches."""
-    small, large = (_step(model, make, 0.0, gradients, size, count) for size in (16.0, 256.0))
+    small, large = (_step(parameters, make, 0.0, gradients, size, count) for size in (16.0, 256.0))
     return {
         name: next(k for k, m in UPDATE_MODELS.items() if m.matches(g, small[name], large[name]))
         for name, g in gradients.items()
@@ -72,19 +76,20 @@ def _any_proportional(kinds: dict[str, str]) -> bool:
     return any(UPDATE_MODELS[kind].power == 2 for kind in kinds.values())
 
 
-def probe_optimizer(model: nn.Module, make: MakeOptimizer) -> dict[str, Behaviour]:
-    """Overwrites the model's weights."""
+def probe_optimizer(parameters: Parameters, make: Callable[[], Optimizer]) -> dict[str, Behaviour]:
+    """`make` returns a fresh optimizer of the parameters, which are overwritten."""
+    parameters = {name: p for name, p in parameters.items() if p.requires_grad}
     with forked_rng(0):
-        gradients = {n: torch.randn_like(p) for n, p in model.named_parameters() if p.requires_grad}
-    kinds = _recognize(model, make, gradients, 1)
+        gradients = {name: torch.randn_like(p) for name, p in parameters.items()}
+    kinds = _recognize(parameters, make, gradients, 1)
     if _any_proportional(kinds) and not _any_proportional(
-        _recognize(model, make, gradients, _SETTLED)
+        _recognize(parameters, make, gradients, _SETTLED)
     ):
         raise MupkitError(
             "The optimizer starts as SGD and then turns into Adam, as RAdam does, so its first "
             "steps tell nothing about its scaling. Check the same groups under AdamW."
         )
-    light, heavy = (_step(model, make, weight, gradients, 0.0) for weight in (1.0, 4.0))
+    light, heavy = (_step(parameters, make, weight, gradients, 0.0) for weight in (1.0, 4.0))
     behaviours = {}
     for name, kind in kinds.items():
         coupled = 0 < heavy[name].norm() < THRESHOLDS.coupled_decay_growth * light[name].norm()

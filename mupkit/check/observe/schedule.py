@@ -5,7 +5,7 @@ import math
 import re
 import warnings
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -20,6 +20,7 @@ from mupkit.engines.local import MakeOptimizer
 from mupkit.errors import MupkitError
 
 MakeScheduler = Callable[[Optimizer], Any]
+Groups = Sequence[dict[str, Any]]
 
 _TAKES_ONE = re.compile("metric|loss|score|increment")
 # What torch, Hugging Face, DeepSpeed, GPT-NeoX, Megatron-LM, timm and nanoGPT call the length.
@@ -29,32 +30,35 @@ _LENGTHS = (
 )  # fmt: skip
 
 
+def _counting_arguments(scheduler: Any) -> list[bool]:
+    """For each argument that `step` needs, whether it takes the step's number."""
+    if not hasattr(scheduler, "step"):
+        raise MupkitError(f"scheduler must return an object with step(), not {scheduler!r:.60}.")
+    parameters = inspect.signature(scheduler.step).parameters.values()
+    needed = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return [not _TAKES_ONE.search(p.name) for p in needed]
+
+
 class Stepper:
-    """Steps any scheduler. One that watches a metric sees a plateau; others get the step."""
+    """Steps any schedulers. One that watches a metric sees a plateau; others get the step."""
 
-    def __init__(self, scheduler: Any) -> None:
-        if not hasattr(scheduler, "step"):
-            raise MupkitError(
-                f"scheduler must return an object with step(), not {scheduler!r:.60}."
-            )
-        self.scheduler, self.position = scheduler, 0
-        parameters = inspect.signature(scheduler.step).parameters.values()
-        needed = [
-            p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
-        ]
-        self._counts = [not _TAKES_ONE.search(p.name) for p in needed]
-        if any(self._counts):
-            self._step()  # such a scheduler may have written nothing yet
+    def __init__(self, *schedulers: Any) -> None:
+        self.position = 0
+        self._schedulers = [(scheduler, _counting_arguments(scheduler)) for scheduler in schedulers]
+        for scheduler, arguments in self._schedulers:
+            if any(arguments):
+                self._step(scheduler, arguments)  # such a scheduler may have written nothing yet
 
-    def _step(self) -> None:
-        self.scheduler.step(*(self.position if counts else 1 for counts in self._counts))
+    def _step(self, scheduler: Any, arguments: list[bool]) -> None:
+        scheduler.step(*(self.position if counts else 1 for counts in arguments))
 
     def advance(self, steps: int = 1, after_each: Callable[[], None] = lambda: None) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about stepping before the optimizer
             for _ in range(steps):
                 self.position += 1
-                self._step()
+                for scheduler, arguments in self._schedulers:
+                    self._step(scheduler, arguments)
                 after_each()
 
 
@@ -71,12 +75,12 @@ def stated_length(scheduler: Any) -> int | None:
     return max((int(number) for number in numbers if 0 < number < math.inf), default=None)
 
 
-def _audit(optimizer: Optimizer, stepper: Stepper, steps: int, max_steps: int = 0) -> list[Any]:
+def _audit(groups: Groups, stepper: Stepper, steps: int, max_steps: int = 0) -> list[Any]:
     """Each group's `lr` for `steps`. They double, up to `max_steps`, while it still changes."""
-    lrs = [array("d") for _ in optimizer.param_groups]
+    lrs = [array("d") for _ in groups]
 
     def read() -> None:
-        for series, group in zip(lrs, optimizer.param_groups, strict=True):
+        for series, group in zip(lrs, groups, strict=True):
             series.append(float(group["lr"]))
 
     read()
@@ -91,25 +95,29 @@ def _audit(optimizer: Optimizer, stepper: Stepper, steps: int, max_steps: int = 
     return lrs
 
 
+def audit_schedule(groups: Groups, schedulers: Sequence[Any], steps: int | None) -> Schedule:
+    """Audit `steps`, or else the length that a scheduler states, or else until they settle."""
+    stepper, length = Stepper(*schedulers), THRESHOLDS.min_audit_steps
+    stated = steps or max(filter(None, map(stated_length, schedulers)), default=None)
+    if stated and stated <= THRESHOLDS.max_audit_steps:
+        length = max(length, stated + stated // 50)  # a little beyond, to meet any floor
+    most = 0 if stated else THRESHOLDS.max_blind_audit_steps
+    return Schedule(lrs=tuple(_audit(groups, stepper, steps or length, most)), stated_steps=stated)
+
+
 def read_schedule(
     model: nn.Module, make_optimizer: MakeOptimizer, make: MakeScheduler, steps: int | None
 ) -> Schedule:
-    """Audit `steps`, or else the length that the scheduler states, or else until it settles."""
+    """Audit a schedule, and see whether it heeds the learning rates that the groups come with."""
     optimizer, doubled = make_optimizer(model), make_optimizer(model)
-    stepper = Stepper(make(optimizer))
-    stated, length = steps or stated_length(stepper.scheduler), THRESHOLDS.min_audit_steps
-    if stated and stated <= THRESHOLDS.max_audit_steps:
-        length = max(length, stated + stated // 50)  # a little beyond, to meet any floor
-    lrs = _audit(
-        optimizer, stepper, steps or length, 0 if stated else THRESHOLDS.max_blind_audit_steps
-    )
+    schedule = audit_schedule(optimizer.param_groups, [make(optimizer)], steps)
     for group in doubled.param_groups:
         group["lr"] = group["lr"] * 2
-    first_steps = _audit(doubled, Stepper(make(doubled)), min(len(lrs[0]) - 1, 20))
+    first_steps = _audit(doubled.param_groups, Stepper(make(doubled)), min(schedule.steps, 20))
     from_doubled = np.array(first_steps)[:, 1:]
-    usual = [series[1 : 1 + from_doubled.shape[1]] for series in lrs]
+    usual = [series[1 : 1 + from_doubled.shape[1]] for series in schedule.lrs]
     overwrites = np.allclose(from_doubled, usual, rtol=1e-6, atol=0) and from_doubled.any()
-    return Schedule(lrs=tuple(lrs), overwrites=bool(overwrites), stated_steps=stated)
+    return schedule.model_copy(update={"overwrites": bool(overwrites)})
 
 
 def end_of_warmup(schedule: Schedule) -> int:

@@ -78,38 +78,42 @@ def _trace(model: nn.Module, batch: Any, loss: Loss) -> tuple[Tape, list[Use], A
     return tape, find_uses(tape), result[-1]
 
 
+def describe_tape(tape: Tape, uses: list[Use], loss: Any, *, by_depth: bool) -> Structure:
+    attention = find_attention(tape, uses)
+    branches = find_branches(tape, uses) if by_depth else []
+    reader, beside = UseReader(tape, uses, branches), _beside_scores(tape, attention, loss)
+    first_uses: dict[tuple[str, str], Use] = {}
+    for use in uses:
+        first_uses.setdefault((use.parameter, use.kind), use)
+    readings: dict[str, list[UseReading]] = {}
+    for use in first_uses.values():
+        for name, reading in reader.read(use).items():
+            readings.setdefault(name, []).append(reading)
+    elsewhere = {use.parameter for use in uses if use.op in beside}
+    elsewhere |= {u.magnitude for u in first_uses.values() if u.op in beside and u.magnitude}
+
+    tensors = {}
+    for name in readings | tape.parameters:
+        parameter = tape.parameters[name]
+        tensors[name] = TensorReading(
+            shape=tuple(parameter.shape),
+            rms=sampled_rms(parameter),
+            trainable=parameter.requires_grad,
+            uses=tuple(readings.get(name, ())),
+            scores_only=name in readings and name not in elsewhere,
+        )
+    matmuls = {use.op: use.parameter for use in uses if use.kind == "matmul"}
+    return Structure(
+        tensors=tensors,
+        attention={key: _read_attention(site, matmuls) for key, site in attention.items()},
+        matmuls=other_matmuls(tape, attention),
+        branches=_read_branches(branches, reader),
+    )
+
+
 def read_structure(model: nn.Module, batch: Any, loss: Loss, *, by_depth: bool) -> Structure:
     with gathered(model.parameters()):
         tape, uses, result = _trace(model, place(batch, next(model.parameters()).device), loss)
-        attention = find_attention(tape, uses)
-        branches = find_branches(tape, uses) if by_depth else []
-        reader, beside = UseReader(tape, uses, branches), _beside_scores(tape, attention, result)
-        first_uses: dict[tuple[str, str], Use] = {}
-        for use in uses:
-            first_uses.setdefault((use.parameter, use.kind), use)
-        readings: dict[str, list[UseReading]] = {}
-        for use in first_uses.values():
-            for name, reading in reader.read(use).items():
-                readings.setdefault(name, []).append(reading)
-        elsewhere = {use.parameter for use in uses if use.op in beside}
-        elsewhere |= {u.magnitude for u in first_uses.values() if u.op in beside and u.magnitude}
-
-        tensors = {}
-        for name in readings | tape.parameters:
-            parameter = tape.parameters[name]
-            tensors[name] = TensorReading(
-                shape=tuple(parameter.shape),
-                rms=sampled_rms(parameter),
-                trainable=parameter.requires_grad,
-                uses=tuple(readings.get(name, ())),
-                scores_only=name in readings and name not in elsewhere,
-            )
-        matmuls = {use.op: use.parameter for use in uses if use.kind == "matmul"}
-        structure = Structure(
-            tensors=tensors,
-            attention={key: _read_attention(site, matmuls) for key, site in attention.items()},
-            matmuls=other_matmuls(tape, attention),
-            branches=_read_branches(branches, reader),
-        )
+        structure = describe_tape(tape, uses, result, by_depth=by_depth)
     tape.release()
     return structure

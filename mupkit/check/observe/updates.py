@@ -1,12 +1,15 @@
 """Measure each tensor's first real update, whatever the optimizer's groups claim."""
 
+from collections.abc import Container, Mapping
+
 import torch
 from torch import Tensor
 
 from mupkit.check.observe.samples import sample
-from mupkit.check.records import RunRecord, Update
+from mupkit.check.records import DEFAULT_BEHAVIOUR, Behaviour, GroupReading, Update
 from mupkit.check.thresholds import THRESHOLDS
-from mupkit.check.update_models import Step
+from mupkit.check.update_models import Step, UpdateModel
+from mupkit.compat import full_shape
 from mupkit.engines.local import Weights
 
 
@@ -21,44 +24,77 @@ def _spectral_norm(matrix: Tensor) -> Tensor:
 
 
 class UpdateMeter:
-    """Call `before` when the gradients are ready, and `after` once the step is taken."""
+    """Call `read_gradients` once they are complete, `before` the step, and `after` it.
 
-    def __init__(self, weights: Weights, start: RunRecord) -> None:
-        self.weights, self.groups = weights, start.groups
-        self.models = {name: start.behaviour(name).model for name in weights.parameters}
+    `groups` and `behaviours` may grow until a tensor's first step. An update counts as resolved
+    if it is `rounding_margin` times the weights' rounding.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        groups: Mapping[str, GroupReading],
+        behaviours: Mapping[str, Behaviour],
+        rounding_margin: float = 1.0,
+    ) -> None:
+        self.rounding_margin = rounding_margin
+        self.weights, self.groups, self.behaviours = weights, groups, behaviours
         self.updates: dict[str, Update] = {}
-        self._held: dict[str, tuple[Tensor, Tensor]] = {}
+        self.gradients: dict[str, Tensor] = {}
+        """Samples, for the tensors whose update is still to be measured."""
+        self._held: dict[str, Tensor] = {}
+        self._clipping = 1.0
 
-    def before(self) -> None:
-        self._held = {}
+    def _model(self, name: str) -> UpdateModel:
+        return self.behaviours.get(name, DEFAULT_BEHAVIOUR).model
+
+    def sample_gradient(self, name: str) -> Tensor | None:
+        gradient = self.weights.gradient(name)
+        if gradient is None:
+            return None
+        return sample(gradient.to_dense().reshape(full_shape(self.weights.parameters[name])))
+
+    def read_gradients(self, loss_scale: float = 1.0) -> None:
+        self.gradients = {}
         for name, parameter in self.weights.parameters.items():
             done = name in self.updates and self.updates[name].lr > 0
-            if parameter.requires_grad and not done:
-                gradient, weight = self.weights.gradient(name), self.weights.weight(name)
-                if gradient is not None:
-                    kept = weight.clone() if self.models[name].spectral else sample(weight)
-                    self._held[name] = sample(gradient.to_dense().reshape_as(weight)), kept
+            if not parameter.requires_grad or done:
+                continue
+            if (gradient := self.sample_gradient(name)) is not None:
+                self.gradients[name] = gradient / loss_scale
 
-    def _statistics(self, name: str, gradient: Tensor, before: Tensor, after: Tensor) -> Tensor:
+    def before(self, names: Container[str], clipping: float = 1.0) -> None:
+        """`clipping` is what the gradients were multiplied by since they were read."""
+        self._held, self._clipping = {}, clipping
+        for name in filter(names.__contains__, self.gradients):
+            weight = self.weights.weight(name)
+            whole = self._model(name).spectral
+            self._held[name] = weight.to("cpu", copy=True) if whole else sample(weight)
+
+    def _statistics(self, name: str, before: Tensor, after: Tensor) -> Tensor:
         """Share, lr, damping, the gradient's RMS, and whether the update is above rounding."""
+        gradient, model = self.gradients[name], self._model(name)
         spectral_norm = gradient.new_zeros(())
-        if self.models[name].spectral:
+        if model.spectral:
+            before = before.to(after.device)
             spectral_norm, before = _spectral_norm((before - after).float()), sample(before)
         fall = before - sample(after)
         top = gradient.to(fall).abs().max().clamp_min(1e-30)
         unit = gradient.to(fall) / top
         eps = self.groups[name].eps if name in self.groups else 0.0
-        step = Step(unit, top, before, fall, eps, spectral_norm.to(fall))
-        lr, descent, damping = self.models[name].estimate(step)
-        share = descent * top * (after.numel() / unit.numel())
+        # Under SGD, a factor that enlarges every gradient is part of the learning rate.
+        clipping = min(self._clipping, 1.0) if model.power == 2 else self._clipping
+        step = Step(unit, top * clipping, before, fall, eps, spectral_norm.to(fall))
+        lr, descent, damping = model.estimate(step)
+        share = descent * top * (after.numel() / unit.numel()) / clipping ** (model.power - 1)
         rounding = torch.finfo(after.dtype).eps * (unit * before).abs().sum()
-        resolved = (unit * fall).abs().sum() > rounding
+        resolved = (unit * fall).abs().sum() > rounding * self.rounding_margin
         rms = top * unit.square().mean().sqrt()
         return torch.stack([share, lr, damping, rms, resolved]).float()
 
     def after(self, step: int) -> None:
         held, self._held = self._held, {}
-        rows = [self._statistics(n, *pair, self.weights.weight(n)) for n, pair in held.items()]
+        rows = [self._statistics(n, before, self.weights.weight(n)) for n, before in held.items()]
         table = torch.stack([row.to(rows[0].device) for row in rows]).tolist() if rows else []
         for name, row in zip(held, table, strict=True):
             values = dict(zip(("share", "lr", "damping", "gradient", "resolved"), row, strict=True))

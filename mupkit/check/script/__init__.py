@@ -1,0 +1,1 @@
+"""Check an unedited training script: run its command at each size, with a watcher inside."""

@@ -1,0 +1,33 @@
+"""The user's command, and its placeholders."""
+
+import re
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+
+from mupkit.errors import MupkitError
+
+# Other braces are the script's own, as in JSON, and `${width}` is a shell's.
+_PLACEHOLDER = re.compile(r"(?<!\$)\{\s*(width|depth|seed)\s*([-+*/%^][^{}]*)?\}")
+_OPERATION = re.compile(r"([*/])\s*(\d+(?:\.\d+)?)\s*")
+
+
+def _value(match: re.Match[str], values: Mapping[str, int]) -> str:
+    value, operations = Fraction(values[match[1]]), match[2] or ""
+    steps = [(sign, Fraction(number)) for sign, number in _OPERATION.findall(operations)]
+    if _OPERATION.sub("", operations) or not all(number for _, number in steps):
+        raise MupkitError(
+            f"Cannot read {match[0]}. A placeholder may be multiplied or divided by numbers above "
+            "zero, as in {width*4} and {width/64}."
+        )
+    for sign, number in steps:
+        value = value * number if sign == "*" else value / number
+    return str(value) if value.denominator == 1 and "." not in operations else repr(float(value))
+
+
+def placeholders(command: Sequence[str]) -> set[str]:
+    return {match[1] for word in command for match in _PLACEHOLDER.finditer(word)}
+
+
+def fill(command: Sequence[str], values: Mapping[str, int]) -> list[str]:
+    """A whole number has no point, unless the placeholder has one, as in `{width/64.0}`."""
+    return [_PLACEHOLDER.sub(lambda match: _value(match, values), word) for word in command]

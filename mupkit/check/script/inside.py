@@ -1,0 +1,106 @@
+"""The watcher inside a checked script. The run is thrown away, so it may be stopped and hurried."""
+
+import atexit
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+import torch
+
+from mupkit import compat, files
+from mupkit.check.records import RunRecord
+from mupkit.check.script import protocol
+from mupkit.check.thresholds import THRESHOLDS
+from mupkit.check.watch.steps import OptimizerStep
+from mupkit.check.watch.watcher import Watcher, is_first_rank
+from mupkit.errors import MupkitError
+
+_SEED_STRIDE = 1_000_003  # so that one run's rank 1 does not get the next run's rank 0's seed
+
+
+class ScriptWatcher(Watcher):
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.request = folder, protocol.Request.load(folder / protocol.REQUEST)
+        settings = self.request.model_dump(include={"width", "depth", "seed", "steps", "audit"})
+        super().__init__(**settings)
+        self._unboosted: list[tuple[dict[str, Any], Any]] = []
+        self._was_fresh, self._has_stepped, self._is_first_rank = False, False, True
+
+    def attach(self) -> None:
+        super().attach()
+        self.hooks.enter_context(compat.wrapping(torch, "save", self._save))
+        atexit.register(self._at_exit)
+        if self.request.shift_seeds:
+            for owner in (torch, torch.random):
+                self.hooks.enter_context(compat.wrapping(owner, "manual_seed", self._seed))
+        torch.default_generator.manual_seed(self.request.seed)  # for a script that sets none
+
+    def _seed(self, manual_seed: Callable[[int], Any], seed: int) -> Any:
+        return manual_seed((int(seed) + self.request.seed * _SEED_STRIDE) % 2**64)
+
+    def _boost(self, step: OptimizerStep) -> float:
+        """The factor that takes this step's learning rates out of their warm-up."""
+        if len(self.lr_boosts) < len(self.request.lr_boosts):
+            return self.request.lr_boosts[len(self.lr_boosts)]
+        peak = min(max(self.built_lrs(step)), THRESHOLDS.max_boosted_peak)
+        return max(1.0, THRESHOLDS.warmup_start * peak / (max(step.lrs) or 1.0))
+
+    def begin_step(self, step: OptimizerStep) -> None:
+        super().begin_step(step)
+        self._unboosted, self._was_fresh = [], not step.optimizer.state
+        if (self.recording or step.has_closure) and not step.is_idle:
+            self.lr_boosts.append(self._boost(step))
+            for group in step.optimizer.param_groups:
+                if group.get("lr") is not None:
+                    self._unboosted.append((group, group["lr"]))
+                    group["lr"] = group["lr"] * self.lr_boosts[-1]
+
+    def after_update(self, step: OptimizerStep) -> None:
+        for group, lr in self._unboosted:
+            group["lr"] = lr
+        if step.is_idle and self._was_fresh:
+            step.optimizer.state.clear()  # so that the first update is that of one gradient
+        if step.skipped and not step.is_idle and self.lr_boosts:
+            self.lr_boosts.pop()
+        self._is_first_rank = is_first_rank()  # the script may leave its group before it exits
+        self._has_stepped |= self.recording is not None
+        super().after_update(step)
+
+    def _halt(self, name: str, content: bytes | None) -> NoReturn:
+        """Wait to be killed. An exception or an exit could make the script save, or go on."""
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        if content is not None:
+            with suppress(MupkitError):  # another rank's error may have ended the run
+                files.write_files(self.folder, {name: content})
+        while psutil.pid_exists(self.request.parent) and self.folder.exists():
+            time.sleep(0.2)
+        os._exit(1)
+
+    def finish(self, record: RunRecord) -> NoReturn:
+        self._halt(protocol.RECORD, record.to_json() if is_first_rank() else None)
+
+    def fail(self, error: MupkitError) -> NoReturn:
+        self._halt(protocol.ERROR, str(error).encode(errors="replace"))
+
+    def _save(self, save: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        """Pickling a tensor comes here too, with a buffer."""
+        if self._has_stepped and isinstance(f, str | os.PathLike):
+            if self.recording and self.recording.losses:
+                self.finish(self.record("checkpoint"))
+            self.fail(MupkitError(f"It was about to save {f} before any update. Turn saving off."))
+        save(obj, f, *args, **kwargs)
+
+    def _at_exit(self) -> None:
+        if self.recording and self.recording.losses and self._is_first_rank:
+            self.record("exit").save(self.folder / protocol.LAST_RECORD)
+
+
+def start(folder: str) -> None:
+    ScriptWatcher(Path(folder)).attach()

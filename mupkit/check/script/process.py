@@ -1,0 +1,173 @@
+"""Run a command once, until its watcher has a record, and leave none of its processes behind."""
+
+import os
+import shlex
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from mupkit import files
+from mupkit.check.records import RunRecord
+from mupkit.check.script import protocol, startup
+from mupkit.errors import MupkitError
+
+_POLL_SECONDS = 0.05
+_TAIL_LINES = 60  # a launcher's own farewell follows the script's traceback
+_TAIL_BYTES = 100_000
+_UNWATCHED = (
+    "No watcher started in it. The command must run Python on this machine, without -I, -E or -S, "
+    "and pass its environment on. For a container or a queue, use mupkit.observe."
+)
+
+
+class Outcome(NamedTuple):
+    record: RunRecord
+    opened: bytes
+    """The content of `protocol.OPENED`."""
+    output: str
+    """The end of what the command printed."""
+
+
+def failure(command: Sequence[str], problem: str, output: str) -> MupkitError:
+    shown = f"The end of its output:\n{output}" if output else "It printed nothing."
+    return MupkitError(f"{problem}\nThe command: {shlex.join(command)}\n{shown}")
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    def joined(name: str, separator: str, entry: str) -> dict[str, str]:
+        return {name: separator.join(filter(None, [entry, os.environ.get(name)]))}
+
+    return {
+        **os.environ,
+        **joined("PYTHONPATH", os.pathsep, str(Path(startup.__file__).parent)),
+        **joined("PYTHONWARNINGS", ",", f"ignore::{startup.__name__}.sitecustomize.StartsWatcher"),
+        protocol.VARIABLE: str(folder),
+        "TORCHDYNAMO_DISABLE": "1",  # hooks cannot see into compiled code
+        "PYTHONUNBUFFERED": "1",  # or a script that hangs would show none of its output
+    }
+
+
+def _tail(path: Path) -> str:
+    with open(path, "rb") as file:
+        file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+        lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
+    return "\n".join(f"    {line[:300]}" for line in lines[-_TAIL_LINES:])
+
+
+class _Job:
+    def __init__(self, command: Sequence[str], folder: Path) -> None:
+        self.folder = folder
+        with open(folder / protocol.OUTPUT, "wb") as output:
+            try:
+                # In a session of its own, Ctrl-C does not reach a handler that would save.
+                self.leader = psutil.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=subprocess.STDOUT,
+                    env=_environment(folder),
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise MupkitError(f"Cannot run {command[0]}: {error.strerror}.") from error
+        self._known: set[psutil.Process] = set()
+
+    def _is_member(self, process: psutil.Process) -> bool:
+        """Launchers start sessions of their own, and an orphan has lost its parent."""
+        if process in self._known or os.getsid(process.pid) == self.leader.pid:
+            return True
+        return bool(process.environ().get(protocol.VARIABLE) == str(self.folder))
+
+    def members(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            self._known.update(self.leader.children(recursive=True))
+        alive = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if self._is_member(process) and process.status() != psutil.STATUS_ZOMBIE:
+                    alive.append(process)
+        return alive
+
+    def kill(self) -> None:
+        """All stop before any dies, so that no launcher restarts a rank and no shell goes on.
+
+        A polite signal would set off the handlers that save a checkpoint on preemption.
+        """
+        deadline = time.monotonic() + 30
+        while (members := self.members()) and time.monotonic() < deadline:
+            for number in (signal.SIGSTOP, signal.SIGKILL):
+                for process in members:
+                    with suppress(psutil.Error):
+                        process.send_signal(number)
+            time.sleep(_POLL_SECONDS / 5)
+        self.leader.poll()
+
+    def runs_torch_unwatched(self) -> bool:
+        if (self.folder / protocol.OPENED).exists():
+            return False
+        for process in self.members():
+            with suppress(psutil.Error, AttributeError):  # macOS has no memory maps
+                if any("libtorch" in region.path for region in process.memory_maps()):
+                    return True
+        return False
+
+    def wait(self, timeout: float) -> str | None:
+        """Return what went wrong, or None once there is a record."""
+        deadline = time.monotonic() + timeout
+        while True:
+            status = self.leader.poll()
+            # A shell script may leave its job in the background.
+            ended = status is not None and (status != 0 or not self.members())
+            if (self.folder / protocol.RECORD).exists():
+                return None
+            if (error := self.folder / protocol.ERROR).exists() and error.stat().st_size:
+                return files.read_text(error)
+            if ended:
+                return self._ending(status)
+            if self.runs_torch_unwatched():
+                return _UNWATCHED
+            if time.monotonic() > deadline:
+                return (
+                    f"It did not finish its first steps in {timeout:g} s. If it is slow and does "
+                    "not hang, raise --timeout, or cut its evaluation and data preparation short."
+                )
+            time.sleep(_POLL_SECONDS)
+
+    def _ending(self, status: int) -> str | None:
+        if status < 0:
+            return f"It was killed by signal {-status} ({signal.strsignal(-status)})."
+        if status:
+            return f"It crashed with exit status {status}."
+        if (last := self.folder / protocol.LAST_RECORD).exists():
+            last.rename(self.folder / protocol.RECORD)
+            return None
+        if not (self.folder / protocol.OPENED).exists():
+            return _UNWATCHED
+        return (
+            "It ended, and never stepped a torch optimizer, with a learning rate above zero, after "
+            "a backward pass of an nn.Module."
+        )
+
+
+def run_watched(command: Sequence[str], request: protocol.Request, timeout: float) -> Outcome:
+    with tempfile.TemporaryDirectory(prefix="mupkit-") as name:
+        folder = Path(name)
+        request.save(folder / protocol.REQUEST)
+        job = _Job(command, folder)
+        try:
+            problem = job.wait(timeout)
+        finally:
+            job.kill()
+        output = _tail(folder / protocol.OUTPUT)
+        if problem:
+            size = f"depth {request.depth}" if request.depth else f"width {request.width}"
+            raise failure(command, f"The script gave no record at {size}. {problem}", output)
+        record = RunRecord.load(folder / protocol.RECORD)
+        return Outcome(record, (folder / protocol.OPENED).read_bytes(), output)

@@ -1,0 +1,78 @@
+"""Experiment on a copy of someone else's optimizer, and leave the real one as it is."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mupkit import compat
+from mupkit.check.observe.optimizer import probe_optimizer
+from mupkit.check.records import Behaviour
+from mupkit.check.watch.steps import OptimizerStep
+from mupkit.errors import MupkitError, describe
+
+_SIDE = 32  # of a stand-in for a parameter: enough to tell one kind of step from another
+
+
+def _stand_in(parameter: Tensor) -> nn.Parameter:
+    shape = [min(size, _SIDE) for size in compat.full_shape(parameter)]
+    return nn.Parameter(torch.zeros(shape, device=parameter.device), parameter.requires_grad)
+
+
+def _starting_state(state: dict[str, Any], parameter: Tensor, stand_in: Tensor) -> dict[str, Any]:
+    """Some optimizers fill their state as they are built, and cannot step without it."""
+    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+    if any(tensor.ndim and tensor.shape != parameter.shape for tensor in tensors.values()):
+        return {}
+    zeros = {k: torch.zeros_like(stand_in if t.ndim else t) for k, t in tensors.items()}
+    return state | zeros | ({"step": 0} if isinstance(state.get("step"), int) else {})
+
+
+def copy_attributes(attributes: dict[str, Any], memo: dict[int, Any]) -> dict[str, Any]:
+    """Deep copies. What cannot be copied, such as a kernel or a process group, is shared."""
+    copies = {}
+    for key, value in attributes.items():
+        try:
+            copies[key] = copy.deepcopy(value, memo)
+        except (TypeError, RuntimeError):
+            copies[key] = value
+    return copies
+
+
+def copy_optimizer(
+    step: OptimizerStep, stand_ins: Mapping[Tensor, Tensor]
+) -> tuple[Optimizer, dict[int, Any]]:
+    """A copy that holds the stand-ins, and the memo with which other copies come to hold it."""
+    optimizer = step.optimizer
+    # DeepSpeed's CPUAdam would free the real optimizer's kernel along with the copy.
+    kind = type(type(optimizer).__name__, (type(optimizer),), {"__del__": lambda self: None})
+    duplicate: Optimizer = object.__new__(kind)
+    states: dict[Tensor, Any] = defaultdict(dict)
+    for parameter in stand_ins.keys() & optimizer.state.keys():
+        stand_in = stand_ins[parameter]
+        states[stand_in] = _starting_state(optimizer.state[parameter], parameter, stand_in)
+    memo: dict[int, Any] = {id(optimizer): duplicate, id(optimizer.state): states}
+    memo |= {id(parameter): stand_in for parameter, stand_in in stand_ins.items()}
+    for group, members in zip(optimizer.param_groups, step.members, strict=True):
+        memo[id(group["params"])] = [stand_ins[p] for p in members if p in stand_ins]
+    vars(duplicate).update(copy_attributes(compat.without_hooks(optimizer), memo))
+    return duplicate, memo
+
+
+def probe_copy(step: OptimizerStep, names: Mapping[Tensor, str]) -> dict[str, Behaviour]:
+    """What the optimizer does to each of the named parameters that it holds."""
+    stand_ins: dict[Tensor, Tensor] = {p: _stand_in(p) for group in step.members for p in group}
+    parameters = {names[p]: stand_in for p, stand_in in stand_ins.items() if p in names}
+    try:
+        return probe_optimizer(parameters, lambda: copy_optimizer(step, stand_ins)[0])
+    except MupkitError:
+        raise
+    except Exception as error:
+        raise MupkitError(
+            f"A copy of {type(step.optimizer).__name__} could not take a step on made-up "
+            f"gradients, so its kind is unknown ({describe(error)})."
+        ) from error

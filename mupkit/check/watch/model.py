@@ -1,0 +1,145 @@
+"""Tell which of a process's modules are the model in training, and name them."""
+
+import gc
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mupkit import compat
+from mupkit.check.records import ROOT
+from mupkit.engines.deepspeed import full_gradient, master_weight
+from mupkit.engines.local import Weights
+from mupkit.errors import MupkitError
+from mupkit.trace.live import LiveTape
+from mupkit.trace.tape import Op
+
+
+class LiveWeights(Weights):
+    """Reads through DeepSpeed's engine, once there is one."""
+
+    def __init__(self, model: nn.Module, parameters: dict[str, nn.Parameter]) -> None:
+        self.model, self.parameters = model, parameters
+        self.names: dict[Tensor, str] = {parameter: name for name, parameter in parameters.items()}
+        self.engine: Any = None
+
+    def weight(self, name: str) -> Tensor:
+        if self.engine is None:
+            return super().weight(name)
+        return master_weight(self.engine, self.parameters[name])
+
+    def gradient(self, name: str) -> Tensor | None:
+        if self.engine is None:
+            return super().gradient(name)
+        return full_gradient(self.parameters[name])
+
+    def whole(self, name: str) -> nn.Parameter:
+        """The parameter itself, or a copy of all its shards."""
+        parameter = self.parameters[name]
+        if not compat.is_sharded(parameter):
+            return parameter
+        return nn.Parameter(self.weight(name), parameter.requires_grad)
+
+    def names_in(self, members: list[list[Tensor]]) -> list[list[str]]:
+        return [[self.names[p] for p in group if p in self.names] for group in members]
+
+
+class Trainee(NamedTuple):
+    weights: LiveWeights
+    labels: dict[nn.Module, str]
+    """The model's modules, as a record names their outputs."""
+
+
+def instances(kind: type) -> list[Any]:
+    """A loop tells nobody of its optimizers, and a model's root may never be called."""
+    return [item for item in gc.get_objects() if issubclass(type(item), kind)]
+
+
+def _optimized(engines: list[Any]) -> set[Tensor]:
+    groups = [g["params"] for o in instances(Optimizer) for g in vars(o).get("param_groups", ())]
+    for engine in engines:
+        groups += compat.engine_groups(engine)[1]
+    return {parameter for group in groups for parameter in group if parameter.requires_grad}
+
+
+def _connected(ops: list[Op], seeds: set[Op]) -> set[Op]:
+    """The operators that feed any of `seeds`, or that any of them feeds."""
+    before, after = set(seeds), set(seeds)
+    for op in reversed(ops):
+        if op in before:
+            before.update(value.producer for value in op.inputs if value.producer)
+    for op in ops:
+        if any(value.producer in after for value in op.inputs):
+            after.add(op)
+    return before | after
+
+
+def _in_training(tape: LiveTape, optimized: set[Tensor]) -> tuple[set[Tensor], set[Tensor]]:
+    """The parameters that the pass trains, and those with the frozen layers before and after.
+
+    A teacher is neither before nor after: it meets the model only in the loss.
+    """
+    behind = (tape.parameter_behind(value.tensor) for op in tape.ops for value in op.inputs)
+    trained = optimized.intersection(behind)
+    held = {call: set(call.module.parameters(recurse=False)) for call in tape.calls}
+    seeds = {op for op in tape.ops if held.get(op.call, set()) & trained}
+    calls = {op.call for op in _connected(tape.ops, seeds)}
+    return trained, trained.union(*(held.get(call, ()) for call in calls))
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """Without DDP, DeepSpeed and `torch.compile` around it."""
+    module = compat.unwrapped(module)
+    wrappers = nn.parallel.DistributedDataParallel, nn.DataParallel, compat.engine_class() or ()
+    return _unwrapped(module.module) if isinstance(module, wrappers) else module
+
+
+def _root(called: list[nn.Module], used: set[Tensor]) -> nn.Module:
+    """The module that was called, or the smallest around those that were, or else a new one."""
+    for candidates in (called, instances(nn.Module)):
+        holders = [m for m in candidates if compat.is_built(m) and used <= set(m.parameters())]
+        if holders:
+            return _unwrapped(min(holders, key=lambda module: len(list(module.modules()))))
+    root, count = nn.Module(), Counter[str]()
+    for module in map(_unwrapped, called):
+        if used.intersection(module.parameters()):
+            count[kind := type(module).__name__] += 1
+            root.add_module(f"{kind}_{count[kind]}", module)
+    return root
+
+
+def _labels(module: nn.Module, name: str, kept: Collection[Tensor]) -> Iterator[Any]:
+    parameters = list(module.parameters())
+    if not parameters or any(parameter in kept for parameter in parameters):
+        if compat.unwrapped(module) is module:
+            yield module, compat.unwrap(name) or ROOT
+        for key, child in module.named_children():
+            yield from _labels(child, f"{name}.{key}".lstrip("."), kept)
+
+
+def find_trainee(tape: LiveTape) -> Trainee | None:
+    """None if no optimizer holds a parameter of this pass."""
+    kind = compat.engine_class()
+    engines = [e for e in instances(kind) if vars(e).get("optimizer")] if kind else []
+    optimized = _optimized(engines)
+    trained, used = _in_training(tape, optimized)
+    if not trained:
+        return None
+    if any(compat.flattens_parameters(call.module) for call in tape.calls):
+        raise MupkitError("FSDP's flat parameters cannot be read. Check under FSDP2, ZeRO or DDP.")
+    outermost = (call.module for call in tape.calls if call.parent and not call.parent.parent)
+    root = _root(list(dict.fromkeys(outermost)), used)
+    # An expert that got no token is the model's. An EMA copy, which no optimizer holds, is not.
+    kept = used | optimized
+    parameters = {compat.unwrap(name): p for name, p in root.named_parameters() if p in kept}
+    held = set(parameters.values())
+    bare = (tape.parameter_behind(value.tensor) for op in tape.ops for value in op.inputs)
+    outside = dict.fromkeys(p for p in bare if p is not None and p in trained and p not in held)
+    parameters |= {f"parameter_{index}": p for index, p in enumerate(outside, 1)}
+    weights = LiveWeights(root, parameters)
+    weights.engine = next((e for e in engines if trained.intersection(e.parameters())), None)
+    if getattr(weights.engine, "num_stages", 1) > 1:
+        raise MupkitError("No rank of a pipeline sees the whole model. Check with one stage.")
+    return Trainee(weights, dict(reversed(list(_labels(root, "", kept)))))

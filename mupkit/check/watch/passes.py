@@ -1,0 +1,122 @@
+"""See the forward passes of someone else's loop, and keep those that are trained on."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from mupkit.check.observe.activations import Recorder, Totals
+from mupkit.compat import in_backward, innermost_mode
+from mupkit.trace.live import LiveTape
+from mupkit.trace.tape import tensors_in
+
+_LAYER_CALLS = 8  # in one pass: an encoder and a decoder may share an embedding
+
+
+def key_of(module: nn.Module) -> str:
+    """A module's label, for as long as its name is unknown."""
+    return str(id(module))
+
+
+class PassWatch:
+    """Measures every module's output, and traces passes for as long as `tracing` is set."""
+
+    def __init__(self) -> None:
+        self.recorder, self.tracing = Recorder(), True
+        self.attention: dict[nn.Module, str] = {}
+        """The operator that takes each attention's logits, once a trace has shown it."""
+        self._outermost: Counter[nn.Module] = Counter()
+        self._tape: LiveTape | None = None
+        self._running: list[nn.Module] = []
+        self._counts = False
+        """Whether the outermost call in progress may be part of a training pass."""
+        self._thread = threading.get_ident()
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with (
+            register_module_forward_pre_hook(self._enter),
+            register_module_forward_hook(self._leave, always_call=True),
+        ):
+            try:
+                yield
+            finally:
+                for module in reversed(self._running):  # Ctrl-C skips even `always_call` hooks
+                    self._stop_spy(module)
+                self._stop_tape()
+
+    def _is_elsewhere(self) -> bool:
+        """Loader threads and recomputation for the backward pass call modules too."""
+        return threading.get_ident() != self._thread or in_backward()
+
+    def under_other_mode(self) -> bool:
+        """Someone else is tracing, or counting FLOPs. That is no training, and modes must nest."""
+        return innermost_mode() not in (None, self._tape)
+
+    def _begin_call(self, module: nn.Module, args: Any) -> None:
+        self._counts = torch.is_grad_enabled() and not self.under_other_mode()
+        if self._counts and not any(p.requires_grad for p in module.parameters()):
+            # A teacher or a transform makes data. A loss or a frozen readout goes on with the pass.
+            self._counts = bool(self._outermost) and any(t.requires_grad for t in tensors_in(args))
+        elif self._counts:
+            calls = _LAYER_CALLS if next(module.children(), None) is None else 1
+            goes_on = any(tensor.grad_fn is not None for tensor in tensors_in(args))
+            if self._outermost[module] >= calls and not goes_on:
+                self.end_pass()  # no backward pass followed it, so it was an evaluation
+        if self._counts:
+            self._outermost[module] += 1
+            if self.tracing and self._tape is None:
+                torch.clear_autocast_cache()  # a cached cast would hide its parameter
+                self._tape = LiveTape().__enter__()
+        elif self._tape:
+            self._tape.paused = True
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        if self._is_elsewhere():
+            return
+        if not self._running:
+            self._begin_call(module, args)
+        self._running.append(module)
+        if self._counts and self._tape:
+            self._tape.enter_module("", module, args)
+        if self._counts and module in self.attention:
+            self.recorder.start_spy(key_of(module), self.attention[module])
+
+    def _stop_spy(self, module: nn.Module) -> None:
+        if self._counts and module in self.attention:
+            self.recorder.stop_spy()
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self._is_elsewhere() or not self._running:
+            return
+        self._stop_spy(self._running.pop())
+        if self._counts:
+            if self._tape:
+                self._tape.leave_module(module, args, output)
+                self._tape.paused = True
+            self.recorder.on_output(key_of(module), module, args, output)
+        if self._tape:
+            self._tape.paused = bool(self._running) and not self._counts
+
+    def _stop_tape(self) -> LiveTape | None:
+        tape, self._tape = self._tape, None
+        if tape:
+            tape.__exit__(None, None, None)
+        return tape
+
+    def is_loss(self, tensor: Any) -> bool:
+        """Whether a backward pass from here ends a training pass."""
+        if not self._outermost or self._running or self._is_elsewhere() or self.under_other_mode():
+            return False
+        return isinstance(tensor, Tensor) and tensor.numel() == 1
+
+    def end_pass(self) -> tuple[Totals, LiveTape | None]:
+        """The outputs' sizes since the last call, and the tape if there is one."""
+        tape = self._stop_tape()
+        self._outermost.clear()
+        return self.recorder.collect(), tape

@@ -1,0 +1,60 @@
+"""`mupkit check -- COMMAND` and `mupkit check --records`. Neither imports torch."""
+
+import signal
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from mupkit import files, folders
+from mupkit.check.judge import judge_watched
+from mupkit.check.record_files import axis_of, load_records
+from mupkit.check.report import Report, require_room
+from mupkit.check.script.check import ScriptCheck
+from mupkit.cli import terminal
+from mupkit.cli.arguments import build_parser
+from mupkit.cli.status import INTERRUPTED, STATUS
+from mupkit.errors import MupkitError
+
+_SCRIPT_FLAGS = ("widths", "depths", "seeds", "steps", "timeout", "out")
+
+
+def _refuse_other_flags(args: Namespace, allowed: tuple[str, ...], reason: str) -> None:
+    for key, default in vars(build_parser().parse_args(["check"])).items():
+        if key not in allowed and vars(args)[key] != default:
+            raise MupkitError(f"--{key.replace('_', '-')} has no effect {reason}.")
+
+
+@contextmanager
+def _ending_as_on_ctrl_c() -> Iterator[None]:
+    """Or a closed terminal, or a queue's time limit, would leave the script running."""
+    with ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is signal.SIG_DFL:
+                signal.signal(number, signal.default_int_handler)
+                stack.callback(signal.signal, number, signal.SIG_DFL)
+        yield
+
+
+def _conclude(report: Report, folder: Path) -> int:
+    terminal.show_check(report)
+    report.save(folder)
+    terminal.say(f"Results: {folder}")
+    return INTERRUPTED if report.settings["interrupted"] else STATUS[report.verdict]
+
+
+def run(args: Namespace) -> int:
+    folder = Path(args.out or folders.RUNS / "check")
+    if args.script is None:
+        _refuse_other_flags(args, ("records", "out"), "with --records, which judges them all")
+        records = load_records(args.records)
+        return _conclude(judge_watched(records, axis_of(records)), folder)
+    _refuse_other_flags(args, _SCRIPT_FLAGS, "on a training command, which has its own settings")
+    check = ScriptCheck(
+        args.script, args.widths, args.depths, args.seeds, args.steps or 4, args.timeout or 300
+    )
+    with folders.locked(files.prepare_folder(folder)):
+        require_room(folder)
+        with _ending_as_on_ctrl_c(), terminal.progress(len(check.sizes) * args.seeds, 0) as advance:
+            report = check.run(folder / "records", advance)
+        return _conclude(report, folder)

@@ -1,0 +1,228 @@
+"""Hold the first updates of a real run to its model's plan."""
+
+import math
+from statistics import median
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mupkit import names
+from mupkit.check.arguments import positive
+from mupkit.check.observe.optimizer import read_group
+from mupkit.check.observe.updates import UpdateMeter
+from mupkit.check.records import Behaviour, GroupReading
+from mupkit.check.watch.copies import probe_copy
+from mupkit.check.watch.gradients import clipping, loss_scale, pending_scale
+from mupkit.check.watch.model import LiveWeights
+from mupkit.check.watch.steps import OptimizerStep, StepWatch
+from mupkit.errors import MupkitError
+from mupkit.scaling import fresh_init, patch
+from mupkit.scaling.groups import TUNED_LR
+from mupkit.scaling.live import read_live
+from mupkit.scaling.optimizers import lr_divisors
+from mupkit.scaling.rules import OPTIMIZERS
+
+_TOLERANCE = 1.25  # of a step over the planned one: above what decay and rounding add
+_SPECTRAL_TOLERANCE = 1.5  # Newton-Schulz leaves the top singular value between 0.7 and 1.2
+_ROUNDING_MARGIN = 8.0  # so that rounding moves a measured step by 6% at most
+_LEAST_ENTRIES = 16  # in a smaller tensor, decay does not average out
+
+
+class _Rate(NamedTuple):
+    """One tensor's learning rate in one step."""
+
+    lr: float
+    """Its group's, as the optimizer takes it."""
+    factor: float
+    """The plan's."""
+    base_lr: float | None
+    """The base model's, if mupkit made the group."""
+    family: str
+
+
+class _Guard(StepWatch):
+    """A step is the group's `lr` times what the optimizer makes of it, which is measured once.
+
+    Only a fresh optimizer's first step shows that: later ones carry the earlier gradients.
+    """
+
+    def __init__(self, model: nn.Module, steps: int) -> None:
+        super().__init__()
+        self.model, self.steps = model, steps
+        self._weights: LiveWeights | None = None
+        self._groups: dict[str, GroupReading] = {}
+        self._behaviours: dict[str, Behaviour] = {}
+        self._stepped: set[Optimizer] = set()
+        self._gains: dict[str, float] = {}
+        self._rates: dict[str, _Rate] = {}
+        """Of the tensors that have stepped since the last backward pass."""
+        self._lrs: list[float] = []
+        self._meter: UpdateMeter | None = None
+        self._loss_scale, self._updates = 1.0, 0
+
+    def _is_ours(self, step: OptimizerStep) -> bool:
+        parameters = set(self.model.parameters())
+        return any(parameter in parameters for group in step.members for parameter in group)
+
+    def _begin(self, step: OptimizerStep) -> LiveWeights:
+        """Only now, since sharding replaces parameters, and a trainer may initialize them."""
+        self._live = read_live(self.model)
+        self._live.require_rules()
+        weights = LiveWeights(self.model, self._live.parameters)
+        if step.engine is not None:  # a pipeline's stage holds only some
+            held = set(step.engine.parameters())
+            stage = {name: p for name, p in weights.parameters.items() if p in held}
+            weights = LiveWeights(self.model, stage)
+            weights.engine = step.engine
+        if step.is_resumed:
+            return weights
+        if patch.init_is_pending(self.model):
+            raise MupkitError("The model was built on meta, and mupkit.rescale_init never ran.")
+        sizes = fresh_init.planned_sizes(self.model)
+        sizes = {name: size for name, size in sizes.items() if name in weights.parameters}
+        if changed := fresh_init.changed_sizes(self._live, sizes, weights.weight):
+            raise MupkitError(
+                f"The init of {names.summarize(changed)} departs from the plan: it no longer has "
+                "the std that muP gave it. Move that init into build, or call mupkit.rescale_init "
+                "after it. Load a checkpoint with load_state_dict."
+            )
+        return weights
+
+    def before_backward(self, loss: Any) -> None:
+        self._loss_scale = loss_scale(loss) if isinstance(loss, Tensor) else 1.0
+        if self._rates:
+            self._rates, self._updates = {}, self._updates + 1
+        if self._weights and self._updates >= self.steps:
+            self.detach()
+            trainable = (name for name, p in self._weights.parameters.items() if p.requires_grad)
+            if left_out := [name for name in trainable if name not in self._groups]:
+                raise MupkitError(
+                    f"No optimizer steps {names.summarize(left_out)}. Add it to one, or set "
+                    "requires_grad=False."
+                )
+
+    def begin_step(self, step: OptimizerStep) -> None:
+        divisors = lr_divisors(step.optimizer)
+        self._lrs = [lr / divisor for lr, divisor in zip(step.lrs, divisors, strict=True)]
+
+    def before_update(self, step: OptimizerStep) -> None:
+        self._meter = None
+        if not self._is_ours(step):
+            return
+        weights = self._weights = self._weights or self._begin(step)
+        members = weights.names_in(step.members)
+        if step.optimizer not in self._stepped:
+            self._behaviours |= probe_copy(step, weights.names)
+            for index, group in enumerate(step.optimizer.param_groups):
+                self._groups |= dict.fromkeys(members[index], read_group(index, group))
+            self._stepped.add(step.optimizer)
+        if not (step.optimizer.state or step.is_idle):
+            held = {name for group in members for name in group}
+            self._meter = UpdateMeter(weights, self._groups, self._behaviours, _ROUNDING_MARGIN)
+            self._meter.read_gradients(self._loss_scale if step.engine else pending_scale(step))
+            self._meter.before(held, clipping(self._meter, step, held, self._loss_scale))
+
+    def after_update(self, step: OptimizerStep) -> None:
+        if not self._weights or step.optimizer not in self._stepped or step.skipped or step.is_idle:
+            return
+        meter, self._meter = self._meter, None
+        if meter:
+            meter.after(1)
+        members = self._weights.names_in(step.members)
+        for group, held, lr in zip(step.optimizer.param_groups, members, self._lrs, strict=True):
+            base_lr = group.get(TUNED_LR, group.get("base_lr")) if "width_mult" in group else None
+            for name in filter(self._behaviours.__contains__, held):
+                family, tensor = self._behaviours[name].update_model, self._live.plan.tensors[name]
+                rule = OPTIMIZERS[family]
+                factor = self._live.plan.lr_factor(name, rule, group)
+                self._rates[name] = _Rate(lr, factor, base_lr, family)
+                update = meter.updates.get(name) if meter else None
+                if update and update.resolved and lr and math.prod(tensor.shape) >= _LEAST_ENTRIES:
+                    shape_factor = rule.shape_factor(tensor.role, tensor.shape, group)
+                    self._gains[name] = update.lr / (lr * shape_factor)
+        self._judge()
+
+    def _gain(self, name: str) -> float:
+        """A tensor that could not be measured is taken to step as those most like it do."""
+        if name in self._gains:
+            return self._gains[name]
+        rate = self._rates[name]
+        akin = [n for n, r in self._rates.items() if n in self._gains and r.family == rate.family]
+        alike = [other for other in akin if self._rates[other].factor == rate.factor]
+        return median([self._gains[other] for other in alike or akin] or [1.0])
+
+    def _judge(self) -> None:
+        """Each step over its planned one must be the same number: the schedule's factor."""
+        pools: dict[str, dict[str, float]] = {}
+        for name, rate in self._rates.items():
+            if rate.base_lr != 0:
+                # Unless the groups say, Muon and Adam may have base rates of their own.
+                pool = pools.setdefault("stated" if rate.base_lr else rate.family, {})
+                pool[name] = rate.lr * self._gain(name) / (rate.factor * (rate.base_lr or 1.0))
+        for pool in pools.values():
+            scaling = {name: abs(math.log(self._rates[name].factor)) for name in pool}
+            least = min(scaling.values())
+            usual = median(pool[name] for name in pool if scaling[name] == least)
+            usual = usual or max(pool.values()) or 1.0
+            spectral = any(self._behaviours[name].model.spectral for name in pool)
+            limit = _SPECTRAL_TOLERANCE if spectral else _TOLERANCE
+            ratios = {name: value / usual for name, value in pool.items()}
+            if off := {n: ratio for n, ratio in ratios.items() if not 1 / limit < ratio < limit}:
+                raise MupkitError(self._describe(off))
+
+    def _describe(self, off: dict[str, float]) -> str:
+        worst = max(off, key=lambda name: abs(math.log(off[name] or 1e-30)))
+        advice = (
+            "Its group is not mupkit's: the optimizer is an ordinary one, or a framework has built "
+            "it again. Use mupkit.make_optimizer, or mupkit.param_groups."
+        )
+        if self._rates[worst].base_lr:
+            advice = (
+                "Its group is mupkit's, so a scheduler or a framework has written over its lr. "
+                "That must multiply each group's own lr, or the optimizer be make_optimizer's."
+            )
+        if (
+            not 1 / _TOLERANCE
+            < self._gain(worst) / median(map(self._gain, self._rates))
+            < _TOLERANCE
+        ):
+            advice = "The optimizer scales its steps in a way that its muP rule does not expect."
+        return (
+            f"The step of {names.summarize(off)} departs from the plan: in update "
+            f"{self._updates + 1}, {worst} has {off[worst]:.3g} times its planned learning rate, "
+            f"next to the other tensors. {advice}"
+        )
+
+
+def guard(model: nn.Module, steps: int = 3) -> None:
+    """Watch a patched model's first updates, and raise from one that departs from its plan.
+
+    Call it at any time before training, on every rank. It changes nothing, and then removes itself.
+
+    Args:
+        model: From `parametrize` or `apply_plan`; it may be wrapped, compiled or sharded.
+        steps: How many updates to watch. Those at a learning rate of zero do not count.
+
+    Returns:
+        Nothing.
+
+    Raises:
+        MupkitError: At once, if the model has no plan. From the loop's `step()`, if a tensor's init
+            or step is not the planned one; the message names it.
+
+    Example:
+        >>> import mupkit, torch
+        >>> from torch import nn
+        >>> build = lambda w: nn.Sequential(nn.Linear(8, w), nn.Linear(w, w), nn.Linear(w, 4))
+        >>> model = mupkit.parametrize(build, width=128, base_width=32)
+        >>> mupkit.guard(model)
+        >>> ordinary = torch.optim.AdamW(model.parameters())
+        >>> model(torch.randn(16, 8)).square().mean().backward()
+        >>> ordinary.step()
+        Traceback (most recent call last):
+        mupkit.errors.MupkitError: The step of 1.weight departs from the plan: ... has 4 times ...
+    """
+    if not isinstance(model, nn.Module):
+        raise MupkitError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    _Guard(patch.patched_root(model), positive(steps, "steps")).attach()

@@ -1,0 +1,107 @@
+"""Record a training pass of someone else's loop, before it is known what the model is."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mupkit.compat import tree_map_only
+from mupkit.trace.flow import origin
+from mupkit.trace.tape import Op, Tape, Value, connect, is_constant, tensors_in
+
+
+def _undo_dropout(op: Op) -> None:
+    """Make dropout an alias of its input, so that constants are read across it."""
+    masks = (origin(value).producer for value in op.inputs[1:]) if op.name == "mul" else ()
+    if op.name == "native_dropout" or any(mask and mask.name == "bernoulli" for mask in masks):
+        op.function, op.args, op.kwargs = torch.ops.aten.alias.default, op.args[:1], {}
+        op.inputs, op.outputs = op.inputs[:1], op.outputs[:1]
+
+
+class LiveTape(Tape):
+    """Between modules it records only what follows from them, such as the loss.
+
+    No value is a weight or an activation until `name_model`.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(nn.Module())
+        self.paused = False
+        self._places: dict[int, tuple[Tensor, nn.Module, str]] = {}
+
+    def _continues_pass(self, tensor: Tensor) -> bool:
+        if isinstance(tensor, nn.Parameter):
+            return torch.is_grad_enabled()
+        return id(tensor) in self._values
+
+    def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        in_module = self._running.parent is not None
+        if not self.paused and (in_module or any(map(self._continues_pass, tensors_in(args)))):
+            return super().call(operator, args, kwargs)
+        return operator(*args, **kwargs)
+
+    def leave_module(self, module: nn.Module, args: Any, output: Any) -> None:
+        # FSDP2 puts other tensors in the parameters' places for the length of a call.
+        for owner in module.modules():
+            for key, tensor in owner.named_parameters(recurse=False):
+                self._places[id(tensor)] = tensor, owner, key
+        super().leave_module(module, args, output)
+
+    def parameter_behind(self, tensor: Tensor) -> nn.Parameter | None:
+        """The parameter that a tensor on the tape is, or stood in for."""
+        if id(tensor) in self._places:
+            _, owner, key = self._places[id(tensor)]
+            tensor = getattr(owner, key, tensor)
+        return tensor if isinstance(tensor, nn.Parameter) else None
+
+    def close(self, loss: Tensor) -> None:
+        """Keep what could carry a gradient, and drop the rest: logging, sharding and dropout.
+
+        The loss's own history is not enough, since an unseen kernel may have cut it.
+        """
+        needed: set[Op] = set()
+        for op in reversed(self.ops):
+            if op in needed or any(v.tensor is loss or v.tensor.requires_grad for v in op.outputs):
+                _undo_dropout(op)
+                for value in op.inputs:
+                    if self.parameter_behind(value.tensor) is not None:
+                        value.producer = None
+                needed.update(filter(None, [op, *(value.producer for value in op.inputs)]))
+        self.ops = [op for op in self.ops if op in needed]
+        self._reconnect()
+
+    def _reconnect(self) -> None:
+        for op in self.ops:
+            for value in op.inputs + op.outputs:
+                value.consumers = []
+        for op in self.ops:
+            connect(op)
+
+    def name_model(
+        self,
+        modules: Mapping[nn.Module, str],
+        names: Mapping[Tensor, str],
+        whole: Mapping[str, nn.Parameter],
+    ) -> None:
+        """Say which modules and parameters are the model. `whole` stands in for shards."""
+        self.parameters = dict(whole)
+        stand_ins: dict[int, Tensor] = {}
+        inputs: set[Value] = {value for op in self.ops for value in op.inputs}
+        for value in inputs:
+            parameter = self.parameter_behind(value.tensor)
+            if parameter is not None and (name := names.get(parameter)):
+                stand_in = whole[name]
+                if stand_in.dtype != value.tensor.dtype:
+                    stand_in = nn.Parameter(stand_in.to(value.tensor.dtype), False)
+                stand_ins[id(value.tensor)] = stand_in
+                value.weight = None if is_constant(whole[name]) else name
+        for value in inputs:
+            value.tensor = stand_ins.get(id(value.tensor), value.tensor)
+        for op in self.ops:
+            op.args = tree_map_only(Tensor, lambda t: stand_ins.get(id(t), t), op.args)
+        for call in self.calls:
+            call.name = modules.get(call.module, "")
+            held = call.module.parameters(recurse=False)
+            call.module = nn.ParameterList(whole[names[p]] for p in held if p in names)
+        self._reconnect()
