@@ -93,7 +93,7 @@ def notes(records: Sequence[RunRecord], evidence: Evidence) -> Iterator[str]:
         yield "On this CPU, half-precision matmuls went through float32 and were rounded once."
     unseen_schedule = "the learning-rate schedule"
     if seen := [schedule.steps + 1 for schedule in schedules if not schedule.audited]:
-        unseen_schedule += f" after its first {min(seen)} steps, since no scheduler object tells it"
+        unseen_schedule += f" after step {min(seen)}, which no scheduler object could foretell"
     examined = {
         unseen_schedule: len(audits) > 1 and not seen,
         "whether the learning rate is large enough": not evidence.in_warmup,

@@ -44,6 +44,8 @@ class UpdateMeter:
         """Samples, for the tensors whose update is still to be measured."""
         self._held: dict[str, Tensor] = {}
         self._clipping = 1.0
+        self._inherited = 1.0
+        """What clipping of earlier SGD steps has done to the gradients that waited for them."""
 
     def _model(self, name: str) -> UpdateModel:
         return self.behaviours.get(name, DEFAULT_BEHAVIOUR).model
@@ -87,6 +89,7 @@ class UpdateMeter:
         step = Step(unit, top * clipping, before, fall, eps, spectral_norm.to(fall))
         lr, descent, damping = model.estimate(step)
         share = descent * top * (after.numel() / unit.numel()) / clipping ** (model.power - 1)
+        share = share / self._inherited**model.power
         rounding = torch.finfo(after.dtype).eps * (unit * before).abs().sum()
         resolved = (unit * fall).abs().sum() > rounding * self.rounding_margin
         rms = top * unit.square().mean().sqrt()
@@ -100,3 +103,8 @@ class UpdateMeter:
             values = dict(zip(("share", "lr", "damping", "gradient", "resolved"), row, strict=True))
             if values["gradient"] > THRESHOLDS.min_gradient:
                 self.updates[name] = Update(step=step, **values)
+
+    def end_step(self) -> None:
+        """Behind a zero readout, a gradient is proportional to the readout's clipped step."""
+        if all(behaviour.model.power == 2 for behaviour in self.behaviours.values()):
+            self._inherited = max(1e-9, self._inherited**2 * min(self._clipping, 1.0))

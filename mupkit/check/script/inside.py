@@ -1,6 +1,7 @@
 """The watcher inside a checked script. The run is thrown away, so it may be stopped and hurried."""
 
 import atexit
+import gc
 import os
 import sys
 import time
@@ -34,6 +35,8 @@ class ScriptWatcher(Watcher):
     def attach(self) -> None:
         super().attach()
         self.hooks.enter_context(compat.wrapping(torch, "save", self._save))
+        # Frozen objects would hide from the search for the optimizers.
+        self.hooks.enter_context(compat.wrapping(gc, "freeze", lambda freeze: None))
         atexit.register(self._at_exit)
         if self.request.shift_seeds:
             for owner in (torch, torch.random):

@@ -22,8 +22,9 @@ _POLL_SECONDS = 0.05
 _TAIL_LINES = 60  # a launcher's own farewell follows the script's traceback
 _TAIL_BYTES = 100_000
 _UNWATCHED = (
-    "No watcher started in it. The command must run Python on this machine, without -I, -E or -S, "
-    "and pass its environment on. For a container or a queue, use mupkit.observe."
+    "mupkit saw no Python import torch. It gets in through PYTHONPATH, so a shell script must add "
+    "to that and not replace it (PYTHONPATH=src:$PYTHONPATH), and Python must run without -I, -E "
+    "or -S. In a container or a queue's job, use mupkit.observe."
 )
 
 
@@ -41,13 +42,10 @@ def failure(command: Sequence[str], problem: str, output: str) -> MupkitError:
 
 
 def _environment(folder: Path) -> dict[str, str]:
-    def joined(name: str, separator: str, entry: str) -> dict[str, str]:
-        return {name: separator.join(filter(None, [entry, os.environ.get(name)]))}
-
+    paths = str(Path(startup.__file__).parent), os.environ.get("PYTHONPATH")
     return {
         **os.environ,
-        **joined("PYTHONPATH", os.pathsep, str(Path(startup.__file__).parent)),
-        **joined("PYTHONWARNINGS", ",", f"ignore::{startup.__name__}.sitecustomize.StartsWatcher"),
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         protocol.VARIABLE: str(folder),
         "TORCHDYNAMO_DISABLE": "1",  # hooks cannot see into compiled code
         "PYTHONUNBUFFERED": "1",  # or a script that hangs would show none of its output
@@ -110,7 +108,7 @@ class _Job:
         self.leader.poll()
 
     def runs_torch_unwatched(self) -> bool:
-        if (self.folder / protocol.OPENED).exists():
+        if (self.folder / protocol.STARTED).exists():
             return False
         for process in self.members():
             with suppress(psutil.Error, AttributeError):  # macOS has no memory maps
@@ -148,8 +146,8 @@ class _Job:
         if (last := self.folder / protocol.LAST_RECORD).exists():
             last.rename(self.folder / protocol.RECORD)
             return None
-        if not (self.folder / protocol.OPENED).exists():
-            return _UNWATCHED
+        if not (self.folder / protocol.STARTED).exists():
+            return f"It ended, and never stepped an optimizer. {_UNWATCHED}"
         return (
             "It ended, and never stepped a torch optimizer, with a learning rate above zero, after "
             "a backward pass of an nn.Module."

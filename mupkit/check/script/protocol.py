@@ -3,7 +3,7 @@
 from mupkit.stored import Data
 
 VARIABLE = "MUPKIT_WATCH"
-"""In the script's environment: the folder. `startup/sitecustomize.py` knows it, and two names."""
+"""In the script's environment: the folder. `startup/sitecustomize.py` knows it, and three names."""
 
 REQUEST = "request.json"
 RECORD = "record.json"
@@ -11,7 +11,9 @@ LAST_RECORD = "last-record.json"
 """Of a script that ended by itself. It stands only if the script did not crash."""
 ERROR = "error.txt"
 OPENED = "opened"
-"""What the script's Python processes opened: `r` or `w`, a path, and a zero byte. Made at start."""
+"""What the script's Python processes opened: `r` or `w`, a path, and a zero byte."""
+STARTED = "started"
+"""Made as torch is imported."""
 OUTPUT = "output.txt"
 
 

@@ -1,12 +1,13 @@
 """Follow the learning rates of someone else's loop, and audit its schedulers on copies."""
 
 import gc
-from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from functools import partial
+from numbers import Number
+from types import FunctionType
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -18,29 +19,38 @@ from mupkit.check.watch.steps import OptimizerStep
 from mupkit.trace.state import forked_rng
 
 
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, Number | str | FunctionType | partial | np.ndarray)
+
+
 def _is_scheduler(item: Any) -> bool:
-    """A trainer holds an optimizer and has a `step` too, but it also holds a model or data."""
-    if isinstance(item, LRScheduler):
-        return True
-    if isinstance(item, Optimizer | nn.Module):
-        return False
-    held = vars(item).values()
-    return not any(isinstance(value, nn.Module | Tensor | Iterator) for value in held)
+    """A trainer has an optimizer and a `step` too. A scheduler holds only settings besides."""
+    settings = (value for key, value in vars(item).items() if key != "optimizer")
+    return isinstance(item, LRScheduler) or all(map(_is_plain, settings))
 
 
-def _schedulers_of(optimizer: Any) -> list[Any]:
+def _holders(optimizer: Any) -> list[Any]:
+    """The objects with a `step` that hold the optimizer, or a framework's wrapper around it."""
     referrers = gc.get_referrers(optimizer)
     dicts = [item for item in referrers if type(item) is dict]
-    holders = [*referrers, *(gc.get_referrers(*dicts) if dicts else ())]
-    found = {
-        id(item): item
-        for item in holders
-        if hasattr(type(item), "step")
-        and getattr(item, "__dict__", {}).get("optimizer") is optimizer
-        and _is_scheduler(item)
-    }
-    parts = {id(part) for item in found.values() for part in compat.chained_schedulers(item)[0]}
-    return [item for key, item in found.items() if key not in parts]
+    holders = {}
+    for item in [*referrers, *(gc.get_referrers(*dicts) if dicts else ())]:
+        if (
+            hasattr(type(item), "step")
+            and getattr(item, "__dict__", {}).get("optimizer") is optimizer
+        ):
+            holders[id(item)] = item
+            if hasattr(item, "param_groups"):
+                holders |= {id(outer): outer for outer in _holders(item)}
+    return list(holders.values())
+
+
+def _schedulers_of(optimizer: Optimizer) -> list[Any]:
+    found = [item for item in _holders(optimizer) if _is_scheduler(item)]
+    parts = {id(part) for item in found for part in compat.chained_schedulers(item)[0]}
+    return [item for item in found if id(item) not in parts]
 
 
 class Rates:
@@ -53,12 +63,10 @@ class Rates:
     @staticmethod
     def _audit(step: OptimizerStep) -> Schedule | None:
         """None if there is no scheduler, or if a copy of it cannot run alone."""
-        owners = [step.optimizer, *([step.engine.optimizer] if step.engine else ())]
-        schedulers = {id(s): s for owner in owners for s in _schedulers_of(owner)}.values()
-        if not schedulers:
+        if not (schedulers := _schedulers_of(step.optimizer)):
             return None
         duplicate, memo = copy_optimizer(step, {})
-        memo |= {id(owner): duplicate for owner in owners}
+        memo |= {id(scheduler.optimizer): duplicate for scheduler in schedulers}
         with forked_rng(), ExitStack() as stack, suppress(Exception):
             # A scheduler may reach the real groups through a closure, which is not copied.
             for group in step.optimizer.param_groups:
@@ -66,7 +74,9 @@ class Rates:
             copies = [object.__new__(type(scheduler)) for scheduler in schedulers]
             for scheduler, copied in zip(schedulers, copies, strict=True):
                 vars(copied).update(copy_attributes(vars(scheduler), memo))
-            return audit_schedule(duplicate.param_groups, copies, None)
+            audit = audit_schedule(duplicate.param_groups, copies, None)
+            writes = any(len(set(series)) > 1 for series in audit.lrs)
+            return audit if writes or isinstance(schedulers[0], LRScheduler) else None
         return None
 
     @property

@@ -43,6 +43,7 @@ class Recording:
         self._trace: tuple[LiveTape, Tensor] | None = tape, loss
         self._by_depth, self._group_count = by_depth, 0
         self._totals: Totals = {}
+        self._has_stepped = False
 
     def _named(self, items: Mapping[str, Item]) -> dict[str, Item]:
         """Under the modules' names. What belongs to a teacher, a wrapper or a loss is dropped."""
@@ -55,6 +56,9 @@ class Recording:
         }
 
     def add_pass(self, totals: Totals, loss: float) -> None:
+        if self._has_stepped:
+            self.meter.end_step()
+            self._has_stepped = False
         self._totals = add_up([*self._totals.items(), *totals.items()])
         self.pass_losses.append(loss)
 
@@ -109,7 +113,7 @@ class Recording:
         if self.pass_losses:
             self.activations.append(means(self._named(self._totals)))
             self.losses.append(sum(self.pass_losses))
-            self._totals, self.pass_losses = {}, []
+            self._totals, self.pass_losses, self._has_stepped = {}, [], True
 
     def describe(self) -> str:
         ranks = dist.get_world_size() if dist.is_initialized() else 1

@@ -20,13 +20,6 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
 
 
-class StartsWatcher(Warning):
-    """Never raised. `PYTHONWARNINGS` names it, so that Python imports this file by that way too.
-
-    That reaches a script whose launcher has set a `PYTHONPATH` of its own.
-    """
-
-
 def _note_opened_files() -> None:
     """A record is reused only while every file that went into it is unchanged."""
     log, noted = os.path.join(_FOLDER, "opened"), set()
@@ -46,7 +39,6 @@ def _note_opened_files() -> None:
                 noted.add(entry)
                 append(entry)
 
-    append(b"")
     sys.addaudithook(hook)
 
 
@@ -85,6 +77,7 @@ class _AfterTorch:
         def execute_and_watch(module: ModuleType) -> None:
             del loader.exec_module
             sys.meta_path.remove(self)
+            open(os.path.join(_FOLDER, "started"), "wb").close()
             execute(module)
             _start_watcher()
 
@@ -99,10 +92,7 @@ def _run_hidden_sitecustomize() -> None:
         _run(spec)
 
 
-# The variable keeps the second of the two ways in from starting a second watcher.
-if _FOLDER and os.environ.get("MUPKIT_WATCHING") != str(os.getpid()):
-    os.environ["MUPKIT_WATCHING"] = str(os.getpid())
+if _FOLDER and __name__ == "sitecustomize":
     _note_opened_files()
     sys.meta_path.insert(0, _AfterTorch())
-if __name__ == "sitecustomize":
     _run_hidden_sitecustomize()
