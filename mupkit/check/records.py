@@ -5,7 +5,7 @@ import re
 from array import array
 from typing import Annotated, Any, Literal
 
-from pydantic import PlainSerializer, PlainValidator
+from pydantic import AfterValidator, PlainSerializer, PlainValidator
 
 from mupkit.check.update_models import DEFAULT_UPDATE_MODEL, UPDATE_MODELS, UpdateModel
 from mupkit.stored import Data, Measured, Versioned
@@ -97,10 +97,16 @@ class Structure(Data):
         return {name: tensor.shape for name, tensor in self.tensors.items()}
 
 
+def _known_model(key: str) -> str:
+    if key not in UPDATE_MODELS:
+        raise ValueError(f"Input should be one of {', '.join(UPDATE_MODELS)}")
+    return key
+
+
 class Behaviour(Data):
     """What the optimizer did to one tensor, given made-up gradients."""
 
-    update_model: str
+    update_model: Annotated[str, AfterValidator(_known_model)]
     """A key of `UPDATE_MODELS`."""
     coupled_decay: bool = False
     """Decay goes through the normalization, as L2 does in Adam."""
@@ -172,6 +178,8 @@ class Watched(Data):
     """The learning rates were seen to be on their way up."""
     resumed: bool = False
     """The optimizer had taken steps before."""
+    unjudged: int = 0
+    """The number of matrices that the loop trains outside the model of its first pass."""
     ending: Ending | None = None
     """What cut the run short, if anything did."""
 

@@ -1,13 +1,16 @@
 """Hold the first updates of a real run to its model's plan."""
 
 import math
+import warnings
+from collections.abc import Callable, Iterable
 from statistics import median
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mupkit import names
+from mupkit import limits, names
 from mupkit.check.arguments import positive
 from mupkit.check.observe.optimizer import read_group
 from mupkit.check.observe.updates import UpdateMeter
@@ -16,7 +19,7 @@ from mupkit.check.watch.copies import probe_copy
 from mupkit.check.watch.gradients import clipping, loss_scale, pending_scale
 from mupkit.check.watch.model import LiveWeights
 from mupkit.check.watch.steps import OptimizerStep, StepWatch
-from mupkit.errors import MupkitError
+from mupkit.errors import MupkitError, MupkitWarning
 from mupkit.scaling import fresh_init, patch
 from mupkit.scaling.groups import TUNED_LR
 from mupkit.scaling.live import read_live
@@ -59,7 +62,13 @@ class _Guard(StepWatch):
         """Of the tensors that have stepped since the last backward pass."""
         self._lrs: list[float] = []
         self._meter: UpdateMeter | None = None
-        self._loss_scale, self._updates = 1.0, 0
+        self._loss_scale, self._updates, self._other_steps = 1.0, 0, 0
+
+    def uncompiled(self, hook: Callable[..., Any]) -> Any:
+        return torch.compiler.disable(hook)
+
+    def _listed(self, tensors: Iterable[str]) -> str:
+        return names.summarize(tensors, self._live.parameters)
 
     def _is_ours(self, step: OptimizerStep) -> bool:
         parameters = set(self.model.parameters())
@@ -67,25 +76,22 @@ class _Guard(StepWatch):
 
     def _begin(self, step: OptimizerStep) -> LiveWeights:
         """Only now, since sharding replaces parameters, and a trainer may initialize them."""
-        self._live = read_live(self.model)
-        self._live.require_rules()
-        weights = LiveWeights(self.model, self._live.parameters)
-        if step.engine is not None:  # a pipeline's stage holds only some
-            held = set(step.engine.parameters())
-            stage = {name: p for name, p in weights.parameters.items() if p in held}
-            weights = LiveWeights(self.model, stage)
-            weights.engine = step.engine
+        live = read_live(self.model)
+        live.require_rules()
+        held = set((step.engine or self.model).parameters())  # a pipeline's stage holds only some
+        parameters = {name: p for name, p in live.parameters.items() if p in held}
+        self._live = live._replace(parameters=parameters)
+        weights = LiveWeights(self.model, parameters)
+        weights.engine = step.engine
         if step.is_resumed:
             return weights
         if patch.init_is_pending(self.model):
             raise MupkitError("The model was built on meta, and mupkit.rescale_init never ran.")
-        sizes = fresh_init.planned_sizes(self.model)
-        sizes = {name: size for name, size in sizes.items() if name in weights.parameters}
-        if changed := fresh_init.changed_sizes(self._live, sizes, weights.weight):
+        if changed := fresh_init.departures(self.model, self._live, weights.weight):
             raise MupkitError(
-                f"The init of {names.summarize(changed)} departs from the plan: it no longer has "
-                "the std that muP gave it. Move that init into build, or call mupkit.rescale_init "
-                "after it. Load a checkpoint with load_state_dict."
+                f"The init of {self._listed(changed)} departs from the plan: it lacks the std that "
+                "muP asks for. Move that init into build, or call mupkit.rescale_init after it. "
+                "Load a checkpoint with load_state_dict."
             )
         return weights
 
@@ -98,7 +104,7 @@ class _Guard(StepWatch):
             trainable = (name for name, p in self._weights.parameters.items() if p.requires_grad)
             if left_out := [name for name in trainable if name not in self._groups]:
                 raise MupkitError(
-                    f"No optimizer steps {names.summarize(left_out)}. Add it to one, or set "
+                    f"No optimizer steps {self._listed(left_out)}. Add it to one, or set "
                     "requires_grad=False."
                 )
 
@@ -109,6 +115,13 @@ class _Guard(StepWatch):
     def before_update(self, step: OptimizerStep) -> None:
         self._meter = None
         if not self._is_ours(step):
+            self._other_steps += 1
+            if self._other_steps == limits.STRAY_STEPS and not self._weights:
+                message = (
+                    "mupkit.guard has checked nothing: the optimizer that steps holds none of this "
+                    "model's parameters. A copy of the model, or of its weights, is being trained."
+                )
+                warnings.warn(message, MupkitWarning, stacklevel=2)
             return
         weights = self._weights = self._weights or self._begin(step)
         members = weights.names_in(step.members)
@@ -179,8 +192,9 @@ class _Guard(StepWatch):
         )
         if self._rates[worst].base_lr:
             advice = (
-                "Its group is mupkit's, so a scheduler or a framework has written over its lr. "
-                "That must multiply each group's own lr, or the optimizer be make_optimizer's."
+                "Its group is mupkit's, so a scheduler has written over its lr, or a framework has "
+                "built the optimizer again. Multiply each group's own lr, and give mupkit."
+                "param_groups to a framework that builds its own optimizer."
             )
         if (
             not 1 / _TOLERANCE
@@ -189,7 +203,7 @@ class _Guard(StepWatch):
         ):
             advice = "The optimizer scales its steps in a way that its muP rule does not expect."
         return (
-            f"The step of {names.summarize(off)} departs from the plan: in update "
+            f"The step of {self._listed(off)} departs from the plan: in update "
             f"{self._updates + 1}, {worst} has {off[worst]:.3g} times its planned learning rate, "
             f"next to the other tensors. {advice}"
         )

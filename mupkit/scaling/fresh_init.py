@@ -35,14 +35,14 @@ def forget_init(root: nn.Module) -> None:
     vars(root).pop(_UNTRAINED, None)
 
 
-def planned_sizes(model: nn.Module) -> dict[str, float]:
+def _planned_sizes(model: nn.Module) -> dict[str, float]:
     """The size that each tensor was given, unless a checkpoint or a step has changed them since."""
     attributes = vars(patch.patched_root(model))
     sizes: dict[str, float] = attributes[_RESCALED] if _UNTRAINED in attributes else {}
     return sizes
 
 
-def changed_sizes(
+def _changed(
     live: Live, sizes: dict[str, float], read: Callable[[str], Tensor] | None = None
 ) -> dict[str, bool]:
     """The tensors that lost their planned size, each with whether it has the model's own init.
@@ -68,8 +68,24 @@ def changed_sizes(
     return changed
 
 
+def departures(model: nn.Module, live: Live, read: Callable[[str], Tensor]) -> list[str]:
+    """The tensors whose init is not the plan's. `read` returns a whole tensor."""
+    if sizes := _planned_sizes(model):
+        return list(_changed(live, sizes, read))
+    # Loaded weights may have any size, but do not all have that of the model's own init by chance.
+    plan, zeroed = live.plan, {part.parameter for part in live.plan.zeroed}
+    sizes = {
+        name: tensor.std * plan.init_scale * tensor.absorbed
+        for name, tensor in plan.tensors.items()
+        if tensor.std and name not in zeroed
+    }
+    changed = _changed(live, sizes, read)
+    rescaled = [name for name in changed if plan.tensors[name].init_factor != 1]
+    return rescaled if all(changed.values()) else []
+
+
 def _require_planned_init(root: nn.Module) -> None:
-    if is_diagnosing() or not (changed := changed_sizes(read_live(root), planned_sizes(root))):
+    if is_diagnosing() or not (changed := _changed(read_live(root), _planned_sizes(root))):
         return
     where = names.summarize(changed)
     if all(changed.values()):

@@ -9,21 +9,29 @@ from pathlib import Path
 
 from tests.helpers import ROOT
 
+ENVIRONMENT = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": str(ROOT),
+    "CUDA_VISIBLE_DEVICES": "",
+    "CXX": "false",  # nothing may need a compiler
+}
 
-def launch(launcher, *args, cwd=ROOT):
+
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def launcher_command(launcher):
     ranks = ["--num_gpus", 2] if launcher == "deepspeed" else ["--nproc_per_node", 2]
     program = Path(sys.executable).with_name(launcher)
-    command = [program, *ranks, "--master_addr", "127.0.0.1", "--master_port", port, *args]
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": str(ROOT),
-        "CUDA_VISIBLE_DEVICES": "",
-        "CXX": "false",  # nothing may need a compiler
-    }
+    return [program, *ranks, "--master_addr", "127.0.0.1", "--master_port", free_port()]
+
+
+def launch(launcher, *args, cwd=ROOT):
+    command, environment = [*launcher_command(launcher), *args], os.environ | ENVIRONMENT
     with subprocess.Popen(
         list(map(str, command)), cwd=cwd, env=environment, text=True, start_new_session=True,
         stdout=subprocess.PIPE, stderr=subprocess.STDOUT,

@@ -56,12 +56,15 @@ def scheduler(evidence: Evidence, lr_faults: list[Fault]) -> Finding | None:
     error = max(errors, key=lambda series: np.abs(series).max())
     worst = error[np.abs(error).argmax()]
     steps = np.flatnonzero(np.abs(error) > THRESHOLDS.schedule_drift / 2)
-    when = f"between steps {steps[0]} and {steps[-1]} of the {len(error) - 1} audited"
+    when = (
+        f"between steps {steps[0]} and {steps[-1]} of the {len(error) - 1} audited, the scheduler"
+    )
+    if not all(schedule.audited for schedule in evidence.schedules.values()):
+        when = "in its first steps, the loop's schedule"
     return about(
         "scheduler",
         blamed,
-        f"{when}, the scheduler leaves the learning rate of {{}} off by up to "
-        f"{power(axis, worst)}.",
+        f"{when} leaves the learning rate of {{}} off by up to {power(axis, worst)}.",
         "It must multiply each group's own lr, in warm-up and at the minimum lr too, and not "
         "write one value into all groups. If it divides by width_mult, set that key in each group.",
         float(worst),

@@ -20,6 +20,11 @@ def doubts(evidence: Evidence) -> Iterator[str]:
         return
     if any(run.resumed for run in evidence.watched):
         yield "The optimizer had stepped before, so these are no first steps. Start from scratch."
+    if unjudged := max(run.unjudged for run in evidence.watched):
+        yield (
+            f"The loop also trains {unjudged} matrices that its first pass did not use, and they "
+            "were not judged. Check one model at a time."
+        )
     untraced = [
         name
         for name, tensor in evidence.tensors.items()

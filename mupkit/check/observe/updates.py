@@ -91,7 +91,9 @@ class UpdateMeter:
         share = descent * top * (after.numel() / unit.numel()) / clipping ** (model.power - 1)
         share = share / self._inherited**model.power
         rounding = torch.finfo(after.dtype).eps * (unit * before).abs().sum()
-        resolved = (unit * fall).abs().sum() > rounding * self.rounding_margin
+        # Under SGD, decay may move a weight far more than its gradient does.
+        moved = descent.abs() if model.power == 2 else (unit * fall).abs().sum()
+        resolved = moved > rounding * self.rounding_margin
         rms = top * unit.square().mean().sqrt()
         return torch.stack([share, lr, damping, rms, resolved]).float()
 

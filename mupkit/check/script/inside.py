@@ -24,6 +24,12 @@ from mupkit.errors import MupkitError
 _SEED_STRIDE = 1_000_003  # so that one run's rank 1 does not get the next run's rank 0's seed
 
 
+def _compile_eagerly(compile_: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Hooks cannot see into compiled code. The wrapper stays, since scripts reach through it."""
+    torch.compiler.set_stance("force_eager")
+    return compile_(*args, **kwargs)
+
+
 class ScriptWatcher(Watcher):
     def __init__(self, folder: Path) -> None:
         self.folder, self.request = folder, protocol.Request.load(folder / protocol.REQUEST)
@@ -35,6 +41,7 @@ class ScriptWatcher(Watcher):
     def attach(self) -> None:
         super().attach()
         self.hooks.enter_context(compat.wrapping(torch, "save", self._save))
+        self.hooks.enter_context(compat.wrapping(torch, "compile", _compile_eagerly))
         # Frozen objects would hide from the search for the optimizers.
         self.hooks.enter_context(compat.wrapping(gc, "freeze", lambda freeze: None))
         atexit.register(self._at_exit)

@@ -47,7 +47,6 @@ def _environment(folder: Path) -> dict[str, str]:
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         protocol.VARIABLE: str(folder),
-        "TORCHDYNAMO_DISABLE": "1",  # hooks cannot see into compiled code
         "PYTHONUNBUFFERED": "1",  # or a script that hangs would show none of its output
     }
 
@@ -162,7 +161,11 @@ def run_watched(command: Sequence[str], request: protocol.Request, timeout: floa
         try:
             problem = job.wait(timeout)
         finally:
-            job.kill()
+            try:
+                job.kill()
+            except KeyboardInterrupt:  # a second one must not leave processes stopped
+                job.kill()
+                raise
         output = _tail(folder / protocol.OUTPUT)
         if problem:
             size = f"depth {request.depth}" if request.depth else f"width {request.width}"

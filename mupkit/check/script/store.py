@@ -127,7 +127,8 @@ class Store:
 
     def finish(self) -> None:
         """Leave only the records of this check, so that `--records` gives its verdict again."""
-        self._reusable = self._current
+        current = {"environment": self._environment}
+        self._reusable = {key: run.model_copy(update=current) for key, run in self._current.items()}
         self._save({}, finished=True)
 
     def notes(self) -> Iterator[str]:

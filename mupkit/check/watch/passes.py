@@ -15,7 +15,7 @@ from mupkit.compat import in_backward, innermost_mode
 from mupkit.trace.live import LiveTape
 from mupkit.trace.tape import tensors_in
 
-_LAYER_CALLS = 8  # in one pass: an encoder and a decoder may share an embedding
+_PART_CALLS = 8  # of one of several modules, in one pass: an embedding or a tower may be shared
 
 
 def key_of(module: nn.Module) -> str:
@@ -31,6 +31,7 @@ class PassWatch:
         self.attention: dict[nn.Module, str] = {}
         """The operator that takes each attention's logits, once a trace has shown it."""
         self._outermost: Counter[nn.Module] = Counter()
+        """The trainable modules that the loop itself has called in this pass."""
         self._tape: LiveTape | None = None
         self._running: list[nn.Module] = []
         self._counts = False
@@ -58,23 +59,26 @@ class PassWatch:
         """Someone else is tracing, or counting FLOPs. That is no training, and modes must nest."""
         return innermost_mode() not in (None, self._tape)
 
+    def _starts_over(self, module: nn.Module, args: Any) -> bool:
+        """A model that takes new data before any backward pass was only being evaluated."""
+        is_whole = len(self._outermost) == 1 and next(module.children(), None) is not None
+        takes_data = all(tensor.grad_fn is None for tensor in tensors_in(args))
+        return takes_data and self._outermost[module] >= (1 if is_whole else _PART_CALLS)
+
     def _begin_call(self, module: nn.Module, args: Any) -> None:
         self._counts = torch.is_grad_enabled() and not self.under_other_mode()
         if self._counts and not any(p.requires_grad for p in module.parameters()):
             # A teacher or a transform makes data. A loss or a frozen readout goes on with the pass.
             self._counts = bool(self._outermost) and any(t.requires_grad for t in tensors_in(args))
         elif self._counts:
-            calls = _LAYER_CALLS if next(module.children(), None) is None else 1
-            goes_on = any(tensor.grad_fn is not None for tensor in tensors_in(args))
-            if self._outermost[module] >= calls and not goes_on:
-                self.end_pass()  # no backward pass followed it, so it was an evaluation
-        if self._counts:
+            if self._starts_over(module, args):
+                self.end_pass()
             self._outermost[module] += 1
-            if self.tracing and self._tape is None:
-                torch.clear_autocast_cache()  # a cached cast would hide its parameter
-                self._tape = LiveTape().__enter__()
-        elif self._tape:
-            self._tape.paused = True
+        if self._counts and self.tracing and self._tape is None:
+            torch.clear_autocast_cache()  # a cached cast would hide its parameter
+            self._tape = LiveTape().__enter__()
+        if self._tape:
+            self._tape.paused = not self._counts
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         if self._is_elsewhere():

@@ -36,6 +36,8 @@ class Recording:
         self.meter = UpdateMeter(self.weights, self.groups, self.behaviours)
         self.optimizers: dict[Optimizer, list[str]] = {}
         """Those that have stepped, each with its tensors."""
+        self.unjudged: set[Tensor] = set()
+        """Matrices that are trained too, and were not in the first pass."""
         self.activations: list[dict[str, float]] = []
         self.losses: list[float] = []
         self.pass_losses: list[float] = []
@@ -86,6 +88,8 @@ class Recording:
 
     def add_optimizer(self, step: OptimizerStep, built_lrs: Sequence[float]) -> None:
         members = self.weights.names_in(step.members)
+        others = (p for group in step.members for p in group if p not in self.weights.names)
+        self.unjudged |= {p for p in others if p.ndim > 1 and p.grad is not None}
         if not any(members):
             return
         self.optimizers[step.optimizer] = [name for group in members for name in group]

@@ -77,10 +77,15 @@ class StepWatch:
     def in_step(self) -> bool:
         return self._busy or bool(self._steps)
 
+    def uncompiled(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        """For a subclass that lets `torch.compile` run, to keep it out of the hooks."""
+        return hook
+
     def attach(self) -> None:
-        self.hooks.enter_context(compat.wrapping(torch.autograd, "backward", self._backward))
-        self.hooks.enter_context(register_optimizer_step_pre_hook(self._enter))
-        self.hooks.enter_context(register_optimizer_step_post_hook(self._leave))
+        backward = self.uncompiled(self._backward)
+        self.hooks.enter_context(compat.wrapping(torch.autograd, "backward", backward))
+        self.hooks.enter_context(register_optimizer_step_pre_hook(self.uncompiled(self._enter)))
+        self.hooks.enter_context(register_optimizer_step_post_hook(self.uncompiled(self._leave)))
 
     def detach(self) -> None:
         self.hooks.close()

@@ -166,6 +166,7 @@ class Watcher(StepWatch):
             lr_boosts=tuple(self.lr_boosts),
             warming_up=any(optimizer.warming_up for optimizer in rates),
             resumed=self._resumed,
+            unjudged=len(self.recording.unjudged),
             ending=ending,
         )
         return RunRecord(

@@ -51,7 +51,7 @@ def fsdp2(model):
     plain(model)
 
 
-def start_engine(model, optimizer, stage, **settings):
+def start_engine(model, optimizer, stage, /, **settings):
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

@@ -1,0 +1,53 @@
+"""Check each case of the zoo as an unedited script: `python -m benchmarks.zoo_scripts`."""
+
+import os
+import sys
+import tempfile
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from mupkit.check.script.check import ScriptCheck
+from zoo import cases, deep
+
+
+def diagnose(suite: ModuleType, name: str, architecture: Any) -> list[str]:
+    """What to count this case as."""
+    widths, depths = ([], deep.DEPTHS) if suite is deep else (cases.WIDTHS, [])
+    command = [sys.executable, "-m", "zoo.script", name, architecture.__name__, "--seed={seed}"]
+    command.append("--size={depth}" if depths else "--size={width}")
+    with tempfile.TemporaryDirectory() as folder:
+        check = ScriptCheck(command, widths, depths, seeds=3, steps=4, timeout=300)
+        report = check.run(Path(folder), lambda text: None)
+    group = "faulty" if name in suite.FAULTS else "correct"
+    counts, right = [group, f"{group}, {report.verdict}"], report.verdict == "pass"
+    if group == "faulty":
+        right = suite.leads_rightly(report, suite.FAULTS[name], architecture)
+        if right:
+            counts.append("faulty, right cause and module first")
+    if not right:
+        print(f"{name}, {architecture.__name__}: {report}", flush=True)
+    return counts
+
+
+def measure(suite: ModuleType) -> bool:
+    """Each case runs on one of its architectures, in turn."""
+    jobs = []
+    for table in (suite.FAULTS, suite.CORRECT):
+        for index, name in enumerate(table):
+            architectures = [kind for other, kind in suite.pairs(table) if other == name]
+            jobs.append((suite, name, architectures[index // 2 % len(architectures)]))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        tally = Counter(key for keys in pool.map(lambda job: diagnose(*job), jobs) for key in keys)
+    for key, count in sorted(tally.items()):
+        print(f"{suite.__name__}: {count:5} {key}", flush=True)
+    named = tally["faulty, right cause and module first"] >= 0.95 * tally["faulty"]
+    return named and not tally["correct, fail"]
+
+
+if __name__ == "__main__":
+    os.environ["OMP_NUM_THREADS"] = "1"
+    results = [measure(suite) for suite in (cases, deep)]
+    sys.exit(0 if all(results) else 1)

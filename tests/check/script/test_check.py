@@ -1,0 +1,210 @@
+"""`mupkit check -- COMMAND`, on real processes."""
+
+import json
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import mupkit
+from tests.cli.helpers import run
+from tests.helpers import ROOT, causes
+
+# It imports nothing of mupkit's. `{before}` and `{after}` take a test's own lines.
+SCRIPT = """
+import os, subprocess, sys, time
+width = int(sys.argv[1])
+print("starting at", width)
+with open("calls", "a") as calls:
+    print(width, os.getpid(), file=calls)
+{before}
+import torch
+from torch import nn
+torch.manual_seed(1337)
+model = nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU())
+model.append(nn.Linear(width, 4, bias=False))
+nn.init.zeros_(model[4].weight)
+rest = [p for p in model.parameters() if p is not model[2].weight]
+groups = [dict(params=[model[2].weight], lr=0.1 * 32 / width), dict(params=rest, lr=0.1)]
+groups[1]["params"].pop()
+optimizer = torch.optim.Adam([*groups, dict(params=[model[4].weight], lr=0.1 * 32 / width)])
+scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, step / 1e5))
+model = torch.compile(model, fullgraph=True) if "compile" in sys.argv else model
+inner = model._orig_mod if "compile" in sys.argv else model
+data = torch.randn(50, 256, 8, generator=torch.Generator().manual_seed(0))
+for step, x in enumerate(data):
+    nn.functional.cross_entropy(model(x), x[:, :4].argmax(1)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    scheduler.step()
+    {after}
+torch.save(model.state_dict(), "checkpoint.pt")
+"""
+
+
+def write(before="", after=""):
+    Path("train.py").write_text(SCRIPT.format(before=before, after=after))
+    return [sys.executable, "train.py", "{width}"]
+
+
+def check(capsys, command, *flags):
+    return run(
+        capsys, "check", "--widths", 32, 256, "--seeds", 1, "--out", "out", *flags, "--", *command
+    )
+
+
+def calls():
+    return [tuple(map(int, line.split())) for line in Path("calls").read_text().splitlines()]
+
+
+def alive(pids):
+    processes = [p for p in psutil.process_iter(["status"]) if p.pid in pids]
+    return [p for p in processes if p.info["status"] != psutil.STATUS_ZOMBIE]
+
+
+def test_readme_example_names_its_fault_and_passes_when_fixed(here, capsys):
+    readme = (ROOT / "README.md").read_text().replace("\\\n", "")
+    words = shlex.split(re.search(r"mupkit check --widths .* -- python .*", readme)[0])[1:]
+    words[words.index("python")] = sys.executable
+    words[1:1] = ["--seeds", "1"]
+    shutil.copytree(ROOT / "examples", "examples")
+    status, out, _ = run(capsys, *words)
+    (finding,) = mupkit.Report.load("plots/runs/check").findings
+    assert (status, finding.cause) == (1, "scheduler")
+    assert " ".join(finding.message.split()) in " ".join(readme.split())
+
+    example = Path("examples/train.py")
+    fixed = 'group["lr"] = group.setdefault("peak", group["lr"]) * lr_at(step) / LR'
+    example.write_text(example.read_text().replace('group["lr"] = lr_at(step)', fixed))
+    status, out, _ = run(capsys, *words)
+    assert (status, "not repeated" in out) == (0, False)
+    assert "Not examined: the learning-rate schedule after step 4" in out
+
+
+def test_shell_script_is_stopped_whole_and_its_warm_up_skipped(here, capsys):
+    helper = "subprocess.Popen(['sh', '-c', 'setsid sleep 600 & echo 0 $! >> calls'])"
+    command = shlex.join(write(before=helper)[:2])
+    Path("run.sh").write_text(f'echo "$2" > argument\n{command} "$1"\ntouch went_on\n')
+    hostile = "$(touch pwned); `touch pwned`"
+    status, out, _ = check(capsys, ["sh", "run.sh", "{width}", hostile], "--seeds", 2)
+    assert status == 0, out
+    assert Path("argument").read_text() == hostile + "\n"
+    assert not {"went_on", "checkpoint.pt", "pwned"} & {path.name for path in here.iterdir()}
+    assert (len(calls()), alive([pid for _, pid in calls()])) == (8, [])
+    assert "has no {seed}, so seeds were varied by" in out
+    assert "To skip the warm-up" in out
+    report = mupkit.Report.load("out")
+    assert report.frame.query("module == '0' and t == 1")["l1"].nunique() == 4
+    assert run(capsys, "check", "--records", "out/records", "--out", "again")[0] == 0
+    assert mupkit.Report.load("again").shares == report.shares
+
+
+def test_seed_that_changes_nothing_counts_once_and_a_save_ends_the_run(here, capsys):
+    Path("checkpoint.pt").write_text("a month of work")
+    command = write(after="step == 2 and torch.save(model.state_dict(), 'checkpoint.pt')")
+    status, out, _ = check(capsys, [*command, "{seed}", "compile"], "--seeds", 3)
+    assert Path("checkpoint.pt").read_text() == "a month of work"
+    assert (status, [width for width, _ in calls()]) == (0, [32, 32, 256])
+    assert "Seeds were not varied: {seed} changed nothing" in out
+    assert "stopped as it was about to save, after step 2" in out
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "message"),
+    [
+        ("1 / 0", "", "crashed with exit status 1.*ZeroDivisionError"),
+        ("", "step == 2 and 1 / 0", "crashed with exit status 1.*ZeroDivisionError"),
+        ("os.kill(os.getpid(), 9)", "", "killed by signal 9"),
+        ("import torch; sys.exit()", "", "never stepped a torch optimizer"),
+        ("width = 32", "", "ignores {width}.* at 32 and at 256"),
+        ("", "torch.save(model, 'model.pt')", "about to save model.pt before any update"),
+    ],
+)
+def test_script_that_gives_no_record_is_explained(before, after, message, here, capsys):
+    status, _, error = check(capsys, write(before, after))
+    assert status == 2
+    assert re.search(message, error, re.DOTALL), error
+    assert "starting at" in error
+
+
+def test_script_that_hangs_is_killed_though_it_ignores_signals(here, capsys):
+    command = write("import signal; signal.signal(15, signal.SIG_IGN); time.sleep(600)")
+    status, _, error = check(capsys, command, "--timeout", 3)
+    assert (status, alive([pid for _, pid in calls()])) == (2, [])
+    assert re.search("in 3 s.*--timeout.*starting at 32", error, re.DOTALL)
+
+
+def test_script_that_escapes_the_watcher_is_stopped_before_it_trains(here, capsys):
+    status, _, error = check(capsys, ["env", "PYTHONPATH=src", *write(after="time.sleep(1)")])
+    assert (status, Path("checkpoint.pt").exists()) == (2, False)
+    assert "PYTHONPATH=src:$PYTHONPATH" in error
+
+
+def test_environments_own_sitecustomize_still_runs(here, capsys, monkeypatch):
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text("print('the site has a say')")
+    monkeypatch.setenv("PYTHONPATH", "site")
+    assert "the site has a say" in check(capsys, write("1 / 0"))[2]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_interrupt_keeps_the_finished_sizes_and_a_rerun_repeats_none(
+    number, here, capsys, monkeypatch
+):
+    command = write("while width == 256 and os.path.exists('hang'): time.sleep(0.1)")
+    Path("hang").touch()
+    flags = ["--widths", "32", "256", "--seeds", "1", "--out", "out", "--", *command]
+    with subprocess.Popen([sys.executable, ROOT / "scripts/coord_check.py", *flags]) as job:
+        deadline = time.monotonic() + 120
+        while not (Path("calls").exists() and len(calls()) == 2) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        job.send_signal(number)
+    assert (job.returncode, alive([pid for _, pid in calls()])) == (130, [])
+    assert mupkit.Report.load("out").settings["widths"] == [32]
+    if number == signal.SIGTERM:
+        return
+    Path("hang").unlink()
+    for _ in range(2):
+        status, out, _ = check(capsys, command)
+        assert (status, [width for width, _ in calls()]) == (0, [32, 256, 256])
+    assert "2 runs were not repeated" in out
+    monkeypatch.setenv("A_SETTING", "changed")
+    check(capsys, command)
+    assert [width for width, _ in calls()][3:] == [32, 256]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--widths 32 64 -- python train.py", "has no {width}"),
+        ("--widths 32 -- python {width}", "two or more"),
+        ("--widths 32 64 --", "Give the training command"),
+        ("--widths 32 64 -- python {width} {depth}", "give --depths"),
+        ("--depths 2 4 -- python {width} {depth}", "give --widths"),
+        ("--widths 32 64 --lr 0.1 -- python {width}", "--lr has no effect"),
+        ("--widths 32 64 -- no-such-program {width}", "Cannot run no-such-program"),
+        ("--widths 32 64 --timeout 5", "is for a training command"),
+        ("--records . --widths 32 64", "--widths has no effect"),
+        ("--records .", "holds no record"),
+        ("--records absent", "is not a folder"),
+    ],
+)
+def test_bad_input_is_named(words, message, here, capsys):
+    status, _, error = run(capsys, "check", *words.split())
+    assert (status, message in error) == (2, True), error
+
+
+def test_depths_go_to_the_command(here, capsys, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    command = [sys.executable, "-m", "zoo.script", "decay grows in the blocks", "flat"]
+    flags = ["--depths", 2, 16, "--seeds", 1, "--out", "out"]
+    assert run(capsys, "check", *flags, "--", *command, "--size={depth}")[0] == 1
+    assert causes(mupkit.Report.load("out")) == ["weight-decay"]
+    assert json.loads(Path("out/report.json").read_text())["settings"]["depths"] == [2, 16]

@@ -1,0 +1,83 @@
+"""The real launchers and trainers, against the same batches in one plain process."""
+
+import json
+import sys
+
+import pytest
+
+import mupkit
+from tests.check.script import ranks, trainers
+from tests.check.watch.helpers import judge_folder
+from tests.cli.helpers import run
+from tests.engines.launch import ENVIRONMENT, free_port, launch, launcher_command
+from tests.helpers import causes
+
+
+def alone(folder, case):
+    for width in ranks.WIDTHS:
+        with mupkit.observe(folder, width=width):
+            trainers.plain(trainers.build(case, width))
+    return judge_folder(folder)
+
+
+def exponents(report):
+    fits = report.evidence.tensors.items()
+    return {
+        (name, kind): getattr(tensor, kind).exponent
+        for name, tensor in fits
+        for kind in ("init", "lr", "share")
+        if name.endswith("weight")
+    }
+
+
+def test_sharded_loops_give_one_process_verdict_and_are_guarded(tmp_path):
+    status, output = launch("deepspeed", ranks.__file__, tmp_path)
+    assert status == 0, output[-4000:]
+    for case, found in zip(ranks.CASES, [[], ["learning-rate"]], strict=True):
+        reference = alone(tmp_path / "alone" / case, case)
+        for sharding in ranks.SHARDINGS:
+            report = judge_folder(tmp_path / sharding / case)
+            assert (causes(report), report.doubts) == (found, []), (sharding, report)
+            tolerance = 0.05 if "bf16" in sharding else 0.005
+            assert exponents(report) == pytest.approx(exponents(reference), abs=tolerance), sharding
+            assert report.evidence.tensors["first.weight"].multiplier.keys() == (
+                reference.evidence.tensors["first.weight"].multiplier.keys()
+            )
+    for rank in range(2):
+        results = json.loads((tmp_path / f"guard{rank}.json").read_text())
+        assert (results["planned"], results["under a flat schedule"]) == ([None] * 3, None)
+        for fault in ("flattened", "rebuilt"):
+            assert "The step of attn.c_attn.weight" in results[fault]
+
+
+def command_for(launcher):
+    if launcher == "accelerate":
+        address = ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
+        return [sys.executable, "-m", "accelerate.commands.launch", "--cpu", *address]
+    return launcher_command(launcher) if launcher else [sys.executable]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "framework"),
+    [
+        ("deepspeed", "zero3"),
+        ("torchrun", "accelerate"),
+        ("accelerate", "trainer"),
+        ("", "lightning"),
+    ],
+)
+def test_command_is_checked_through(launcher, framework, here, capsys, monkeypatch):
+    for key, value in ENVIRONMENT.items():
+        monkeypatch.setenv(key, value)
+    command = [*command_for(launcher), trainers.__file__, framework, "one matrix left out"]
+    flags = ["--widths", *ranks.WIDTHS, "--seeds", 1, "--out", "out"]
+    status, out, error = run(capsys, "check", *flags, "--", *command, "{width}")
+    assert status == 1, out + error
+    report = mupkit.Report.load("out")
+    assert [(f.cause, f.modules) for f in report.findings] == [("learning-rate", ("probe",))]
+    assert ("2 ranks" in report.settings["engine"]) == (launcher in ("deepspeed", "torchrun"))
+    assert ("The schedule was audited" in out) == (framework in ("trainer", "lightning"))
+    assert list(here.glob("checkpoints/*")) == []
+    if framework != "trainer":  # which shuffles
+        reference = exponents(alone(here / "alone", "one matrix left out"))
+        assert exponents(report) == pytest.approx(reference, abs=0.005 if launcher else 0.3)

@@ -1,0 +1,77 @@
+"""`mupkit check --records`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import mupkit
+from tests.cli.helpers import run
+from tests.helpers import causes, python
+from zoo import script
+
+
+def record(folder, name, width, **options):
+    torch.manual_seed(0)
+    with mupkit.observe(folder, width=width, **options):
+        script.train(*script.set_up(name, "MLP", width))
+
+
+@pytest.fixture
+def jobs(here):
+    for width in (32, 256):
+        record(f"jobs/{width}", "one matrix left out", width)
+    return Path("jobs")
+
+
+def test_records_of_separate_jobs_are_judged_without_torch(jobs):
+    (jobs / "config.json").write_text('{"lr": 1}')
+    (jobs / "._width-32-seed-0.json").write_bytes(b"\0\5\26\7")
+    path = jobs / "32/width-32-seed-0.json"
+    path.write_text(path.read_text().replace("\n", "\r\n"), encoding="utf-16")
+    code = "import sys; sys.modules['torch'] = None; import mupkit.__main__"
+    result = python("-c", code, "check", "--records", "jobs", "--out", "out", cwd=".")
+    assert result.returncode == 1, result.stderr
+    assert causes(mupkit.Report.load("out")) == ["learning-rate"]
+    assert Path("out/coord_check.png").exists()
+
+
+def test_copy_of_a_record_is_no_second_seed(jobs, capsys):
+    shutil.copytree(jobs / "32", jobs / "backup")
+    assert "count once" in run(capsys, "check", "--records", jobs)[1]
+
+
+def test_one_size_is_inconclusive(jobs, capsys):
+    assert run(capsys, "check", "--records", jobs / "32")[0] == 3
+
+
+def newer(text):
+    return json.dumps(json.loads(text) | {"version": 99})
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[:500], "cut off"),
+        (lambda text: text.replace('"structure"', '"other"'), "damaged at structure"),
+        (lambda text: text.replace('"adam"', '"eve"'), "damaged at behaviours"),
+        (newer, "Upgrade mupkit"),
+    ],
+)
+def test_damaged_record_is_named(damage, message, jobs, capsys):
+    path = jobs / "32/width-32-seed-0.json"
+    path.write_text(damage(path.read_text()))
+    status, _, error = run(capsys, "check", "--records", jobs)
+    assert (status, str(path) in error, message in error) == (2, True, True), error
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [("table 8", {"seed": 1}, "out of date"), ("one matrix left out", {"depth": 2}, "one depth")],
+)
+def test_records_that_do_not_belong_together_are_refused(name, options, message, jobs, capsys):
+    record(jobs, name, 256, **options)
+    status, _, error = run(capsys, "check", "--records", jobs)
+    assert (status, message in error) == (2, True), error
