@@ -3,8 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable
-from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,34 +13,23 @@ from mupkit import limits, names
 from mupkit.check.arguments import positive
 from mupkit.check.observe.optimizer import read_group
 from mupkit.check.observe.updates import UpdateMeter
-from mupkit.check.records import Behaviour, GroupReading
+from mupkit.check.records import Behaviour, GroupReading, Update
 from mupkit.check.watch.copies import probe_copy
 from mupkit.check.watch.gradients import clipping, loss_scale, pending_scale
 from mupkit.check.watch.model import LiveWeights
 from mupkit.check.watch.steps import OptimizerStep, StepWatch
 from mupkit.errors import MupkitError, MupkitWarning
+from mupkit.experiment.planned_steps import TensorStep, advice, departures
 from mupkit.scaling import fresh_init, patch
 from mupkit.scaling.groups import TUNED_LR
 from mupkit.scaling.live import read_live
 from mupkit.scaling.optimizers import lr_divisors
 from mupkit.scaling.rules import OPTIMIZERS
 
-_TOLERANCE = 1.25  # of a step over the planned one: above what decay and rounding add
-_SPECTRAL_TOLERANCE = 1.5  # Newton-Schulz leaves the top singular value between 0.7 and 1.2
 _ROUNDING_MARGIN = 8.0  # so that rounding moves a measured step by 6% at most
 _LEAST_ENTRIES = 16  # in a smaller tensor, decay does not average out
-
-
-class _Rate(NamedTuple):
-    """One tensor's learning rate in one step."""
-
-    lr: float
-    """Its group's, as the optimizer takes it."""
-    factor: float
-    """The plan's."""
-    base_lr: float | None
-    """The base model's, if mupkit made the group."""
-    family: str
+_LEAST_UNDAMPED = 0.5  # where eps leaves less of a step, decay may outweigh it
+_NEWTON_SCHULZ = 0.6, 1.4  # it leaves the top singular value between 0.7 and 1.2, in bf16
 
 
 class _Guard(StepWatch):
@@ -58,7 +46,7 @@ class _Guard(StepWatch):
         self._behaviours: dict[str, Behaviour] = {}
         self._stepped: set[Optimizer] = set()
         self._gains: dict[str, float] = {}
-        self._rates: dict[str, _Rate] = {}
+        self._taken: dict[str, TensorStep] = {}
         """Of the tensors that have stepped since the last backward pass."""
         self._lrs: list[float] = []
         self._meter: UpdateMeter | None = None
@@ -97,8 +85,8 @@ class _Guard(StepWatch):
 
     def before_backward(self, loss: Any) -> None:
         self._loss_scale = loss_scale(loss) if isinstance(loss, Tensor) else 1.0
-        if self._rates:
-            self._rates, self._updates = {}, self._updates + 1
+        if self._taken:
+            self._taken, self._updates = {}, self._updates + 1
         if self._weights and self._updates >= self.steps:
             self.detach()
             trainable = (name for name, p in self._weights.parameters.items() if p.requires_grad)
@@ -136,6 +124,14 @@ class _Guard(StepWatch):
             self._meter.read_gradients(self._loss_scale if step.engine else pending_scale(step))
             self._meter.before(held, clipping(self._meter, step, held, self._loss_scale))
 
+    def _measure_gain(self, name: str, update: Update, lr: float, group: dict[str, Any]) -> None:
+        behaviour, tensor = self._behaviours[name], self._live.plan.tensors[name]
+        is_clear = update.resolved and update.damping > _LEAST_UNDAMPED
+        if is_clear and lr and math.prod(tensor.shape) >= _LEAST_ENTRIES:
+            rule, (low, high) = OPTIMIZERS[behaviour.update_model], _NEWTON_SCHULZ
+            gain = update.lr / (lr * rule.shape_factor(tensor.role, tensor.shape, group))
+            self._gains[name] = 1.0 if behaviour.model.spectral and low < gain < high else gain
+
     def after_update(self, step: OptimizerStep) -> None:
         if not self._weights or step.optimizer not in self._stepped or step.skipped or step.is_idle:
             return
@@ -146,67 +142,19 @@ class _Guard(StepWatch):
         for group, held, lr in zip(step.optimizer.param_groups, members, self._lrs, strict=True):
             base_lr = group.get(TUNED_LR, group.get("base_lr")) if "width_mult" in group else None
             for name in filter(self._behaviours.__contains__, held):
-                family, tensor = self._behaviours[name].update_model, self._live.plan.tensors[name]
-                rule = OPTIMIZERS[family]
-                factor = self._live.plan.lr_factor(name, rule, group)
-                self._rates[name] = _Rate(lr, factor, base_lr, family)
-                update = meter.updates.get(name) if meter else None
-                if update and update.resolved and lr and math.prod(tensor.shape) >= _LEAST_ENTRIES:
-                    shape_factor = rule.shape_factor(tensor.role, tensor.shape, group)
-                    self._gains[name] = update.lr / (lr * shape_factor)
-        self._judge()
-
-    def _gain(self, name: str) -> float:
-        """A tensor that could not be measured is taken to step as those most like it do."""
-        if name in self._gains:
-            return self._gains[name]
-        rate = self._rates[name]
-        akin = [n for n, r in self._rates.items() if n in self._gains and r.family == rate.family]
-        alike = [other for other in akin if self._rates[other].factor == rate.factor]
-        return median([self._gains[other] for other in alike or akin] or [1.0])
-
-    def _judge(self) -> None:
-        """Each step over its planned one must be the same number: the schedule's factor."""
-        pools: dict[str, dict[str, float]] = {}
-        for name, rate in self._rates.items():
-            if rate.base_lr != 0:
-                # Unless the groups say, Muon and Adam may have base rates of their own.
-                pool = pools.setdefault("stated" if rate.base_lr else rate.family, {})
-                pool[name] = rate.lr * self._gain(name) / (rate.factor * (rate.base_lr or 1.0))
-        for pool in pools.values():
-            scaling = {name: abs(math.log(self._rates[name].factor)) for name in pool}
-            least = min(scaling.values())
-            usual = median(pool[name] for name in pool if scaling[name] == least)
-            usual = usual or max(pool.values()) or 1.0
-            spectral = any(self._behaviours[name].model.spectral for name in pool)
-            limit = _SPECTRAL_TOLERANCE if spectral else _TOLERANCE
-            ratios = {name: value / usual for name, value in pool.items()}
-            if off := {n: ratio for n, ratio in ratios.items() if not 1 / limit < ratio < limit}:
-                raise MupkitError(self._describe(off))
-
-    def _describe(self, off: dict[str, float]) -> str:
-        worst = max(off, key=lambda name: abs(math.log(off[name] or 1e-30)))
-        advice = (
-            "Its group is not mupkit's: the optimizer is an ordinary one, or a framework has built "
-            "it again. Use mupkit.make_optimizer, or mupkit.param_groups."
-        )
-        if self._rates[worst].base_lr:
-            advice = (
-                "Its group is mupkit's, so a scheduler has written over its lr, or a framework has "
-                "built the optimizer again. Multiply each group's own lr, and give mupkit."
-                "param_groups to a framework that builds its own optimizer."
+                if meter and name in meter.updates:
+                    self._measure_gain(name, meter.updates[name], lr, group)
+                family = self._behaviours[name].update_model
+                factor = self._live.plan.lr_factor(name, OPTIMIZERS[family], group)
+                self._taken[name] = TensorStep(lr, self._gains.get(name), factor, base_lr, family)
+        if off := departures(self._taken):
+            worst = next(iter(off))
+            raise MupkitError(
+                f"The step of {self._listed(n for n in self._weights.parameters if n in off)} "
+                f"departs from the plan: in update {self._updates + 1}, {worst} has "
+                f"{off[worst]:.3g} times its planned learning rate, next to the other tensors. "
+                + advice(worst, self._taken)
             )
-        if (
-            not 1 / _TOLERANCE
-            < self._gain(worst) / median(map(self._gain, self._rates))
-            < _TOLERANCE
-        ):
-            advice = "The optimizer scales its steps in a way that its muP rule does not expect."
-        return (
-            f"The step of {self._listed(off)} departs from the plan: in update "
-            f"{self._updates + 1}, {worst} has {off[worst]:.3g} times its planned learning rate, "
-            f"next to the other tensors. {advice}"
-        )
 
 
 def guard(model: nn.Module, steps: int = 3) -> None:

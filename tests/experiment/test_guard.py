@@ -10,6 +10,7 @@ from tests.check.watch.helpers import hooks
 from tests.helpers import distance, hf, seeded, train
 from zoo import cases, script
 from zoo.builtin import text_batches
+from zoo.models import Dials, Transformer
 from zoo.plain import NanoGPT, labelled, mlp
 
 HIDDEN = r"The step of 2\.weight, 4\.weight departs from the plan"
@@ -54,6 +55,19 @@ def test_guard_changes_nothing_in_a_planned_run(family, kind):
     for model in models:
         seeded(train, model, mupkit.make_optimizer(model, kind, 2e-3, weight_decay=0.1))
     assert distance(*models) == 0
+
+
+def test_key_bias_that_only_decay_moves_raises_no_alarm():
+    def build(width):
+        model = Transformer(width, Dials(ignore_width=True))
+        nn.init.normal_(model.mixer.b.bias)
+        return model
+
+    model = mupkit.parametrize(build, 128, 32)
+    key_bias = model.mixer.b.bias
+    mupkit.guard(model)
+    train(model, mupkit.make_optimizer(model, eps=1e-5, weight_decay=0.1))
+    assert key_bias.grad.abs().max() < 1e-8
 
 
 FLAT = cases.writes(lambda step, group: 1e-3 * min(1, step / 100))
