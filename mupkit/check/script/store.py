@@ -53,6 +53,12 @@ def _digest(value: object) -> str:
     return files.checksum(files.to_json(value))
 
 
+def _boosted_alike(record: RunRecord, request: Request) -> bool:
+    """A check that now starts at another size may skip its warm-up by other factors."""
+    stored = record.watched.lr_boosts if record.watched else ()
+    return all(ours == theirs for ours, theirs in zip(stored, request.lr_boosts, strict=False))
+
+
 class _Run(Data):
     request: str
     """A digest of the command, where it ran, the steps, and mupkit's version."""
@@ -97,10 +103,12 @@ class Store:
     def find(self, command: Sequence[str], request: Request) -> RunRecord | None:
         name, key = self._keys(command, request)
         run, path = self._reusable.get(name), self.folder / name
-        if run and run.request == key and path.exists() and files.checksum(path) == run.checksum:
+        is_intact = run and path.exists() and files.checksum(path) == run.checksum
+        record = RunRecord.load(path) if is_intact else None
+        if run and record and run.request == key and _boosted_alike(record, request):
             self._current[name] = run
             self.reused.append(run)
-            return RunRecord.load(path)
+            return record
         if name not in self._stored:
             require_record_or_nothing(path)
             if path.exists():
