@@ -13,3 +13,6 @@ install=(env/bin/python -m pip install --quiet --no-compile --constraint "$root/
 "${install[@]}" dist/*.whl
 test -f env/lib/*/site-packages/mupkit/py.typed
 env/bin/mupkit check --widths 64 128 256 --seeds 1
+# The example has a fault, which only a watcher that got into its process can find.
+example=(env/bin/python "$root/examples/train.py" '--width={width}')
+env/bin/mupkit check --widths 64 128 --seeds 1 -- "${example[@]}" || test $? -eq 1

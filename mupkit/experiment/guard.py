@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
@@ -83,14 +83,17 @@ class _Guard(StepWatch):
             )
         return weights
 
+    def _trainable_outside(self, tensors: Container[str]) -> list[str]:
+        parameters = self._live.parameters.items()
+        return [name for name, p in parameters if p.requires_grad and name not in tensors]
+
     def before_backward(self, loss: Any) -> None:
         self._loss_scale = loss_scale(loss) if isinstance(loss, Tensor) else 1.0
         if self._taken:
             self._taken, self._updates = {}, self._updates + 1
         if self._weights and self._updates >= self.steps:
             self.detach()
-            trainable = (name for name, p in self._weights.parameters.items() if p.requires_grad)
-            if left_out := [name for name in trainable if name not in self._groups]:
+            if left_out := self._trainable_outside(self._groups):
                 raise MupkitError(
                     f"No optimizer steps {self._listed(left_out)}. Add it to one, or set "
                     "requires_grad=False."
@@ -155,6 +158,9 @@ class _Guard(StepWatch):
                 f"{off[worst]:.3g} times its planned learning rate, next to the other tensors. "
                 + advice(worst, self._taken)
             )
+        is_done = self._updates + 1 >= self.steps and not self._trainable_outside(self._taken)
+        if is_done and self.may_detach_in_step:
+            self.detach()
 
 
 def guard(model: nn.Module, steps: int = 3) -> None:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import mupkit
 from tests.check.watch.helpers import hooks
@@ -217,6 +218,19 @@ def test_guard_that_sees_no_step_says_so():
     with pytest.warns(mupkit.MupkitWarning, match="has checked nothing"):
         train(trained, mupkit.make_optimizer(trained), labelled(64, 12) * 4)
     train(model, mupkit.make_optimizer(model), labelled(64, 12))
+
+
+def test_guard_is_gone_after_its_steps_even_before_someone_elses_hook():
+    model, before, batches = patched(), hooks(), labelled(64, 12)
+    optimizer = mupkit.make_optimizer(model)
+    mupkit.guard(model, steps=2)
+    train(model, optimizer, batches[:1])
+    assert hooks() != before
+    train(model, optimizer, batches[:1])
+    assert hooks() == before
+    mupkit.guard(model, steps=2)
+    with register_optimizer_step_post_hook(lambda *_: None):
+        train(model, optimizer, batches)
 
 
 def test_plain_model_is_refused():

@@ -63,19 +63,20 @@ class ScriptCheck:
         command = fill(self.command, {"width": request.width, "depth": size, "seed": seed})
         if record := store.find(command, request):
             return record
-        record, opened, output = run_watched(command, request, self.timeout)
+        outcome = run_watched(command, request, self.timeout)
+        first_size = first.size(self.axis) if first else size
         if (
             first
-            and first.size(self.axis) != size
-            and first.structure.shapes == record.structure.shapes
+            and first_size != size
+            and first.structure.shapes == outcome.record.structure.shapes
         ):
             problem = (
                 f"The script ignores {{{self.axis}}}: the first model that it trains has the same "
-                f"shapes at {first.size(self.axis)} and at {size}."
+                f"shapes at {first_size} and at {size}."
             )
-            raise failure(command, problem, output)
-        store.add(command, request, record, opened)
-        return record
+            raise failure(command, problem, outcome.output)
+        store.add(command, request, outcome)
+        return outcome.record
 
     def _seed_note(self, varied: bool) -> list[str]:
         if self.seeds == 1:

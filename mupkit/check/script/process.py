@@ -34,6 +34,8 @@ class Outcome(NamedTuple):
     """The content of `protocol.OPENED`."""
     output: str
     """The end of what the command printed."""
+    started: int
+    """In nanoseconds, by the clock of the files' times."""
 
 
 def failure(command: Sequence[str], problem: str, output: str) -> MupkitError:
@@ -157,6 +159,7 @@ def run_watched(command: Sequence[str], request: protocol.Request, timeout: floa
     with tempfile.TemporaryDirectory(prefix="mupkit-") as name:
         folder = Path(name)
         request.save(folder / protocol.REQUEST)
+        started = (folder / protocol.REQUEST).stat().st_mtime_ns
         job = _Job(command, folder)
         try:
             problem = job.wait(timeout)
@@ -171,4 +174,4 @@ def run_watched(command: Sequence[str], request: protocol.Request, timeout: floa
             size = f"depth {request.depth}" if request.depth else f"width {request.width}"
             raise failure(command, f"The script gave no record at {size}. {problem}", output)
         record = RunRecord.load(folder / protocol.RECORD)
-        return Outcome(record, (folder / protocol.OPENED).read_bytes(), output)
+        return Outcome(record, (folder / protocol.OPENED).read_bytes(), output, started)

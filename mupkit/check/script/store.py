@@ -10,6 +10,7 @@ from pathlib import Path
 from mupkit import __version__, files
 from mupkit.check.record_files import record_name, require_record_or_nothing
 from mupkit.check.records import RunRecord
+from mupkit.check.script.process import Outcome
 from mupkit.check.script.protocol import Request
 from mupkit.errors import MupkitError
 from mupkit.folders import Name
@@ -37,10 +38,13 @@ def _files_named(command: Sequence[str]) -> Iterator[str]:
         yield from map(os.path.abspath, {word, word.partition("=")[2] or word})
 
 
-def _inputs(command: Sequence[str], opened: bytes) -> dict[str, Stamp]:
+def _inputs(command: Sequence[str], outcome: Outcome) -> dict[str, Stamp]:
     """The files that a run read and did not write."""
-    read, written = set(_files_named(command)), set[str]()
-    for entry in map(os.fsdecode, filter(None, opened.split(b"\0"))):
+    # One that the command names, and that changed as it ran, is a shell's output.
+    named = {path: _stamp(path) for path in _files_named(command)}
+    read = {path for path, stamp in named.items() if stamp and stamp[1] < outcome.started}
+    written: set[str] = set()
+    for entry in map(os.fsdecode, filter(None, outcome.opened.split(b"\0"))):
         path = entry[1:]
         with suppress(ValueError):
             path = importlib.util.source_from_cache(path) if path.endswith(".pyc") else path
@@ -115,14 +119,12 @@ class Store:
                 raise MupkitError(f"{path} is not from this command. Choose another --out.")
         return None
 
-    def add(
-        self, command: Sequence[str], request: Request, record: RunRecord, opened: bytes
-    ) -> None:
+    def add(self, command: Sequence[str], request: Request, outcome: Outcome) -> None:
         name, key = self._keys(command, request)
-        content = record.to_json()
+        content = outcome.record.to_json()
         run = _Run(request=key, environment=self._environment, checksum=files.checksum(content))
         # An input's first stamp stays, so that an edit in the middle of a check shows.
-        self._inputs = _inputs(command, opened) | self._inputs
+        self._inputs = _inputs(command, outcome) | self._inputs
         self._current[name] = self._reusable[name] = run
         self._save({name: content}, finished=False)
 

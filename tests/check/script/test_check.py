@@ -31,13 +31,11 @@ torch.manual_seed(1337)
 model = nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU())
 model.append(nn.Linear(width, 4, bias=False))
 nn.init.zeros_(model[4].weight)
-rest = [p for p in model.parameters() if p is not model[2].weight]
-groups = [dict(params=[model[2].weight], lr=0.1 * 32 / width), dict(params=rest, lr=0.1)]
-groups[1]["params"].pop()
-optimizer = torch.optim.Adam([*groups, dict(params=[model[4].weight], lr=0.1 * 32 / width)])
+wide, rest = [model[2].weight, model[4].weight], [*model[0].parameters(), model[2].bias]
+optimizer = torch.optim.Adam([dict(params=wide, lr=0.1 * 32 / width), dict(params=rest, lr=0.1)])
 scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, step / 1e5))
 model = torch.compile(model, fullgraph=True) if "compile" in sys.argv else model
-inner = model._orig_mod if "compile" in sys.argv else model
+assert hasattr(model, "_orig_mod") == ("compile" in sys.argv)
 data = torch.randn(50, 256, 8, generator=torch.Generator().manual_seed(0))
 for step, x in enumerate(data):
     nn.functional.cross_entropy(model(x), x[:, :4].argmax(1)).backward()

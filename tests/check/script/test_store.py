@@ -1,13 +1,16 @@
+import os
+import time
 from pathlib import Path
 
 import pytest
 
 from mupkit import MupkitError
 from mupkit.check.records import RunRecord, Structure, Watched
+from mupkit.check.script.process import Outcome
 from mupkit.check.script.protocol import Request
 from mupkit.check.script.store import Store
 
-COMMAND = ["sh", "run.sh", "--config=tiny.yml"]
+COMMAND = ["sh", "run.sh", "--config=tiny.yml", "shell.log"]
 REQUEST = Request(
     width=32, depth=None, seed=0, steps=4, shift_seeds=False, audit=True, lr_boosts=(), parent=1
 )
@@ -17,7 +20,7 @@ RECORD = RunRecord(
     groups={},
     watched=Watched(setup="", lr_boosts=(8.0, 4.0)),
 )
-FILES = ["run.sh", "tiny.yml", "model.py", "log.txt"]
+FILES = ["run.sh", "tiny.yml", "model.py", "log.txt", "shell.log"]
 
 
 @pytest.fixture
@@ -25,14 +28,16 @@ def folder(here):
     for name in FILES:
         Path(name).write_text("before")
     opened = f"r{here}/__pycache__/model.cpython-311.pyc\0r{here}/log.txt\0w{here}/log.txt\0"
-    Store(here / "records").add(COMMAND, REQUEST, RECORD, opened.encode())
+    started = time.time_ns() + 10**9
+    os.utime("shell.log", ns=(started, started + 10**9))
+    Store(here / "records").add(COMMAND, REQUEST, Outcome(RECORD, opened.encode(), "", started))
     return here / "records"
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_record_goes_stale_with_its_inputs_and_not_with_its_outputs(name, folder):
     Path(name).write_text("edited since")
-    assert Store(folder).find(COMMAND, REQUEST) == (RECORD if name == "log.txt" else None)
+    assert Store(folder).find(COMMAND, REQUEST) == (RECORD if "log" in name else None)
 
 
 @pytest.mark.parametrize(

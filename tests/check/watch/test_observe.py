@@ -316,3 +316,22 @@ def test_wrong_argument_is_named(wrong, tmp_path):
         mupkit.observe(tmp_path, **{"width": 8} | wrong),
     ):
         pass
+
+
+def test_multiplier_that_the_backward_pass_misses_fails_if_it_depends_on_the_width(tmp_path):
+    def run(width, tracked):
+        model = MLP(width, Dials(mult={"readout": 0}))
+        model.last.bias = None
+        optimizer = optimizer_for(model)
+        for x, y in cases.batches(MLP):
+            logits = model(x)
+            with torch.set_grad_enabled(tracked):
+                logits.mul_(32 / width)
+            F.cross_entropy(logits, y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    reports = (
+        observed(tmp_path / str(t), lambda w, t=t: run(w, t), seeds=1) for t in (True, False)
+    )
+    assert [report.verdict for report in reports] == ["pass", "fail"]
