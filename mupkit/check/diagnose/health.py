@@ -76,7 +76,8 @@ def not_learning(evidence: Evidence) -> Finding | None:
     still = [tensor for tensor in trainable if given_no_lr(tensor)]
     # After a zero readout, hidden layers start late and slowly, and may not have started yet.
     started = any(t.updates for t in hidden) or len(evidence.runs[0].losses) > 2
-    slow = started and not any(tensor.late for tensor in hidden)
+    # At the start of a warm-up, rounding swallows their steps, and spares those of zero biases.
+    slow = started and not (evidence.in_warmup or any(tensor.late for tensor in hidden))
     if hidden and slow and progress(evidence, hidden) < THRESHOLDS.min_hidden_progress * total:
         still = [*hidden, *(tensor for tensor in still if tensor not in hidden)]
     if not still:

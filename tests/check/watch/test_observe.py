@@ -335,3 +335,13 @@ def test_multiplier_that_the_backward_pass_misses_fails_if_it_depends_on_the_wid
         observed(tmp_path / str(t), lambda w, t=t: run(w, t), seeds=1) for t in (True, False)
     )
     assert [report.verdict for report in reports] == ["pass", "fail"]
+
+
+def test_warm_up_that_is_lost_in_rounding_is_inconclusive_and_no_fault(tmp_path):
+    def run(width):
+        model = MLP(width, Dials(lr=1e-7)).bfloat16()
+        batches = [(x.bfloat16(), y) for x, y in cases.batches(MLP)]
+        script.train(model, optimizer_for(model), None, batches, ["warm-up by hand"])
+
+    report = observed(tmp_path, run, (32, 256), 1)
+    assert report.verdict == "inconclusive", report
