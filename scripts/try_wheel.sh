@@ -15,4 +15,6 @@ test -f env/lib/*/site-packages/mupkit/py.typed
 env/bin/mupkit check --widths 64 128 256 --seeds 1
 # The example has a fault, which only a watcher that got into its process can find.
 example=(env/bin/python "$root/examples/train.py" '--width={width}')
-env/bin/mupkit check --widths 64 128 --seeds 1 -- "${example[@]}" || test $? -eq 1
+status=0
+env/bin/mupkit check --widths 64 128 --seeds 1 -- "${example[@]}" || status=$?
+test "$status" -eq 1
