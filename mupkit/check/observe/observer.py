@@ -20,10 +20,8 @@ class Observer:
         self, weights: Weights, start: RunRecord, gather: Callable[[Any], list[Any]] = lambda x: [x]
     ) -> None:
         self.model, self.start, self.gather = weights.model, start, gather
-        self.recorder, self.meter = (
-            Recorder(),
-            UpdateMeter(weights, start.groups, start.behaviours or {}),
-        )
+        self.recorder = Recorder()
+        self.meter = UpdateMeter(weights, start.groups, start.behaviours or {})
         self.activations: list[dict[str, float]] = []
 
     def attached(self) -> AbstractContextManager[None]:

@@ -76,17 +76,15 @@ def _connected(ops: list[Op], seeds: set[Op]) -> set[Op]:
     return before | after
 
 
-def _in_training(tape: LiveTape, optimized: set[Tensor]) -> tuple[set[Tensor], set[Tensor]]:
-    """The parameters that the pass trains, and those with the frozen layers before and after.
+def _with_frozen_layers(tape: LiveTape, trained: set[Tensor]) -> set[Tensor]:
+    """The trained parameters, and those of the layers before and after them.
 
     A teacher is neither before nor after: it meets the model only in the loss.
     """
-    behind = (tape.parameter_behind(value.tensor) for op in tape.ops for value in op.inputs)
-    trained = optimized.intersection(behind)
     held = {call: set(call.module.parameters(recurse=False)) for call in tape.calls}
     seeds = {op for op in tape.ops if held.get(op.call, set()) & trained}
     calls = {op.call for op in _connected(tape.ops, seeds)}
-    return trained, trained.union(*(held.get(call, ()) for call in calls))
+    return trained.union(*(held.get(call, ()) for call in calls))
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
@@ -96,12 +94,14 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     return _unwrapped(module.module) if isinstance(module, wrappers) else module
 
 
+def _holding(modules: list[nn.Module], parameters: set[Tensor]) -> list[nn.Module]:
+    return [m for m in modules if compat.is_built(m) and parameters <= set(m.parameters())]
+
+
 def _root(called: list[nn.Module], used: set[Tensor]) -> nn.Module:
     """The module that was called, or the smallest around those that were, or else a new one."""
-    for candidates in (called, instances(nn.Module)):
-        holders = [m for m in candidates if compat.is_built(m) and used <= set(m.parameters())]
-        if holders:
-            return _unwrapped(min(holders, key=lambda module: len(list(module.modules()))))
+    if holders := _holding(called, used) or _holding(instances(nn.Module), used):
+        return _unwrapped(min(holders, key=lambda module: len(list(module.modules()))))
     root, count = nn.Module(), Counter[str]()
     for module in map(_unwrapped, called):
         if used.intersection(module.parameters()):
@@ -124,22 +124,23 @@ def find_trainee(tape: LiveTape) -> Trainee | None:
     kind = compat.engine_class()
     engines = [e for e in instances(kind) if vars(e).get("optimizer")] if kind else []
     optimized = _optimized(engines)
-    trained, used = _in_training(tape, optimized)
+    behind = (tape.parameter_behind(value.tensor) for op in tape.ops for value in op.inputs)
+    trained = list(dict.fromkeys(p for p in behind if p is not None and p in optimized))
     if not trained:
         return None
     if any(compat.flattens_parameters(call.module) for call in tape.calls):
         raise MupkitError("FSDP's flat parameters cannot be read. Check under FSDP2, ZeRO or DDP.")
+    used = _with_frozen_layers(tape, set(trained))
     outermost = (call.module for call in tape.calls if call.parent and not call.parent.parent)
     root = _root(list(dict.fromkeys(outermost)), used)
     # An expert that got no token is the model's. An EMA copy, which no optimizer holds, is not.
     kept = used | optimized
     parameters = {compat.unwrap(name): p for name, p in root.named_parameters() if p in kept}
     held = set(parameters.values())
-    bare = (tape.parameter_behind(value.tensor) for op in tape.ops for value in op.inputs)
-    outside = dict.fromkeys(p for p in bare if p is not None and p in trained and p not in held)
+    outside = [parameter for parameter in trained if parameter not in held]
     parameters |= {f"parameter_{index}": p for index, p in enumerate(outside, 1)}
     weights = LiveWeights(root, parameters)
-    weights.engine = next((e for e in engines if trained.intersection(e.parameters())), None)
+    weights.engine = next((e for e in engines if set(e.parameters()) & set(trained)), None)
     if getattr(weights.engine, "num_stages", 1) > 1:
         raise MupkitError("No rank of a pipeline sees the whole model. Check with one stage.")
     return Trainee(weights, dict(reversed(list(_labels(root, "", kept)))))
