@@ -21,6 +21,11 @@ def owner(parameter: str) -> str:
     return parameter.rpartition(".")[0]
 
 
+def layer(parameter: str) -> str:
+    """The same, looking past the containers of `torch.nn.utils.parametrize`."""
+    return owner(re.sub(r"(?<![^.])parametrizations\.(\w+)\.[^.]+$", r"\1", parameter))
+
+
 def select(patterns: str | Iterable[str], names: Collection[str], option: str) -> list[str]:
     """The names that any glob matches, whole or after a dot. A glob with no match is an error."""
     selected = []

@@ -9,20 +9,23 @@ from torch.optim import Optimizer
 
 from mupkit import limits
 from mupkit.check.arguments import (
+    Batches,
     distinct,
+    exponent,
     one_optimizer,
     positive,
     seed_list,
-    take_batches,
 )
-from mupkit.check.judge import INTERRUPTED, judge
+from mupkit.check.budget import until_clear
+from mupkit.check.defaults import SEEDS, STEPS, Default
+from mupkit.check.judge import INTERRUPTED, Judgement, judge
 from mupkit.check.loop import Loop
 from mupkit.check.observe.schedule import MakeScheduler
-from mupkit.check.records import Axis
 from mupkit.check.report import Report
+from mupkit.check.sizes import Grid, Size
 from mupkit.engines.batches import Loss, default_loss
 from mupkit.engines.local import Engine
-from mupkit.errors import MupkitError, diagnosing
+from mupkit.errors import diagnosing
 from mupkit.trace.state import forked_rng, preserve_environment
 
 
@@ -38,12 +41,13 @@ def coord_check(
     optimizer: Callable[[nn.Module], Optimizer | Sequence[Optimizer]],
     loss: Loss | None = None,
     scheduler: MakeScheduler | None = None,
-    steps: int = 4,
-    seeds: int | Sequence[int] = 3,
+    steps: int = STEPS,
+    seeds: int | Sequence[int] = SEEDS,
     depths: Sequence[int] | None = None,
     schedule_steps: int | None = None,
     engine: Engine | None = None,
     progress: Callable[[int, int], None] | None = None,
+    embedding_lr_exponent: float = 0.0,
 ) -> Report:
     """Train briefly at several widths, and say whether the model is in muP, and if not, why.
 
@@ -54,12 +58,17 @@ def coord_check(
         optimizer: model -> the optimizer that the real run uses, or a list of them.
         loss: (model, batch) -> scalar. The default takes (x, y) pairs and Hugging Face dicts.
         scheduler: optimizer -> the real run's scheduler. Its whole schedule is audited.
-        steps: Forward passes to record; t = 1 is the initialization.
+        steps: Forward passes to record; t = 1 is the initialization. Left alone, they rise to 8
+            if some layer has not moved yet.
         seeds: How many, or which; a repeated one counts once. Each seeds Python, NumPy and torch.
-        depths: Check across depth instead, at the one width given, with build(width, depth).
+            Left alone, they rise to 9 while the evidence is too noisy.
+        depths: Check across depth, with build(width, depth): as well as across several widths, or
+            at the one width given.
         schedule_steps: The schedule's length, if the scheduler does not state it.
         engine: One of `mupkit.engines`, to run under DeepSpeed, DDP or FSDP2.
         progress: Called with the width (or depth) and the seed of each finished run.
+        embedding_lr_exponent: Accept this power of the width on embeddings' learning rate, beside
+            muP's 0. u-muP and nanochat choose -0.5.
 
     Returns:
         The report. Python's, NumPy's and torch's random streams, and the environment, are left as
@@ -79,40 +88,50 @@ def coord_check(
         'pass'
     """
     by_depth = depths is not None and (not isinstance(depths, Sized) or len(depths) > 0)
-    axis: Axis = "depth" if by_depth else "width"
     widths = _sizes(widths, "widths", 1 if by_depth else 2)
-    if by_depth and len(widths) > 1:
-        raise MupkitError(f"A check across depths takes one width, not {widths}.")
-    steps = limits.at_most(limits.CHECK_STEPS, positive(steps, "steps"), "steps")
+    grid = Grid(widths, _sizes(depths, "depths", 2) if by_depth else [])
+    if not isinstance(steps, Default):
+        steps = limits.at_most(limits.CHECK_STEPS, positive(steps, "steps"), "steps")
     if schedule_steps is not None:
         schedule_steps = positive(schedule_steps, "schedule_steps")
         limits.at_most(limits.STEPS, schedule_steps, "schedule_steps")
-    seeds = seed_list(seeds)
+    chosen = None if isinstance(seeds, Default) else seed_list(seeds)
+    accepted = exponent(embedding_lr_exponent, "embedding_lr_exponent")
+
+    def finished(size: Size, seed: int) -> None:
+        if progress:
+            progress(getattr(size, grid.axes[0]), seed)
+
+    loop = Loop(
+        build=lambda size: build(*size) if by_depth else build(size.width),
+        grid=grid,
+        batches=Batches(data),
+        loss=loss or default_loss,
+        optimizer=one_optimizer(optimizer),
+        scheduler=scheduler,
+        schedule_steps=schedule_steps,
+        engine=engine or Engine(),
+        progress=finished,
+    )
+
+    def check(count: int, steps: int) -> Judgement:
+        loop.batches.first(steps)
+        seeds = chosen or list(range(count))
+        records, too_big, interrupted = loop.run(seeds, steps)
+        names = (size.describe(grid.axes).capitalize() for size in too_big)
+        unfinished = [f"{name} ran out of memory. Leave it out." for name in names]
+        if interrupted:
+            unfinished.append(INTERRUPTED)
+        settings = {
+            "widths": widths,
+            "depths": list(grid.depths) or None,
+            "steps": steps,
+            "seeds": seeds,
+            "engine": loop.engine.describe(),
+            "interrupted": interrupted,
+            "embedding_lr_exponent": accepted,
+        }
+        return judge(records, grid.axes, settings, unfinished)
+
     with preserve_environment(), forked_rng(), torch.enable_grad(), diagnosing():
-        loop = Loop(
-            build=(lambda depth: build(widths[0], depth)) if by_depth else build,
-            axis=axis,
-            width=widths[0],
-            sizes=_sizes(depths, "depths", 2) if by_depth else widths,
-            seeds=seeds,
-            batches=take_batches(data, steps),
-            loss=loss or default_loss,
-            optimizer=one_optimizer(optimizer),
-            scheduler=scheduler,
-            schedule_steps=schedule_steps,
-            engine=engine or Engine(),
-            progress=progress or (lambda size, seed: None),
-        )
-        records, too_big, interrupted = loop.run()
-    unfinished = [f"{axis.title()} {size} ran out of memory. Leave it out." for size in too_big]
-    if interrupted:
-        unfinished.append(INTERRUPTED.format(axis))
-    settings = {
-        "widths": widths,
-        "depths": loop.sizes if by_depth else None,
-        "steps": steps,
-        "seeds": loop.seeds,
-        "engine": loop.engine.describe(),
-        "interrupted": interrupted,
-    }
-    return judge(records, axis, settings, unfinished)
+        return until_clear(check, len(chosen) if chosen else SEEDS, steps)

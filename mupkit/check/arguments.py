@@ -2,9 +2,10 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import suppress
 from itertools import cycle, islice
+from numbers import Real
 from typing import Any
 
 from torch import Tensor, nn
@@ -44,15 +45,29 @@ def seed_list(seeds: Any) -> list[int]:
     return distinct(seeds, "seeds", 1)
 
 
-def take_batches(data: Iterable[Any], count: int) -> list[Any]:
-    """Drawn once, so that every width sees the same. A short source is repeated."""
-    if isinstance(data, Tensor | dict) or not isinstance(data, Iterable):
-        raise MupkitError("data must be an iterable of batches; put a single batch in a list.")
-    with forked_rng(0):
-        batches = list(islice(cycle(data), count))
-    if not batches:
-        raise MupkitError("data holds no batch.")
-    return batches
+class Batches:
+    """Each is drawn once, so that every width sees the same. A short source is repeated."""
+
+    def __init__(self, data: Iterable[Any]) -> None:
+        if isinstance(data, Tensor | dict) or not isinstance(data, Iterable):
+            raise MupkitError("data must be an iterable of batches; put a single batch in a list.")
+        self._data, self._drawn = data, list[Any]()
+        self._source: Iterator[Any] | None = None
+
+    def first(self, count: int) -> list[Any]:
+        if count > len(self._drawn):
+            with forked_rng(len(self._drawn)):
+                self._source = self._source or cycle(self._data)
+                self._drawn += islice(self._source, count - len(self._drawn))
+        if not self._drawn:
+            raise MupkitError("data holds no batch.")
+        return self._drawn[:count]
+
+
+def exponent(value: Any, what: str) -> float:
+    if not isinstance(value, Real) or not -1 <= float(value) <= 0:
+        raise MupkitError(f"{what} must be a number from -1 to 0, not {value!r}.")
+    return float(value)
 
 
 class _Together(Optimizer):
@@ -91,9 +106,9 @@ def trainable_model(built: Any) -> nn.Module:
     return model
 
 
-def new_model(build: Callable[[int], Any], size: int) -> nn.Module:
+def new_model(build: Callable[[], Any]) -> nn.Module:
     """A model that may be spoiled: one that the user keeps would be overwritten."""
-    first, second = (trainable_model(build(size)) for _ in range(2))
+    first, second = (trainable_model(build()) for _ in range(2))
     if {id(p) for p in first.parameters() if p.requires_grad} & {*map(id, second.parameters())}:
         raise MupkitError("build must make a new model on each call, with no shared parameter.")
     return first

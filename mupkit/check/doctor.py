@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from mupkit import limits, names
-from mupkit.check.arguments import new_model, one_optimizer, take_batches
+from mupkit.check.arguments import Batches, new_model, one_optimizer
+from mupkit.check.diagnose.coverage import coverage
 from mupkit.check.diagnose.health import stale_graph, wrong_gradients
 from mupkit.check.findings import Finding
 from mupkit.check.observe.gradients import check_gradients
@@ -105,11 +106,15 @@ def doctor(
     limits.at_most(limits.STEPS, steps, "steps")
     optimizer = one_optimizer(optimizer or (lambda m: torch.optim.Adam(m.parameters(), lr=3e-3)))
     with preserve_environment(), diagnosing(), forked_rng(0), torch.enable_grad():
-        (batch,), loss = take_batches(data, 1), loss or default_loss
-        report = _memorize(new_model(build, width), batch, loss, optimizer, steps)
+        (batch,), loss = Batches(data).first(1), loss or default_loss
+        report = _memorize(new_model(lambda: build(width)), batch, loss, optimizer, steps)
         gradients = check_gradients(model := build(width), batch, loss, each=True)
     if gradients.wrong:
         report.findings.insert(0, wrong_gradients(gradients, dict(model.named_parameters())))
     if gradients.error:
         report.doubts.append(f"Gradients could not be checked in float64 ({gradients.error}).")
+    examined = ["a stale graph", "whether one batch can be learned"]
+    lacking = ["scaling with width or depth", "the learning-rate schedule"]
+    (lacking if gradients.error else examined).append("the backward pass")
+    report.notes += coverage(examined, lacking)
     return replace(report, settings={"width": int(width), "steps": int(steps)}, **provenance())

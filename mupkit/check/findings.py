@@ -32,6 +32,8 @@ class Finding:
         tensors: The parameters concerned.
         measured: The exponent of the width or the depth that was found, if there is one.
         expected: The exponent that muP asks for.
+        corrections: Where the fix is a power of the size over the base size: each parameter or
+            module, with the exponent of the factor to multiply its setting by.
 
     Example:
         >>> finding = Finding("init", ("head",), "its std grows.", "Keep it fixed.")
@@ -46,6 +48,7 @@ class Finding:
     tensors: tuple[str, ...] = ()
     measured: float | None = None
     expected: float | None = None
+    corrections: tuple[tuple[str, float], ...] = ()
 
     @property
     def message(self) -> str:

@@ -1,11 +1,10 @@
 """A folder of records, which separate jobs may have written."""
 
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 
 from mupkit import files, names
-from mupkit.check.records import Axis, RunRecord
+from mupkit.check.records import RunRecord
 from mupkit.errors import MupkitError, MupkitWarning
 
 
@@ -65,15 +64,3 @@ def load_records(folder: files.PathLike) -> list[RunRecord]:
         raise MupkitError(f"{root} holds no record. mupkit.observe writes them.")
     _require_one_setup(records)
     return list(records.values())
-
-
-def axis_of(records: Sequence[RunRecord]) -> Axis:
-    widths, depths = {r.width for r in records}, {r.depth for r in records}
-    if len(depths) == 1:
-        return "width"
-    if len(widths) > 1 or None in depths:
-        raise MupkitError(
-            "The records must have one depth, or else one width and a depth each. These have "
-            f"widths {sorted(widths)} and depths {sorted(depths, key=lambda depth: depth or 0)}."
-        )
-    return "depth"

@@ -43,8 +43,18 @@ class UseReading(Data):
     multiplier: Measured = 1.0
     holds: Measured = 1.0
     """For a norm's tensors: its gain's size, if that counts as the constant of what follows."""
+    input: Measured = 1.0
+    """The root mean square of what a matmul multiplies, before any constant."""
     direct: bool = True
-    """The parameter arrives as it is, apart from a constant factor."""
+    """A change of the parameter arrives as it is, apart from a constant factor."""
+    computed: Measured | None = None
+    """For a reparametrized matrix: its size over the parameter's, which is in `multiplier`."""
+    density: Measured = 1.0
+    """The fraction of its entries that a mask leaves."""
+    magnitude: str | None = None
+    """For the direction of a weight-normed layer: the parameter that holds its length."""
+    norm: int | None = None
+    """A number for the normalization that takes its result and nothing else, if there is one."""
     later_weights: tuple[int, ...] = ()
     """The different sizes of the matmul weights that its result reaches."""
     next_fan_ins: tuple[int, ...] = ()
@@ -82,15 +92,47 @@ class AttentionReading(Data):
     normalizer: str = "_softmax"
 
 
+class ProductReading(Data):
+    """A sum of products of two activations that is no attention's logits."""
+
+    module: str
+    length: int
+    size: Measured
+    """What would reach the next layer if all terms had one sign; 0 if a norm comes first."""
+    weighs_values: bool = False
+    """Another such product takes its result, as in linear attention."""
+    projections: tuple[str, ...] = ()
+    """The weights that make its factors."""
+    outputs: tuple[str, ...] = ()
+    """The weights that read its result."""
+
+
+class LooseConstant(Data):
+    """A constant factor that belongs to no layer, such as one after an activation function."""
+
+    module: str
+    factor: Measured
+    input: Measured
+    """The root mean square of what it multiplies."""
+    behind: str
+    """The weight of the last layer before it."""
+
+
 class Structure(Data):
     """The model at initialization. Tensors are in the order of their first use."""
 
     tensors: dict[str, TensorReading]
     attention: dict[str, AttentionReading]
     matmuls: dict[str, list[int]]
-    """By module, the lengths that other matmuls of two activations sum over."""
+    """By module, the head sizes of attention kernels that cannot be read."""
     branches: dict[str, Measured]
     """By module, the constant on a residual branch."""
+    products: dict[str, ProductReading] = {}
+    loose: dict[str, LooseConstant] = {}
+    onward: dict[str, Measured] = {}
+    """By output, the constant on it before the next layer: 0 for a norm, and 1 if left out."""
+    error: str | None = None
+    """What kept the forward pass from being traced."""
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -141,6 +183,8 @@ class Update(Data):
     gradient: Measured
     resolved: bool = True
     """Whether it stands clear of the weights' rounding."""
+    rounding: Measured = 0.0
+    """That rounding, as a fraction of the update."""
 
 
 class Schedule(Data):
@@ -148,6 +192,8 @@ class Schedule(Data):
     """By group, the learning rate at each step."""
     overwrites: bool = False
     """The scheduler ignores the learning rates that the groups came with."""
+    key: str | None = None
+    """The groups' key, such as `lr_scale`, from which it takes their learning rates instead."""
     stated_steps: int | None = None
     """The length that the user or the scheduler gave."""
     audited: bool = True
@@ -163,6 +209,8 @@ class GradientCheck(Data):
 
     wrong: dict[str, Measured] = {}
     """By tensor, the computed gradient over the true one, where they disagree."""
+    rescaled: tuple[str, ...] = ()
+    """Those of them whose gradient is the true one times that number."""
     error: str | None = None
     """What kept the model from running in float64."""
 
@@ -199,6 +247,8 @@ class RunRecord(Versioned):
     structure: Structure
     groups: dict[str, GroupReading]
     behaviours: dict[str, Behaviour] | None = None
+    probe_error: str | None = None
+    """What kept the optimizer from stepping on made-up gradients."""
     gradients: GradientCheck | None = None
     schedule: Schedule | None = None
     first_step: int = 0

@@ -8,15 +8,23 @@ class Thresholds(Data):
 
     # Multiplier, init and learning rate
     exponent_tolerance: float = 0.2
-    """These exponents are read almost exactly, and the smallest usual fault is 0.5."""
-    small_tensor_entries: int = 256
-    """Below this, the size of a random tensor is a noisy figure."""
+    """The most that such an exponent may be off, however rough its reading. Tells 0 from 0.5."""
+    min_tolerance: float = 0.05
+    """The least that counts as off: a factor of 1.26 at 100 times the size."""
+    max_drift: float = 0.1
+    """What a constant may drift over the sizes checked, as terms that fade with size do."""
+    constant_errors: float = 3.0
+    """Standard errors of its own fit by which such an exponent may be off besides."""
+    eps_uncertainty: float = 30.0
+    """Some Adams add eps before the bias correction, where it weighs this much more."""
     small_tensor_tolerance: float = 0.35
-    """Allows for that noise, and still tells 0 from 0.5."""
-    tiny_bias_entries: int = 16
-    """Below this, a bias's size says nothing about its init."""
+    """The most for an init, since the size of a small random tensor is a noisy figure."""
+    tiny_tensor_entries: int = 16
+    """Below this, a bias's size says nothing about its init, and a share is mostly chance."""
     init_noise_errors: float = 4.0
-    """Standard errors of sampling by which blocks' inits may differ. A deep model has hundreds."""
+    """Standard errors of sampling by which an init may be off. A model has hundreds."""
+    min_missed_constant: float = 0.4
+    """Constants come in halves, so one that the trace missed cannot explain a smaller error."""
 
     # Shares of the loss change
     share_margin: float = 0.3
@@ -35,10 +43,14 @@ class Thresholds(Data):
     """A share varies by about this much between seeds; a few points can line up by chance."""
     two_point_scatter: float = 0.1
     """Assumed where a line through two points leaves nothing to estimate it from."""
-    bias_gradient_floor: float = 1e-5
-    """Of the median gradient. A bias before a batch norm has no true gradient, only rounding."""
-    key_bias_gradient_floor: float = 1e-4
-    """The same for a bias on the keys, which the softmax cancels with more rounding."""
+    max_scatter: float = 0.5
+    """Twice the usual. A share that varies more cannot speak against constants that are right."""
+    overruling_excess: float = 0.2
+    """How far beyond chance a share must leave its band to overrule constants that are right."""
+    gradient_floor: float = 1e-5
+    """Of the median gradient. Below it is only rounding, as for a bias before a batch norm."""
+    vector_gradient_floor: float = 1e-4
+    """The same for a vector, whose gradient sums more rounding, or comes from a norm's eps."""
     min_gradient: float = 1e-28
     """Below this a gradient counts as zero, and the update is read on a later step."""
 
@@ -81,6 +93,8 @@ class Thresholds(Data):
     """The exponent of lr times decay: two tolerances. No published rule lets it grow."""
     min_undamped_step: float = 0.6
     """The part of the widest model's step that eps must leave, if that part shrinks."""
+    late_gradient_growth: float = 100.0
+    """Behind a zero init, a gradient grows with each step. Eps is held to that of this step."""
     undamped_step: float = 0.9
     """If the narrowest model keeps this much, a wrong forward pass explains small gradients."""
     joint_gradient_error: float = 1e-6

@@ -4,9 +4,11 @@ import argparse
 import codecs
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from mupkit import __version__, limits
+from mupkit.check.defaults import MOST_SEEDS, SEEDS
 from mupkit.scaling.rules import OPTIMIZERS
 
 
@@ -29,6 +31,13 @@ def _number(
 
 def _power_or_float(text: str) -> float:
     return 2.0 ** float(text[2:]) if text.startswith("2^") else float(text)
+
+
+def _exponent(text: str) -> float:
+    with suppress(ValueError):
+        if -1 <= float(text) <= 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from -1 to 0")
 
 
 def _count_to(most: float) -> Callable[[str], Any]:
@@ -140,7 +149,7 @@ def _engine(parser: argparse.ArgumentParser) -> None:
     add("--precision", choices=("fp32", "bf16", "fp16"), type=str.lower)
 
 
-def _sizes(parser: argparse.ArgumentParser, seeds: int) -> None:
+def _sizes(parser: argparse.ArgumentParser, depths: str, seeds: int, more: str = "") -> None:
     add, counts = parser.add_argument, _list_of(_count)
     add("--widths", nargs="*", action=counts, default=[], metavar="W", help="by spaces or commas")
     add(
@@ -149,14 +158,14 @@ def _sizes(parser: argparse.ArgumentParser, seeds: int) -> None:
         action=counts,
         default=[],
         metavar="L",
-        help="vary depth, at one width",
+        help=depths,
     )
     add(
         "--seeds",
         type=_count_to(limits.SEEDS),
         default=seeds,
         metavar="N",
-        help=f"default: {seeds}",
+        help=f"default: {seeds}{more}",
     )
 
 
@@ -179,8 +188,16 @@ def build_parser() -> argparse.ArgumentParser:
         commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         for name, text in summaries.items()
     )
-    _sizes(check, seeds=3)
-    _sizes(sweep, seeds=1)
+    more = f", and up to {MOST_SEEDS} if the evidence is thin"
+    _sizes(check, "vary depth: at one width, or as well as several", SEEDS, more)
+    _sizes(sweep, "vary depth, at one width", seeds=1)
+    check.add_argument(
+        "--embedding-lr-exponent",
+        type=_exponent,
+        default=0.0,
+        metavar="X",
+        help="accept width^X on embeddings' lr, beside muP's 0; u-muP and nanochat choose -0.5",
+    )
     for command in (plan, doctor, train):
         command.add_argument("--width", type=_count, metavar="W", help="default: the config's")
     for command in (check, plan, doctor, train, sweep):

@@ -19,7 +19,9 @@ def run(args: Namespace) -> int:
     )
     with holding(check.folder, check.engine.rank):
         require_room(check.folder)
-        report, interrupted = check.run(args.seeds, args.schedule_steps, terminal.progress)
+        report, interrupted = check.run(
+            args.seeds, args.schedule_steps, args.embedding_lr_exponent, terminal.progress
+        )
         if check.engine.rank == 0:
             terminal.show_check(report)
             report.save(check.folder)

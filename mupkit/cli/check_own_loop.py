@@ -7,21 +7,24 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from mupkit import files, folders
+from mupkit.check.defaults import STEPS
 from mupkit.check.judge import judge_watched
-from mupkit.check.record_files import axis_of, load_records
+from mupkit.check.record_files import load_records
 from mupkit.check.report import Report, require_room
 from mupkit.check.script.check import ScriptCheck
+from mupkit.check.sizes import axes_of
 from mupkit.cli import terminal
 from mupkit.cli.arguments import build_parser
 from mupkit.cli.status import INTERRUPTED, STATUS
 from mupkit.errors import MupkitError
 
-_SCRIPT_FLAGS = ("widths", "depths", "seeds", "steps", "timeout", "out")
+_SCRIPT_FLAGS = ("widths", "depths", "seeds", "steps", "timeout")
+_COMMON_FLAGS = ("out", "embedding_lr_exponent")
 
 
 def _refuse_other_flags(args: Namespace, allowed: tuple[str, ...], reason: str) -> None:
     for key, default in vars(build_parser().parse_args(["check"])).items():
-        if key not in allowed and vars(args)[key] != default:
+        if key not in allowed + _COMMON_FLAGS and vars(args)[key] != default:
             raise MupkitError(f"--{key.replace('_', '-')} has no effect {reason}.")
 
 
@@ -44,17 +47,20 @@ def _conclude(report: Report, folder: Path) -> int:
 
 
 def run(args: Namespace) -> int:
-    folder = Path(args.out or folders.RUNS / "check")
+    folder, accepted = Path(args.out or folders.RUNS / "check"), args.embedding_lr_exponent
     if args.script is None:
-        _refuse_other_flags(args, ("records", "out"), "with --records, which judges them all")
+        _refuse_other_flags(args, ("records",), "with --records, which judges them all")
         records = load_records(args.records)
-        return _conclude(judge_watched(records, axis_of(records)), folder)
+        return _conclude(judge_watched(records, axes_of(records), accepted).report, folder)
     _refuse_other_flags(args, _SCRIPT_FLAGS, "on a training command, which has its own settings")
     check = ScriptCheck(
-        args.script, args.widths, args.depths, args.seeds, args.steps or 4, args.timeout or 300
+        args.script, args.widths, args.depths, args.seeds, args.steps or STEPS, args.timeout or 300
     )
     with folders.locked(files.prepare_folder(folder)):
         require_room(folder)
-        with _ending_as_on_ctrl_c(), terminal.progress(len(check.sizes) * args.seeds, 0) as advance:
-            report = check.run(folder / "records", advance)
+        with (
+            _ending_as_on_ctrl_c(),
+            terminal.progress(len(check.grid.sizes) * args.seeds, 0) as advance,
+        ):
+            report = check.run(folder / "records", advance, accepted)
         return _conclude(report, folder)

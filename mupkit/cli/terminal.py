@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from mupkit.check.render.table import steepest_slope
+from mupkit.check.records import Axis
+from mupkit.check.render.table import axes_in, steepest_slope
 from mupkit.check.report import Report
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
@@ -50,10 +51,11 @@ def progress(total: int, done: int) -> Iterator[Callable[[str], None]]:
         task = bar.add_task("starting", total=total, completed=done)
 
         def advance(text: str) -> None:
-            bar.update(task, advance=1, description=text)
-            count = int(bar.tasks[0].completed)
+            count = int(bar.tasks[0].completed) + 1
+            # A check adds runs when its evidence is thin.
+            bar.update(task, completed=count, total=max(count, total), description=text)
             if not console.is_terminal and count % max(1, total // 10) == 0:
-                console.print(f"{count}/{total} {text}")
+                console.print(f"{count}/{max(count, total)} {text}")
 
         yield advance
 
@@ -64,8 +66,8 @@ def show_verdict(report: Report) -> None:
     say(f"Verdict: {report.verdict}", style=_STYLES[report.verdict])
 
 
-def show_check(report: Report) -> None:
-    axis, steps = report.settings["axis"], report.settings["steps"]
+def _show_slopes(report: Report, axis: Axis) -> None:
+    steps = report.settings["steps"]
     reports = {"muP": report, "control": report.control} if report.control else {"model": report}
     columns = [(name, shown, t) for name, shown in reports.items() for t in sorted({1, steps})]
     rows = []
@@ -74,6 +76,11 @@ def show_check(report: Report) -> None:
         rows.append([kind, *("-" if slope is None else f"{slope:+.2f}" for slope in slopes)])
     header = ["layers", *(f"{name}, t={t}" for name, _, t in columns)]
     table(header, rows, f"Steepest slope of mean |activation| against {axis}")
+
+
+def show_check(report: Report) -> None:
+    for axis in axes_in(report.settings):
+        _show_slopes(report, axis)
     if report.skipped:
         reasons = ", ".join(sorted(set(report.skipped.values())))
         notes([f"Skipped {len(report.skipped)} outputs ({reasons}); see report.json."])

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from mupkit.compat import tree_leaves, tree_map_only
 from mupkit.errors import MupkitError
+from mupkit.trace.outputs import leaves
 
 Loss = Callable[[nn.Module, Any], Tensor]
 
@@ -57,7 +58,7 @@ def logits_of(output: Any) -> Tensor:
     output = getattr(output, "logits", output)
     if isinstance(output, Mapping):
         output = output.get("logits", output)
-    for leaf in tree_leaves(output):
+    for _, leaf in leaves(output):
         if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.ndim:
             return leaf
     raise MupkitError("The model returned no logits. Pass loss=(model, batch) -> scalar.")

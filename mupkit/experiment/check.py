@@ -7,9 +7,11 @@ from pathlib import Path
 from torch import nn
 
 from mupkit.check.api import coord_check
+from mupkit.check.defaults import MOST_STEPS, STEPS
 from mupkit.check.doctor import doctor
 from mupkit.check.observe.schedule import MakeScheduler
 from mupkit.check.report import Report
+from mupkit.check.sizes import Grid
 from mupkit.errors import MupkitError, require
 from mupkit.experiment.check_inputs import OwnCode, load_check_inputs
 from mupkit.experiment.config import RunConfig
@@ -41,19 +43,19 @@ class Check:
         engine: EngineOptions,
         out: str | None,
     ) -> None:
-        self.code, self.depths, self.axis = code, depths, "depth" if depths else "width"
+        self.code, self.depths, self.steps = code, depths, steps or STEPS
         if len(depths or widths) == 1:
-            raise MupkitError(f"A check needs two or more different {self.axis}s.")
-        if depths and len(widths) > 1:
-            raise MupkitError("--depths takes one width; check the widths in a run of their own.")
+            axis = "depth" if depths else "width"
+            raise MupkitError(f"A check needs two or more different {axis}s.")
         if code.as_is and config.overrides.get("mup_fold"):
             raise MupkitError(
                 "--fold needs mupkit's own patch, and this model is checked as it is."
             )
         if depths and "mupkit_model" in config.overrides:
             config = config.updated(num_layers=depths[0])
-        inputs = load_check_inputs(config, code, widths, steps or 4)
-        self.batches, self.widths = inputs.batches, inputs.widths[:1] if depths else inputs.widths
+        inputs = load_check_inputs(config, code, widths, steps or MOST_STEPS)
+        self.batches = inputs.batches
+        self.widths = inputs.widths[:1] if depths and not widths else inputs.widths
         base, base_notes = config.base_width(missing_ok=True)
         base, self.notes = base or self.widths[0], inputs.notes + base_notes
         unfit = base > self.widths[-1] or inputs.model.problem(base)
@@ -68,12 +70,16 @@ class Check:
         self.scheduler = code.scheduler or _deepspeed_scheduler(config)
 
     def run(
-        self, seeds: int, schedule_steps: int | None, progress: Progress
+        self,
+        seeds: int,
+        schedule_steps: int | None,
+        embedding_lr_exponent: float,
+        progress: Progress,
     ) -> tuple[Report, bool]:
         """Return the report, and whether Ctrl-C cut it or its control short."""
-        recipe, as_is = self.recipe, self.code.as_is
+        recipe, as_is, grid = self.recipe, self.code.as_is, Grid(self.widths, self.depths)
 
-        def check(name: str, build: Callable[..., nn.Module]) -> Report:
+        def check(name: str, build: Callable[..., nn.Module], steps: int) -> Report:
             return coord_check(
                 build,
                 self.widths,
@@ -83,23 +89,26 @@ class Check:
                 optimizer=self.code.optimizer or recipe.optimizer,
                 scheduler=self.scheduler,
                 schedule_steps=schedule_steps,
-                steps=len(self.batches),
+                steps=steps,
                 seeds=seeds,
                 engine=self.engine,
-                progress=lambda size, seed: advance(f"{name}, {self.axis} {size}, seed {seed}"),
+                progress=lambda size, seed: advance(f"{name}, {grid.axes[0]} {size}, seed {seed}"),
+                embedding_lr_exponent=embedding_lr_exponent,
             )
 
-        with progress(len(self.depths or self.widths) * seeds * (1 if as_is else 2), 0) as advance:
-            report = check("muP", recipe.model.at if as_is else partial(recipe.build, mup=True))
+        with progress(len(grid.sizes) * seeds * (1 if as_is else 2), 0) as advance:
+            build = recipe.model.at if as_is else partial(recipe.build, mup=True)
+            report = check("muP", build, self.steps)
             interrupted, plan_notes = report.settings["interrupted"], recipe.plan_notes()
             if not (as_is or interrupted):
                 try:
-                    report.control = check("control", partial(recipe.build, mup=False))
+                    plain = partial(recipe.build, mup=False)
+                    report.control = check("control", plain, report.settings["steps"])
                     interrupted = report.control.settings["interrupted"]
                 except KeyboardInterrupt:
                     interrupted = True
         if report.control and report.control.verdict == "pass":
-            advice = f"Raise the largest {self.axis}."
+            advice = f"Raise the largest {grid.axes[0]}."
             report.doubts.append(f"The control passed too, so this check tells nothing. {advice}")
         report.notes[:0] = [*self.notes, *plan_notes]
         report.settings["model"] = recipe.model.name

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mupkit.check.arguments import take_batches
+from mupkit.check.arguments import Batches
 from mupkit.check.observe.schedule import MakeScheduler
 from mupkit.data.shards import exists
 from mupkit.engines.batches import Loss
@@ -61,7 +61,7 @@ def load_check_inputs(
     widths = list(widths) or model.suitable_widths()
     model.require(widths)
 
-    batches = take_batches(code.batches(), steps) if code.batches else None
+    batches = Batches(code.batches()).first(steps) if code.batches else None
     if batches is None and model.vocab_size is None:
         narrow = model.at(widths[0])
         model = replace(model, vocab_size=token_table(narrow))

@@ -98,9 +98,14 @@ def _summed_product(op: Op) -> tuple[Value, Value, int] | None:
     return None
 
 
+def activation_product(op: Op) -> tuple[Value, Value, int] | None:
+    """The factors and the summed length, whether it is written as a matmul or as a sum."""
+    return _between_activations(op) or _summed_product(op)
+
+
 def multiplies_activations(op: Op) -> bool:
     """Whether an operator sums products of two activations, as each half of attention does."""
-    return is_fused_attention(op.function) or bool(_between_activations(op) or _summed_product(op))
+    return is_fused_attention(op.function) or bool(activation_product(op))
 
 
 def _logits_from(value: Value, scale: float = 1.0) -> tuple[Op, float] | None:
@@ -108,7 +113,7 @@ def _logits_from(value: Value, scale: float = 1.0) -> tuple[Op, float] | None:
     op = value.producer
     if op is None or not value.active:
         return None
-    if _between_activations(op) or _summed_product(op):
+    if activation_product(op):
         return op, scale * op.kwargs.get("alpha", 1.0)
     if step := passage(op):
         return _logits_from(step[0], scale * step[1])
@@ -157,7 +162,7 @@ def find_attention(tape: Tape, uses: list[Use]) -> dict[str, Attention]:
             matmul, scale = logits
             if any(site.op is matmul for site in sites.values()):
                 continue
-            factors = _between_activations(matmul) or _summed_product(matmul)
+            factors = activation_product(matmul)
             assert factors
             query, key, size = factors
         else:
@@ -171,14 +176,17 @@ def find_attention(tape: Tape, uses: list[Use]) -> dict[str, Attention]:
     return sites
 
 
+def is_foreign_attention(op: Op) -> bool:
+    return op.function.namespace != "aten" and ("attn" in op.name or "attention" in op.name)
+
+
 def other_matmuls(tape: Tape, attention: dict[str, Attention]) -> dict[str, list[int]]:
     """By module, the summed lengths of products of activations that feed no softmax."""
     known = {site.op for site in attention.values()}
     lengths: dict[str, list[int]] = {}
     for op in tape.ops:
         factors = _between_activations(op)
-        foreign = op.function.namespace != "aten" and ("attn" in op.name or "attention" in op.name)
-        if op not in known and (factors or foreign):
+        if op not in known and (factors or is_foreign_attention(op)):
             length = factors[2] if factors else op.inputs[0].tensor.shape[-1]
             lengths.setdefault(op.call.name, []).append(length)
     return lengths

@@ -100,6 +100,7 @@ class LiveTape(Tape):
             value.tensor = stand_ins.get(id(value.tensor), value.tensor)
         for op in self.ops:
             op.args = tree_map_only(Tensor, lambda t: stand_ins.get(id(t), t), op.args)
+        self.buffers = {id(buffer) for module in modules for buffer in module.buffers(False)}
         for call in self.calls:
             call.name = modules.get(call.module, "")
             held = call.module.parameters(recurse=False)

@@ -31,6 +31,7 @@ MATMULS = {
 LOOKUPS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only"}
 _POINTWISE = {"mul", "div", "add", "sub", "masked_fill", "where"}
 INDEXING = {"index", "index_select"}
+_NEARBY = 4  # operators
 
 
 class UntraceableError(MupkitError):
@@ -62,6 +63,8 @@ class Call:
     first_input: Value | None
     start: int
     end: int = -1
+    returned: dict[str, Value] = field(default_factory=dict)
+    """By path in its output, as its own hooks leave that."""
 
 
 @dataclass(eq=False)
@@ -95,13 +98,19 @@ def is_constant(parameter: Tensor) -> bool:
     return parameter.numel() == 1 and not parameter.requires_grad
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
+def tensors_in(tree: Any, above: tuple[int, ...] = ()) -> list[Tensor]:
     if isinstance(tree, Tensor):
         return [tree]
-    items = (
-        tree.values() if isinstance(tree, dict) else tree if isinstance(tree, tuple | list) else ()
-    )
-    return [tensor for item in items for tensor in tensors_in(item)]
+    if not isinstance(tree, dict | tuple | list) or id(tree) in above:
+        return []
+    items, above = tree.values() if isinstance(tree, dict) else tree, (*above, id(tree))
+    return [tensor for item in items for tensor in tensors_in(item, above)]
+
+
+def _is_same_memory(first: Tensor, second: Tensor) -> bool:
+    if any(type(t) is not Tensor or t.layout != torch.strided for t in (first, second)):
+        return False
+    return first.shape == second.shape and first.data_ptr() == second.data_ptr() != 0
 
 
 class Tape(OperatorMode):
@@ -114,6 +123,7 @@ class Tape(OperatorMode):
         self.ops: list[Op] = []
         self.calls: list[Call] = []
         self.parameters = dict(model.named_parameters())
+        self.buffers = {id(buffer) for buffer in model.buffers()}
         self.outputs: list[Value] = []
         """What the model returned, in every pass."""
         self.pass_ends: list[int] = []
@@ -123,13 +133,33 @@ class Tape(OperatorMode):
             for name, p in self.parameters.items()
             if not is_constant(p)
         }
-        self._running = Call("", model, None, None, 0)
+        self._running = self._finished = Call("", model, None, None, 0)
 
     def _value(self, tensor: Tensor) -> Value:
         # A value keeps its tensor alive, so an id is never reused.
         if id(tensor) not in self._values:
             self._values[id(tensor)] = Value(tensor)
+        value = self._values[id(tensor)]
+        if value.producer and value.producer.name == "empty" and not value.consumers:
+            self._follow_assignment(tensor, value.producer.index)
         return self._values[id(tensor)]
+
+    def _follow_assignment(self, tensor: Tensor, since: int) -> None:
+        """`empty.data = x.data`, as Megatron-LM has it, passes x on with no operator."""
+        for op in self.ops[max(0, since - _NEARBY) :][: 2 * _NEARBY]:
+            for source in op.outputs:
+                if source.tensor is not tensor and _is_same_memory(source.tensor, tensor):
+                    alias, args = torch.ops.aten.alias.default, (source.tensor,)
+                    self._append(
+                        Op(len(self.ops), alias, args, {}, [source], self._running), [tensor]
+                    )
+                    return
+
+    def _append(self, op: Op, written: list[Tensor]) -> None:
+        self.ops.append(op)
+        op.outputs = [Value(tensor, op) for tensor in written]
+        self._values.update((id(value.tensor), value) for value in op.outputs)
+        connect(op)
 
     def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if isinstance(operator, HigherOrderOperator):
@@ -152,13 +182,10 @@ class Tape(OperatorMode):
             read, written = read + bases, written + bases
         inputs = list(dict.fromkeys(self._value(tensor) for tensor in read))
         op = Op(len(self.ops), operator, args, kwargs, inputs, self._running)
-        self.ops.append(op)
         # These take only a shape from their argument, so no data flows through them.
         if op.name.endswith("_like") or op.name.startswith("new_"):
             op.inputs = []
-        op.outputs = [Value(tensor, op) for tensor in written]
-        self._values.update((id(value.tensor), value) for value in op.outputs)
-        connect(op)
+        self._append(op, written)
         return result
 
     def enter_module(self, name: str, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -171,7 +198,13 @@ class Tape(OperatorMode):
         call.end = len(self.ops)
         for tensor in tensors_in(output):
             self._value(tensor).returned_by.append(call)
-        self._running = call.parent or call
+        self._running, self._finished = call.parent or call, call
+        self.note_output(module, args, output)
+
+    def note_output(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self._finished.module is module:
+            tensors = ((path, leaf) for path, leaf in leaves(output) if isinstance(leaf, Tensor))
+            self._finished.returned = {path: self._value(tensor) for path, tensor in tensors}
 
     def end_pass(self, result: Any) -> None:
         returned = [self._value(leaf) for _, leaf in leaves(result) if isinstance(leaf, Tensor)]
@@ -220,7 +253,7 @@ def connect(op: Op) -> None:
         value.weight, value.active = weight, active
 
 
-def record(model: nn.Module, *passes: Callable[[], Any]) -> Tape:
+def record(model: nn.Module, *passes: Callable[[], Any], grad: bool = False) -> Tape:
     """Record passes from evaluation mode, leaving the model and the random stream as they were."""
     tape = Tape(model)
     with ExitStack() as stack:
@@ -231,11 +264,12 @@ def record(model: nn.Module, *passes: Callable[[], Any]) -> Tape:
             stack.enter_context(
                 module.register_forward_hook(tape.leave_module, prepend=True, always_call=True)
             )
+            stack.enter_context(module.register_forward_hook(tape.note_output))
         # The fast path runs a whole layer as one opaque operator.
         fast = torch.backends.mha.get_fastpath_enabled()
         stack.callback(torch.backends.mha.set_fastpath_enabled, fast)
         torch.backends.mha.set_fastpath_enabled(False)
-        with torch.no_grad(), tape:
+        with torch.set_grad_enabled(grad), tape:
             for run in passes:
                 tape.end_pass(run())
     return tape

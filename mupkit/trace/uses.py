@@ -156,10 +156,12 @@ def _assign_factors(uses: list[Use]) -> None:
         use.after = _onward(use)
         if use.operand:
             use.before = [v.producer for v in list(lineage(use.operand))[:-1] if v.producer]
-    # A factor just ahead of the last layer is the readout's; elsewhere the earlier layer's.
+    # A factor just ahead of the last layer is the readout's, unless the earlier layer's own module
+    # applies it. Elsewhere it is the earlier layer's.
     readouts = set(layers[-1].before) if layers else set()
     for use in layers[:-1]:
-        use.after = [op for op in use.after if op not in readouts]
+        inside = use.op.call if 0 <= use.op.call.end <= layers[-1].op.index else None
+        use.after = [op for op in use.after if op not in readouts or op.call is inside]
     taken = {op for use in layers for op in use.after}
     for use in layers:
         use.before = [op for op in use.before if op not in taken]

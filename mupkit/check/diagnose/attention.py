@@ -1,12 +1,16 @@
 """The attention scale in use."""
 
+import math
+
 from mupkit import names
 from mupkit.check.diagnose.evidence import Evidence
 from mupkit.check.diagnose.fit import Fit, fit, slope
-from mupkit.check.diagnose.layers import TOLERANCE, Layer
-from mupkit.check.diagnose.wording import correction, power
+from mupkit.check.diagnose.layers import Layer
+from mupkit.check.diagnose.tolerance import tolerance
+from mupkit.check.diagnose.wording import correction, power, snapped
 from mupkit.check.findings import Finding
 from mupkit.check.records import ROOT, AttentionReading
+from mupkit.check.thresholds import THRESHOLDS
 
 
 def fit_attention(evidence: Evidence) -> dict[str, tuple[Fit | None, float]]:
@@ -20,12 +24,6 @@ def fit_attention(evidence: Evidence) -> dict[str, tuple[Fit | None, float]]:
     return fits
 
 
-def _carries(layer: Layer, exponent: float) -> bool:
-    """Whether a layer's init and lr are both off by this much, so far as they were measured."""
-    errors = layer.init_error, layer.lr_error and layer.lr_error / layer.power
-    return all(abs(error - exponent) < TOLERANCE for error in errors if error is not None)
-
-
 def _companions(site: AttentionReading, layers: list[Layer], carried: dict[str, float]) -> set[str]:
     """The biases of projections that carry the 1/d, and what takes it out of fused values."""
     modules = {names.owner(name): carried.get(name, 0.0) for name in site.projections}
@@ -33,9 +31,9 @@ def _companions(site: AttentionReading, layers: list[Layer], carried: dict[str, 
     for layer in layers:
         tensor = layer.tensor
         is_bias = tensor.module in modules and len(tensor.largest.shape) == 1
-        if is_bias and _carries(layer, modules[tensor.module]):
+        if is_bias and layer.carries(modules[tensor.module]):
             companions.add(tensor.name)
-        if tensor.name in site.outputs and any(_carries(layer, -x) for x in modules.values()):
+        if tensor.name in site.outputs and any(layer.carries(-x) for x in modules.values()):
             fused = (other for other in layers if other.tensor.name in site.projections)
             if not all(other.tensor.largest.scores_only for other in fused):
                 companions.add(tensor.name)
@@ -53,11 +51,17 @@ def attention_scale(evidence: Evidence, layers: list[Layer]) -> tuple[Finding | 
         for x in layers
         if x.tensor.largest.scores_only and x.tensor.largest.uses[0].kind == "gain"
     )
-    excused = {x.tensor.name for x in gains if x.init_error and _carries(x, x.init_error)}
+    excused = {x.tensor.name for x in gains if x.init_error and x.carries(x.init_error.value)}
+    span = math.log(evidence.sizes[-1] / evidence.sizes[0])
     for key, (scale, head_growth) in fit_attention(evidence).items():
-        if scale is None or abs(error := scale.exponent + head_growth) < TOLERANCE:
+        if scale is None:
             continue
-        if abs(error + sum(carried.get(name, 0.0) for name in sites[key].projections)) < TOLERANCE:
+        error = scale.exponent + head_growth
+        allowed = tolerance(span, scale.error if len(evidence.sizes) > 2 else 0.0)
+        if abs(error) <= allowed:
+            continue
+        in_projections = sum(carried.get(name, 0.0) for name in sites[key].projections)
+        if in_projections and abs(error + in_projections) < THRESHOLDS.exponent_tolerance:
             excused.update(sites[key].projections, _companions(sites[key], layers, carried))
         else:
             wrong[sites[key].module or ROOT] = scale.exponent, -head_growth
@@ -65,15 +69,17 @@ def attention_scale(evidence: Evidence, layers: list[Layer]) -> tuple[Finding | 
         return None, excused
     measured, expected = next(iter(wrong.values()))
     where = names.summarize(wrong, [site.module for site in sites.values()])
+    usual = abs(measured - expected / 2) < THRESHOLDS.min_tolerance
     finding = Finding(
         "attention-scale",
         tuple(wrong),
         f"the scale that {where} really applies to query times key goes as "
         f"{power('width', measured)} and should go as {power('width', expected)}, one over the "
         "head size.",
-        f"Use 1/d, not 1/sqrt(d): {correction('width', measured - expected)}, and see that the "
-        "kernel is passed that scale.",
+        f"Use 1/d{', not 1/sqrt(d)' if usual else ''}: {correction('width', measured - expected)}, "
+        "and see that the kernel is passed that scale.",
         measured=measured,
         expected=expected,
+        corrections=tuple((module, snapped(right - now)) for module, (now, right) in wrong.items()),
     )
     return finding, excused

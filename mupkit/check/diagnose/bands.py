@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
 from mupkit.check.diagnose.fit import slope
+from mupkit.check.diagnose.products import growing_products
 from mupkit.check.records import Axis
 from mupkit.check.thresholds import THRESHOLDS
 
@@ -18,6 +19,8 @@ class Share:
     expected: float
     low: float
     high: float
+    axis: Axis | None = None
+    """None in a report of version 1."""
 
     @property
     def excess(self) -> float:
@@ -78,17 +81,36 @@ def _band(
     return expected, low - margin, expected + margin + (slack * power if expected < 0 else 0.0)
 
 
+def _widening(tensor: TensorEvidence, evidence: Evidence, damped: dict[int, float]) -> list[float]:
+    """Exponents by which a share may move for reasons that are no fault of its own."""
+    # The gradient behind a zero init is proportional to steps that eps may have damped.
+    moves = [sum(exponent for delay, exponent in damped.items() if delay < tensor.delay)]
+    if not tensor.rescaled and tensor.behaviour.model.power == 1:
+        moves.append(tensor.backward)
+    if any(use.kind == "lookup" for use in tensor.largest.uses):
+        moves.append(evidence.embedding_lr_exponent)
+    return moves
+
+
 def judge_shares(evidence: Evidence) -> list[Share]:
     structures = evidence.structures.items()
     heads = [(size, site.head_size) for size, s in structures for site in s.attention.values()]
     head_growth = slope(heads) or 0.0
-    latents = min(sum(map(_is_latent, evidence.tensors.values())), THRESHOLDS.max_latents)
+    latents = sum(map(_is_latent, evidence.tensors.values()))
+    # A mean of random products starts small, as a latent does.
+    latents += bool(growing_products(evidence))
+    latents = min(latents, THRESHOLDS.max_latents)
+    damped: dict[int, float] = {}
+    for tensor in evidence.tensors.values():
+        exponent = slope((size, update.damping) for size, update in tensor.usual_updates) or 0.0
+        damped[tensor.delay] = min(exponent, damped.get(tensor.delay, 0.0))
     shares: dict[str, Share] = {}
     for tensor in evidence.tensors.values():
         if (line := tensor.share) and tensor.label not in shares:
-            error = line.leverage * max(
-                line.scatter, THRESHOLDS.min_scatter * tensor.behaviour.model.power
-            )
-            band = _band(tensor, evidence.axis, head_growth, latents)
-            shares[tensor.label] = Share(tensor.label, line.exponent, error, *band)
+            scatter = max(line.scatter, THRESHOLDS.min_scatter * tensor.behaviour.model.power)
+            expected, low, high = _band(tensor, evidence.axis, head_growth, latents)
+            for move in _widening(tensor, evidence, damped):
+                low, high = low + min(move, 0.0), high + max(move, 0.0)
+            fitted = line.exponent, line.leverage * scatter
+            shares[tensor.label] = Share(tensor.label, *fitted, expected, low, high, evidence.axis)
     return list(shares.values())

@@ -4,14 +4,16 @@ With the branch multiplier, the init and the lr going as depth^a, depth^b and de
 branches' sizes must go as depth^-1/2 to depth^-1, and each block's change as 1/depth.
 """
 
-import math
-from statistics import geometric_mean
+from dataclasses import replace
+from statistics import geometric_mean, median
 
 from mupkit import names
 from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
 from mupkit.check.diagnose.fit import Fit, fit
-from mupkit.check.diagnose.layers import TOLERANCE, Fault
-from mupkit.check.diagnose.wording import describe_faults, power
+from mupkit.check.diagnose.layers import Fault
+from mupkit.check.diagnose.tolerance import lr_tolerance, sampling_noise
+from mupkit.check.diagnose.width import Constants
+from mupkit.check.diagnose.wording import correction, describe_faults, power, snapped
 from mupkit.check.findings import Finding
 from mupkit.check.thresholds import THRESHOLDS
 
@@ -22,51 +24,64 @@ def fit_branches(evidence: Evidence) -> Fit | None:
 
 
 def _init_exponent(tensor: TensorEvidence) -> float:
-    """0 within the noise: the RMS of n random entries has a relative error of (2n)^-1/2."""
-    line = fit((size, reading.rms) for size, reading in tensor.readings.items())
-    noise = THRESHOLDS.init_noise_errors / math.sqrt(2 * max(tensor.largest.size, 1))
-    return line.exponent if line and abs(line.exponent) > noise * line.leverage else 0.0
+    """0 within the noise."""
+    line = tensor.fit(lambda reading: reading.rms)
+    return line.exponent if line and abs(line.exponent) > sampling_noise(tensor, line) else 0.0
 
 
-def depth_faults(evidence: Evidence) -> tuple[list[Finding], list[Fault]]:
-    """Findings about the forward pass, and the faults of the learning rates."""
-    multiplier = fit_branches(evidence)
+def _wrong_multiplier(evidence: Evidence, a: float, matrices: list[TensorEvidence]) -> Finding:
+    """Of the two published exponents, advise the one that the learning rates are made for."""
+    suited = [(-1 - t.lr) / t.behaviour.model.power for t in matrices if t.lr is not None]
+    expected = min((-1.0, -0.5), key=lambda exponent: abs(exponent - median(suited or [-1.0])))
+    modules = tuple(evidence.runs[-1].structure.branches)
+    return Finding(
+        "multiplier",
+        modules,
+        f"the multiplier of the residual branches {names.summarize(modules)} goes as "
+        f"{power('depth', a)}, so the blocks' changes add up to more in a deeper model.",
+        f"Take each branch and {correction('depth', a - expected)}.",
+        measured=a,
+        expected=expected,
+        corrections=tuple((module, snapped(expected - a)) for module in modules),
+    )
+
+
+def _wrong_inits(evidence: Evidence, wrong: dict[TensorEvidence, float]) -> Finding:
+    limit = THRESHOLDS.exponent_tolerance
+    faults = [Fault("init", tensor, tensor.module, b, b, limit) for tensor, b in wrong.items()]
+    # Blocks that differ from the shallowest model's do so by any factor, and not by a power.
+    least = evidence.sizes[0]
+    fix = f"The branch multiplier answers for the depth, so give each its std at depth {least}."
+    return replace(describe_faults(faults, evidence), mend=fix, corrections=())
+
+
+def depth_faults(evidence: Evidence) -> Constants:
+    multiplier, limit = fit_branches(evidence), THRESHOLDS.exponent_tolerance
     matrices = [t for t in evidence.tensors.values() if t.id and len(t.largest.shape) > 1]
     inits = {tensor: _init_exponent(tensor) for tensor in matrices}
     if multiplier is None or not inits:
-        return [], []
-    a = multiplier.exponent
+        return Constants([], [], set())
+    a, a_error = multiplier.exponent, multiplier.error if len(evidence.sizes) > 2 else 0.0
     size = a + min(inits.values())
 
-    lr_faults = []
+    lr_faults, read = [], set()
     for tensor in evidence.tensors.values():
         # Where the init does the multiplier's work, a bias's place in the branch is unknown.
-        known = tensor in inits or abs(size - a) < TOLERANCE or not tensor.id
+        known = tensor in inits or abs(size - a) < limit or not tensor.id
         if known and tensor.lr is not None:
+            read.add(tensor.name)
             held = tensor.exponent(lambda r: r.uses[0].holds if r.uses else 1.0) or 0.0
             reach = (size - inits.get(tensor, 0.0) - held) * tensor.behaviour.model.power
-            expected = -1 - reach if tensor.id else 0.0
-            if abs(tensor.lr - expected) > TOLERANCE:
-                fault = Fault("learning-rate", tensor, tensor.module, tensor.lr, expected, True)
-                lr_faults.append(fault)
+            excess = tensor.lr - (-1 - reach if tensor.id else 0.0)
+            # An init's exponent is only as sharp as its sample.
+            allowed = limit if tensor.id and any(inits.values()) else lr_tolerance(tensor, a_error)
+            if abs(excess) > allowed:
+                place = tensor, tensor.module
+                lr_faults.append(Fault("learning-rate", *place, tensor.lr, excess, allowed))
 
-    if a > -0.5 + TOLERANCE and (lr_faults or size > -0.5 + TOLERANCE):
-        modules = tuple(evidence.runs[-1].structure.branches)
-        finding = Finding(
-            "multiplier",
-            modules,
-            f"the multiplier of the residual branches {names.summarize(modules)} goes as "
-            f"{power('depth', a)}, so the blocks' changes add up to more in a deeper model.",
-            "Divide each branch by depth / base depth.",
-            measured=a,
-            expected=-1.0,
-        )
-        return [finding], []
-    if a < -TOLERANCE and (lr_faults or size < -1 - TOLERANCE):
-        # The multiplier already answers for the depth, so an init that does so too is wrong.
-        wrong = [
-            Fault("init", t, t.module, b, 0.0, True) for t, b in inits.items() if abs(b) > TOLERANCE
-        ]
-        if wrong:
-            return [describe_faults(wrong, evidence)], []
-    return [], lr_faults
+    if a > -0.5 + limit and (lr_faults or size > -0.5 + limit):
+        return Constants([_wrong_multiplier(evidence, a, matrices)], [], read)
+    wrong = {tensor: b for tensor, b in inits.items() if abs(b) > limit}
+    if wrong and a < -limit and (lr_faults or size < -1 - limit):
+        return Constants([_wrong_inits(evidence, wrong)], [], read)
+    return Constants([], lr_faults, read)

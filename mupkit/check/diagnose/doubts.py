@@ -1,22 +1,30 @@
 """What keeps a check without findings from passing, one function a reason."""
 
 from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 from mupkit import names
-from mupkit.check.diagnose.bands import Share
 from mupkit.check.diagnose.evidence import Evidence
-from mupkit.check.diagnose.layers import Layer
+from mupkit.check.diagnose.growth import first_growing
 from mupkit.check.records import ROOT, Schedule
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.trace.identity import stand_ins
 
+Remedy = Literal["seeds", "steps"]
 
-def too_few_sizes(evidence: Evidence) -> Iterator[str]:
+
+class Doubt(NamedTuple):
+    text: str
+    remedy: Remedy | None = None
+    """What the check itself can add to settle it."""
+
+
+def too_few_sizes(evidence: Evidence) -> Iterator[Doubt]:
     axis, sizes, span = evidence.axis, evidence.sizes, THRESHOLDS.min_span
     if len(sizes) < 2:
-        yield f"Fewer than two {axis}s finished, so nothing could be fitted."
+        yield Doubt(f"Fewer than two {axis}s finished, so nothing could be fitted.")
     elif sizes[-1] < span * sizes[0]:
-        yield f"The {axis}s span less than a factor of {span:g}. Raise the largest {axis}."
+        yield Doubt(f"The {axis}s span less than a factor of {span:g}. Raise the largest {axis}.")
 
 
 def _cut_short(schedule: Schedule) -> bool:
@@ -24,72 +32,72 @@ def _cut_short(schedule: Schedule) -> bool:
     return too_long and any(series[-1] != series[-2] for series in schedule.lrs)
 
 
-def untested(evidence: Evidence) -> Iterator[str]:
+def untested(evidence: Evidence) -> Iterator[Doubt]:
     axis, tensors = evidence.axis, evidence.tensors.values()
+    largest = evidence.structures[evidence.sizes[-1]]
     if axis == "width" and not any(tensor.grows for tensor in tensors):
-        yield "No parameter grows: build must use the width that it is given."
-    if axis == "depth" and not any(tensor.id for tensor in tensors):
-        yield "No layer is added: build must use the depth that it is given."
-    elif axis == "depth" and not evidence.structures[evidence.sizes[-1]].branches:
-        yield "No residual branch was found, and the depth rules need some."
+        yield Doubt("No parameter grows: build must use the width that it is given.")
+    if error := next((s.error for s in evidence.structures.values() if s.error), None):
+        yield Doubt(f"The forward pass could not be traced, so no constant was read ({error}).")
+    elif axis == "depth" and not any(tensor.id for tensor in tensors):
+        yield Doubt("No layer is added: build must use the depth that it is given.")
+    elif axis == "depth" and not largest.branches:
+        yield Doubt("No residual branch was found, and the depth rules need some.")
     hidden = [t for t in tensors if t.is_hidden]
     if hidden and not any(t.largest.trainable for t in hidden):
-        yield "Every hidden matrix is frozen, so muP's main rule is not tested."
+        yield Doubt("Every hidden matrix is frozen, so muP's main rule is not tested.")
     if len(evidence.runs[0].activations) < 2 and not evidence.runs[0].updates:
-        yield "With steps=1 nothing is trained. Raise steps."
+        yield Doubt("With steps=1 nothing is trained. Raise steps.")
     if any(_cut_short(schedule) for schedule in evidence.schedules.values()):
-        yield "The schedule may outlast its audit. Give its length as schedule_steps."
+        yield Doubt("The schedule may outlast its audit. Give its length as schedule_steps.")
 
 
-def unread_attention(evidence: Evidence) -> Iterator[str]:
+def unread_attention(evidence: Evidence) -> Iterator[Doubt]:
     first, last = (evidence.structures[evidence.sizes[at]] for at in (0, -1))
-    if unread := [site.module for site in last.attention.values() if not site.scale]:
-        yield f"The attention scale of {names.summarize(unread)} could not be read."
+    unread = [site.module for site in last.attention.values() if not site.scale]
+    if unread:
+        yield Doubt(f"The attention scale of {names.summarize(unread)} could not be read.")
     growing = [
         module or ROOT
-        for module, lengths in last.matmuls.items()
-        if set(lengths) != set(first.matmuls.get(module, lengths))
+        for module, head_sizes in last.matmuls.items()
+        if set(head_sizes) != set(first.matmuls.get(module, head_sizes))
     ]
     if growing:
-        yield (
-            f"{names.summarize(growing)} sums products of activations over a size that grows, in "
-            "a form whose scale cannot be read. Check it with a fixed head size."
+        yield Doubt(
+            f"{names.summarize(growing)} calls an attention kernel whose scale cannot be read. "
+            "Check it with a fixed head size."
         )
 
 
-def noisy(evidence: Evidence, shares: list[Share], layers: list[Layer]) -> Iterator[str]:
-    # A layer whose constants and lr were read exactly does not rest on its share alone.
-    read = {layer.tensor.name for layer in layers if layer.lr_error is not None}
-    limit = THRESHOLDS.max_standard_error
-    unsure = [
-        s.tensor
-        for s in shares
-        if (s.tensor not in read and (s.excess > 0 or s.error > 2 * limit))
-        or s.excess > THRESHOLDS.errors_to_doubt * s.error
-    ]
-    fits = {t.label: t.share for t in evidence.tensors.values() if t.share}.values()
-    errors = sorted(line.scatter * line.leverage for line in fits)
-    if errors and errors[len(errors) // 2] > limit:
-        unsure = [share.tensor for share in shares]
+def may_grow(evidence: Evidence) -> Iterator[Doubt]:
+    if evidence.axis == "width" and (growth := first_growing(evidence, THRESHOLDS.errors_to_doubt)):
+        text = f"The output of {growth.label} may grow. Raise seeds, or the largest width."
+        yield Doubt(text, "seeds")
+
+
+def noisy(evidence: Evidence, unsure: list[str]) -> Iterator[Doubt]:
     if unsure:
-        yield (
+        yield Doubt(
             f"The evidence on {names.summarize(unsure)} is too noisy. Raise seeds, the batch size, "
-            f"or the largest {evidence.axis}."
+            f"or the largest {evidence.axis}.",
+            "seeds",
         )
 
 
-def unmeasured(evidence: Evidence) -> Iterator[str]:
+def unmeasured(evidence: Evidence) -> Iterator[Doubt]:
     judged = {name for name, tensor in evidence.tensors.items() if tensor.share}
     alike = stand_ins(evidence.runs[-1].structure.shapes, judged)
-    missing = []
+    missing = {}
     for name, tensor in evidence.tensors.items():
         needed = tensor.is_hidden and tensor.largest.trainable and not tensor.largest.scores_only
         # An expert that got no token in some run is judged by the others.
         unreached = len(tensor.updates) < len(evidence.runs)
-        if needed and name not in judged and not (unreached and name in alike):
-            missing.append(name)
+        excused = tensor.only_rounding or (unreached and name in alike)
+        if needed and name not in judged and not excused:
+            missing[name] = unreached
     if missing:
-        yield (
+        yield Doubt(
             f"No update of {names.summarize(missing)} could be measured. Raise steps, the learning "
-            "rate or the weights' precision."
+            "rate or the weights' precision.",
+            "steps" if all(missing.values()) else None,
         )

@@ -1,5 +1,6 @@
 """Line records up, so that each tensor can be followed from size to size."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -36,6 +37,12 @@ class TensorEvidence:
     groups: dict[int, GroupReading] = field(default_factory=dict)
     updates: list[tuple[int, Update]] = field(default_factory=list)
     share: Fit | None = None
+    only_rounding: bool = False
+    """Its first gradient is no more than rounding, so its updates were dropped."""
+    backward: float = 0.0
+    """The exponent of its computed gradient over the true one."""
+    rescaled: bool = True
+    """Whether that gradient has the true one's direction, which makes `backward` exact."""
 
     @property
     def label(self) -> str:
@@ -48,7 +55,7 @@ class TensorEvidence:
 
     @property
     def module(self) -> str:
-        return names.owner(self.name) or self.name
+        return names.layer(self.name) or self.name
 
     @property
     def grows(self) -> bool:
@@ -62,23 +69,49 @@ class TensorEvidence:
         return inner and (len(fan_ins) > 1 or not self.grows)
 
     @property
+    def is_tiny(self) -> bool:
+        return min(r.size for r in self.readings.values()) < THRESHOLDS.tiny_tensor_entries
+
+    @property
+    def is_vector(self) -> bool:
+        layer = any(use.kind in ("matmul", "lookup") for use in self.largest.uses)
+        return not layer and sum(length > 1 for length in self.largest.shape) < 2
+
+    @property
+    def span(self) -> float:
+        """The logarithm of the largest size that has it over the smallest."""
+        return math.log(max(self.readings) / min(self.readings))
+
+    @property
     def moved(self) -> list[tuple[int, Update]]:
-        return [(size, u) for size, u in self.updates if u.resolved and u.lr > 0]
+        return [(size, u) for size, u in self.updates if u.resolved and u.lr * u.damping > 0]
 
     @property
     def late(self) -> bool:
         """A zero readout or query held its first gradient back."""
         return any(update.step > 1 for _, update in self.moved)
 
-    def exponent(self, quantity: Callable[[TensorReading], float]) -> float | None:
-        return slope((size, quantity(reading)) for size, reading in self.readings.items())
+    def fit(self, quantity: Callable[[TensorReading], float]) -> Fit | None:
+        return fit((size, quantity(reading)) for size, reading in self.readings.items())
 
-    @cached_property
-    def lr_fit(self) -> Fit | None:
+    def exponent(self, quantity: Callable[[TensorReading], float]) -> float | None:
+        return line.exponent if (line := self.fit(quantity)) else None
+
+    @property
+    def usual_updates(self) -> list[tuple[int, Update]]:
         # A later step carries momentum from other batches, so only like steps are compared.
         steps = [update.step for _, update in self.moved]
         usual = max(set(steps), key=steps.count, default=0)
-        return fit((size, u.lr) for size, u in self.moved if u.step == usual)
+        return [(size, update) for size, update in self.moved if update.step == usual]
+
+    @cached_property
+    def lr_fit(self) -> Fit | None:
+        return fit((size, update.lr) for size, update in self.usual_updates)
+
+    @property
+    def delay(self) -> int:
+        """The number of steps for which its gradient was zero."""
+        return next((update.step - 1 for _, update in self.usual_updates), 0)
 
     @property
     def lr(self) -> float | None:
@@ -92,8 +125,10 @@ class TensorEvidence:
 class Evidence:
     """The records of a check. Runs that overflowed or broke off are left out of every fit."""
 
-    def __init__(self, records: Sequence[RunRecord], axis: Axis) -> None:
-        self.axis = axis
+    def __init__(
+        self, records: Sequence[RunRecord], axis: Axis, embedding_lr_exponent: float = 0.0
+    ) -> None:
+        self.axis, self.embedding_lr_exponent = axis, embedding_lr_exponent
         records = sorted(records, key=lambda record: record.size(axis))
         self.runs = [r for r in records if r.activations and not r.first_non_finite]
         self.structures = {r.size(axis): r.structure for r in self.runs}
@@ -108,6 +143,7 @@ class Evidence:
         if len(self.sizes) > 1:
             self.tensors = self._follow(records)
             self._drop_rounding_noise()
+            self._compare_backward()
             self._fit_shares()
 
     @property
@@ -146,19 +182,31 @@ class Evidence:
         return {name: tensor for name, tensor in tensors.items() if len(tensor.readings) > 1}
 
     def _drop_rounding_noise(self) -> None:
-        tensors, smallest = self.tensors.values(), self.sizes[0]
-        gradients = {tensor: tensor.mean_at(smallest, lambda u: u.gradient) for tensor in tensors}
-        typical = median([value for value in gradients.values() if value] or [0.0])
-        for tensor, gradient in gradients.items():
-            floor = THRESHOLDS.bias_gradient_floor
-            if tensor.largest.scores_only:
-                floor = THRESHOLDS.key_bias_gradient_floor
-            is_bias = all(use.kind == "bias" for use in tensor.largest.uses)
-            if is_bias and gradient < floor * typical:
-                tensor.updates = []
+        # Behind a zero init all gradients are small, so only those of one step are compared.
+        first = [
+            (t, u) for t in self.tensors.values() for at, u in t.updates if at == self.sizes[0]
+        ]
+        steps = {update.step for _, update in first}
+        typical = {step: median(u.gradient for _, u in first if u.step == step) for step in steps}
+        for tensor, update in first:
+            floor = THRESHOLDS.gradient_floor
+            if tensor.is_vector:
+                floor = THRESHOLDS.vector_gradient_floor
+            if update.gradient < floor * typical[update.step]:
+                tensor.updates, tensor.only_rounding = [], True
+
+    def _compare_backward(self) -> None:
+        checks = {r.size(self.axis): r.gradients for r in self.runs if r.gradients}
+        for tensor in self.tensors.values():
+            ratios = {}
+            for size, check in checks.items():
+                if (name := tensor.names.get(size)) and not check.error:
+                    ratios[size] = abs(check.wrong.get(name, 1.0))
+                    tensor.rescaled &= name not in check.wrong or name in check.rescaled
+            tensor.backward = slope(ratios.items()) or 0.0
 
     def _fit_shares(self) -> None:
-        """share = |gradient . update|, times the number of blocks that have the tensor."""
+        """share = |true gradient . undamped update|, times the number of blocks that have it."""
         by_label = defaultdict(list)
         for tensor in self.tensors.values():
             by_label[tensor.label].append(tensor)
@@ -166,8 +214,10 @@ class Evidence:
             points = []
             for size in self.sizes:
                 copies = {t.names[size]: t for t in members if size in t.names}.values()
-                shares = [abs(u.share) for t in copies for at, u in t.moved if at == size]
-                points += [(size, share * len(copies)) for share in shares]
+                for tensor in copies:
+                    true = size**-tensor.backward if tensor.rescaled else 1.0
+                    shares = [abs(u.share) / u.damping for at, u in tensor.moved if at == size]
+                    points += [(size, share * true * len(copies)) for share in shares]
             line = fit(points)
             for tensor in members:
                 tensor.share = line

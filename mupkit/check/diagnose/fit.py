@@ -18,6 +18,10 @@ class Fit(Data):
     leverage: float
     """The exponent's standard error for each unit of scatter."""
 
+    @property
+    def error(self) -> float:
+        return self.scatter * self.leverage
+
 
 def fit(points: Iterable[tuple[float, float]]) -> Fit | None:
     """None unless there are positive, finite values at two sizes or more."""

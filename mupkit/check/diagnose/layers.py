@@ -6,12 +6,22 @@ divided is free. When both sums are off together, the multiplier is to blame.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from mupkit.check.diagnose.evidence import TensorEvidence
+from mupkit.check.diagnose.tolerance import curvature, lr_tolerance, sampling_noise, tolerance
+from mupkit.check.records import UseReading
 from mupkit.check.thresholds import THRESHOLDS
 
-TOLERANCE = THRESHOLDS.exponent_tolerance
+
+class Error(NamedTuple):
+    """How far an exponent is from muP's, and how far it may be."""
+
+    value: float
+    tolerance: float
+
+    def is_about(self, exponent: float) -> bool:
+        return abs(self.value - exponent) <= self.tolerance
 
 
 @dataclass(frozen=True)
@@ -20,95 +30,151 @@ class Fault:
     tensor: TensorEvidence
     module: str
     measured: float
-    expected: float
-    certain: bool
-    """False if a constant that the trace missed could explain it away."""
+    excess: float
+    tolerance: float
+    is_tied_readout: bool = False
 
     @property
-    def excess(self) -> float:
-        return self.measured - self.expected
+    def expected(self) -> float:
+        return self.measured - self.excess
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layer:
     """One use of one tensor. An error is None where nothing could be measured."""
 
     tensor: TensorEvidence
-    module: str
+    at: int
+    """The index of the use."""
     a: float
     usual_a: float
     b: float | None
-    init_error: float | None
-    lr_error: float | None
+    init_error: Error | None
+    lr_error: Error | None
+
+    @property
+    def use(self) -> UseReading:
+        return self.tensor.largest.uses[self.at]
+
+    @property
+    def module(self) -> str:
+        return self.use.module or self.tensor.name
 
     @property
     def power(self) -> int:
         return self.tensor.behaviour.model.power
 
+    def exponent(self, field: str) -> float:
+        """Of one of the use's figures."""
+        return self.tensor.exponent(lambda r: getattr(r.uses[self.at], field) or 0.0) or 0.0
+
+    @property
+    def errors(self) -> list[Error]:
+        """Those that were measured, each as the error of a multiplier that would cause it."""
+        errors = [self.init_error] if self.init_error else []
+        if self.lr_error:
+            errors.append(Error(self.lr_error.value / self.power, self.lr_error.tolerance))
+        return errors
+
+    def carries(self, exponent: float) -> bool:
+        """Whether all that was measured is as a multiplier of this exponent would leave it."""
+        return all(error.is_about(exponent) for error in self.errors)
+
     @property
     def common_error(self) -> float:
         """The part of both errors that a change of multiplier would remove."""
-        init, lr = self.init_error, self.lr_error
-        if init is None or lr is None or abs(init - lr / self.power) > TOLERANCE:
+        if len(self.errors) < 2 or self.carries(0.0):
             return 0.0
-        return init
+        sharper = min(self.errors, key=lambda error: error.tolerance).value
+        return sharper if self.carries(sharper) else 0.0
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether its init and lr disagree, which no constant that the trace missed can explain."""
+        return len(self.errors) == 2 and not (self.carries(0.0) or self.common_error)
 
     def _multiplier_error(self) -> float:
-        errors = [self.init_error, self.lr_error and self.lr_error / self.power]
-        known = [error for error in errors if error is not None]
-        unusual = self.a - self.usual_a
-        if not known or abs(unusual) < TOLERANCE or min(map(abs, known)) < TOLERANCE:
+        unusual, errors = self.a - self.usual_a, self.errors
+        if self.carries(0.0) or abs(unusual) < min(error.tolerance for error in errors):
             return 0.0
-        fixes = any(abs(error - unusual) < TOLERANCE for error in known)
-        return unusual if fixes else self.common_error
+        if any(error.is_about(0.0) and not error.is_about(unusual) for error in errors):
+            return 0.0
+        return unusual if any(error.is_about(unusual) for error in errors) else self.common_error
 
     def faults(self) -> list[Fault]:
-        shift, tensor, module, faults = self._multiplier_error(), self.tensor, self.module, []
+        shift, place, faults = self._multiplier_error(), (self.tensor, self.module), []
         if shift:
-            faults.append(Fault("multiplier", tensor, module, self.a, self.a - shift, False))
-        certain = not shift and abs(self.common_error) < TOLERANCE and self.init_error is not None
-        init, lr = self.b or 0.0, tensor.lr or 0.0
-        if self.init_error is not None and abs(error := self.init_error - shift) > TOLERANCE:
-            faults.append(Fault("init", tensor, module, init, init - error, certain))
+            sharpest = min(error.tolerance for error in self.errors)
+            is_tied = bool(self.usual_a) and len(self.tensor.largest.uses) > 1
+            faults.append(Fault("multiplier", *place, self.a, shift, sharpest, is_tied))
+        if (init := self.init_error) and not init.is_about(shift):
+            faults.append(Fault("init", *place, self.b or 0.0, init.value - shift, init.tolerance))
         shift *= self.power
-        if self.lr_error is not None and abs(error := self.lr_error - shift) > TOLERANCE:
-            faults.append(Fault("learning-rate", tensor, module, lr, lr - error, certain))
+        if (lr := self.lr_error) and not lr.is_about(shift):
+            measured = self.tensor.lr or 0.0
+            faults.append(Fault("learning-rate", *place, measured, lr.value - shift, lr.tolerance))
         return faults
 
 
-def _layer(tensor: TensorEvidence, at: int) -> Layer:
+def _unevenness(exponent: float) -> float:
+    """A size that is rounded, or has a fixed part, keeps pace with the width only in the end."""
+    gap = abs(exponent - round(exponent))
+    return gap if gap < THRESHOLDS.exponent_tolerance else 0.0
+
+
+def _init_error(
+    tensor: TensorEvidence, use: UseReading, error: float, allowed: float
+) -> Error | None:
+    line = tensor.fit(lambda reading: reading.rms)
+    assert line
+    limit = THRESHOLDS.small_tensor_tolerance
+    # A bias may start as small as it likes.
+    if use.kind == "bias" and (error < limit or tensor.is_tiny):
+        return None
+    return Error(error, max(allowed, min(limit, sampling_noise(tensor, line))))
+
+
+def _layer(tensor: TensorEvidence, at: int, embedding_lr: float) -> Layer:
     use, last, model = tensor.largest.uses[at], tensor.last[at], tensor.behaviour.model
-    fan_in = tensor.exponent(lambda r: r.uses[at].fan_in) or 0.0
-    fan_out = (tensor.exponent(lambda r: r.size) or 0.0) - fan_in
+    dense_fan_in = tensor.exponent(lambda r: r.uses[at].fan_in) or 0.0
+    fan_out = (tensor.exponent(lambda r: r.size) or 0.0) - dense_fan_in
+    fan_in = dense_fan_in
+    if use.kind == "matmul":
+        fan_in += tensor.exponent(lambda r: r.uses[at].density) or 0.0
     a = tensor.exponent(lambda r: r.uses[at].multiplier) or 0.0
+    a_error = curvature((size, r.uses[at].multiplier) for size, r in tensor.readings.items())
     b, lr = tensor.exponent(lambda r: r.rms), tensor.lr
-    narrows = fan_in > TOLERANCE > fan_out
+    narrows = fan_in > THRESHOLDS.exponent_tolerance > fan_out
+    slack = max(_unevenness(fan_in), _unevenness(fan_out)) * tensor.span
 
     init_error = None
-    if b is not None:
+    if b is not None and (use.direct or use.computed):
         # An inner layer of fixed output size may start like a hidden layer or like a readout.
         lowest = -fan_in if narrows else -fan_in / 2
         highest = -fan_in if narrows and last else -fan_in / 2
-        init_error = a + b - min(max(a + b, lowest), highest)
-        smallest = min(reading.size for reading in tensor.readings.values())
-        noise = THRESHOLDS.small_tensor_tolerance
-        # A bias may start as small as it likes.
-        if use.kind == "bias" and (init_error < noise or smallest < THRESHOLDS.tiny_bias_entries):
-            init_error = None
-        elif smallest < THRESHOLDS.small_tensor_entries and abs(init_error) < noise:
-            init_error = 0.0
+        b_error = curvature((size, r.rms) for size, r in tensor.readings.items())
+        error = a + b - min(max(a + b, lowest), highest)
+        allowed = tolerance(tensor.span, a_error + b_error, slack)
+        init_error = _init_error(tensor, use, error, allowed)
 
-    lr_error = (
-        None if lr is None else model.power * a + lr + model.in_ * fan_in + model.out * fan_out
-    )
-    usual_a = -fan_in if narrows and last else 0.0
-    return Layer(tensor, use.module or tensor.name, a, usual_a, b, init_error, lr_error)
+    lr_error = None
+    if lr is not None and (use.direct or tensor.is_vector):
+        error = model.power * a + lr + model.in_ * fan_in + model.out * fan_out
+        if model.power == 2 and tensor.rescaled:
+            error += tensor.backward
+        allowed = lr_tolerance(tensor, model.power * a_error, slack)
+        if use.kind == "lookup" and abs(error - embedding_lr) < abs(error):
+            error -= embedding_lr
+        lr_error = Error(error, allowed)
+    return Layer(tensor, at, a, -fan_in if narrows and last else 0.0, b, init_error, lr_error)
 
 
-def read_layers(tensor: TensorEvidence) -> list[Layer]:
-    """Empty for a tensor whose use the trace could not follow; its share alone speaks for it."""
+def read_layers(tensor: TensorEvidence, embedding_lr: float = 0.0) -> list[Layer]:
+    """Empty for a matrix whose use the trace could not follow; its share alone speaks for it."""
     kinds = {tuple(use.kind for use in reading.uses) for reading in tensor.readings.values()}
     uses = tensor.largest.uses if len(kinds) == 1 else ()
     return [
-        _layer(tensor, at) for at, use in enumerate(uses) if use.direct and use.kind != "opaque"
+        _layer(tensor, at, embedding_lr)
+        for at, use in enumerate(uses)
+        if use.kind != "opaque" or (tensor.is_vector and len(uses) == 1)
     ]

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
-from mupkit.check.diagnose.bands import Share
 from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
 from mupkit.check.diagnose.fit import slope
-from mupkit.check.diagnose.layers import TOLERANCE, Fault
-from mupkit.check.diagnose.wording import about, correction, power
+from mupkit.check.diagnose.layers import Fault
+from mupkit.check.diagnose.wording import about, correction, power, snapped
 from mupkit.check.findings import Finding
+from mupkit.check.records import Update
 from mupkit.check.thresholds import THRESHOLDS
 
 
@@ -39,16 +40,21 @@ def scheduler(evidence: Evidence, lr_faults: list[Fault]) -> Finding | None:
     """The scheduler changes how learning rates scale, for part of the schedule or all of it."""
     axis, start = evidence.axis, evidence.runs[0].first_step
     excess = {fault.tensor.name: fault.excess for fault in lr_faults}
-    one_lr = all(s.overwrites for s in evidence.schedules.values()) and all(
-        abs(tensor.lr or 0.0) < TOLERANCE for tensor in evidence.tensors.values()
+    allowed = {fault.tensor.name: fault.tolerance for fault in lr_faults}
+    schedules, limit = evidence.schedules.values(), THRESHOLDS.exponent_tolerance
+    one_lr = all(schedule.overwrites for schedule in schedules) and all(
+        abs(tensor.lr or 0.0) < limit for tensor in evidence.tensors.values()
     )
+    # One that takes each group's learning rate from another key passes on what the groups say.
+    heeds_groups = any(schedule.key for schedule in schedules)
     blamed, errors = [], []
     for tensor, exponents, initial in _drifting(evidence):
         if np.isnan(exponents[start:]).all():
             continue
         trained = exponents[start:][~np.isnan(exponents[start:])][0]
         varies = np.nanmax(exponents) - np.nanmin(exponents) > THRESHOLDS.schedule_drift
-        if varies or (tensor.name in excess and (one_lr or abs(trained - initial) > TOLERANCE)):
+        is_wrong = tensor.name in excess and not heeds_groups
+        if varies or (is_wrong and (one_lr or abs(trained - initial) > allowed[tensor.name])):
             blamed.append(tensor)
             errors.append(np.nan_to_num(exponents - trained + excess.get(tensor.name, 0.0)))
     if not blamed:
@@ -92,55 +98,49 @@ def weight_decay(evidence: Evidence, wrong_lrs: set[str]) -> Finding | None:
     if not growing:
         return None
     worst = max(growing.values())
-    return about(
+    finding = about(
         "weight-decay",
         [evidence.tensors[name] for name in growing],
         f"learning rate times decay of {{}} grows as {power(evidence.axis, worst)}.",
-        "Divide the decay by the factor that multiplies the learning rate.",
+        f"Keep that product fixed: take the decay and {correction(evidence.axis, worst)}.",
         worst,
         0.0,
     )
+    return replace(finding, corrections=tuple((n, -snapped(x)) for n, x in growing.items()))
+
+
+def _damping(tensor: TensorEvidence, size: int) -> float:
+    """The part of a step that eps leaves, once any zero init ahead of the tensor has grown."""
+
+    def grown(update: Update) -> float:
+        growth = THRESHOLDS.late_gradient_growth ** (update.step - 1)
+        return growth * update.damping / (growth * update.damping + 1 - update.damping)
+
+    return tensor.mean_at(size, grown)
 
 
 def epsilon(evidence: Evidence, *, forward_is_wrong: bool) -> Finding | None:
     small, large = evidence.sizes[0], evidence.sizes[-1]
     damped = {}
     for tensor in evidence.tensors.values():
-        first, last = (tensor.mean_at(size, lambda u: u.damping) for size in (small, large))
-        exponent = slope([(small, first), (large, last)])
+        first, last = _damping(tensor, small), _damping(tensor, large)
+        exponent = slope([(small, first), (large, last)]) or 0.0
         # Gradients that are small for another reason are no fault of eps.
-        excused = tensor.late or (forward_is_wrong and first > THRESHOLDS.undamped_step)
+        excused = tensor.is_tiny or (forward_is_wrong and first > THRESHOLDS.undamped_step)
         shrunk = last < THRESHOLDS.min_undamped_step
-        if exponent is not None and exponent < -TOLERANCE and shrunk and not excused:
-            damped[tensor.name] = exponent, last
+        if exponent < -THRESHOLDS.exponent_tolerance and shrunk and not excused:
+            damped[tensor] = exponent, last
     if not damped:
         return None
     exponent, left = min(damped.values())
+    gradient = min(tensor.mean_at(large, lambda update: update.gradient) for tensor in damped)
+    advised = 10.0 ** math.floor(math.log10(gradient) - 2)
     return about(
         "epsilon",
-        [evidence.tensors[name] for name in damped],
+        list(damped),
         f"Adam's eps outweighs the gradients of {{}}: their steps shrink as "
-        f"{power(evidence.axis, exponent)}, to {left:.2g} of the lr at {large}.",
-        "Lower eps, and divide it by width / base width.",
+        f"{power(evidence.axis, exponent, 0.1)}, to {left:.2g} of the lr at {large}.",
+        f"Lower eps to {advised:g}, and divide it by width / base width.",
         exponent,
         0.0,
-    )
-
-
-def unexplained(evidence: Evidence, shares: list[Share]) -> Finding | None:
-    """Shares that are off beyond doubt, though no constant, init or lr was seen to be."""
-    off = [share for share in shares if share.excess > THRESHOLDS.errors_to_fail * share.error]
-    off.sort(key=lambda share: -share.excess)
-    if not off:
-        return None
-    axis, worst = evidence.axis, off[0]
-    return about(
-        "learning-rate",
-        [t for share in off for t in evidence.tensors.values() if t.label == share.tensor],
-        f"the effect of updates to {{}} on the loss goes as {power(axis, worst.exponent)} and "
-        f"should go as {power(axis, worst.expected)}.",
-        f"Look for a factor that depends on the {axis}, or take their learning rate and "
-        f"{correction(axis, worst.exponent - worst.expected)}.",
-        worst.exponent,
-        worst.expected,
     )

@@ -1,4 +1,4 @@
-"""What a report keeps beside its verdict: the fits, the schedule, and what was not examined."""
+"""What a report keeps beside its verdict: the fits, the schedule, and what was left out."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,6 +9,7 @@ from mupkit.check.diagnose.attention import fit_attention
 from mupkit.check.diagnose.depth import fit_branches
 from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
 from mupkit.check.diagnose.fit import Fit, fit
+from mupkit.check.diagnose.wording import power
 from mupkit.check.records import RunRecord
 from mupkit.stored import Data, Measured
 
@@ -34,6 +35,8 @@ class Summary(Data):
     branches: Fit | None
     schedule: dict[int, dict[int, list[Measured]]]
     """By size and step, each group's learning rate. The steps are a sample of those audited."""
+    across_depths: "Summary | None" = None
+    """In a check across widths and depths together, where the rest is across widths."""
 
 
 def _tensor_fits(tensor: TensorEvidence) -> TensorFits:
@@ -44,7 +47,7 @@ def _tensor_fits(tensor: TensorEvidence) -> TensorFits:
         multipliers[use.module or tensor.name] = fit(points)
     return TensorFits(
         multiplier=multipliers,
-        init=fit((size, reading.rms) for size, reading in tensor.readings.items()),
+        init=tensor.fit(lambda reading: reading.rms),
         lr=tensor.lr_fit,
         share=tensor.share,
         update_model=tensor.behaviour.update_model,
@@ -70,9 +73,6 @@ def summarize(evidence: Evidence) -> Summary:
 def notes(records: Sequence[RunRecord], evidence: Evidence) -> Iterator[str]:
     tensors, schedules = evidence.tensors, evidence.schedules.values()
     audits = [schedule for schedule in schedules if schedule.audited]
-    for error in dict.fromkeys(r.gradients.error for r in records if r.gradients):
-        if error:
-            yield f"Gradients were not checked in float64 ({error})."
     if unseen := [n for n, t in tensors.items() if t.largest.trainable and t.share is None]:
         yield (
             "Not judged, for want of a gradient or of an update above rounding: "
@@ -91,15 +91,6 @@ def notes(records: Sequence[RunRecord], evidence: Evidence) -> Iterator[str]:
         yield f"Training began at the end of the warm-up, step {first_step}."
     if any(record.upcast_matmuls for record in records):
         yield "On this CPU, half-precision matmuls went through float32 and were rounded once."
-    unseen_schedule = "the learning-rate schedule"
-    if seen := [schedule.steps + 1 for schedule in schedules if not schedule.audited]:
-        unseen_schedule += f" after step {min(seen)}, which no scheduler object could foretell"
-    examined = {
-        unseen_schedule: len(audits) > 1 and not seen,
-        "whether the learning rate is large enough": not evidence.in_warmup,
-        "the backward pass": any(record.gradients for record in records),
-        "the kind of optimizer and its decay": all(record.behaviours for record in records),
-        "whether the loss falls": all(record.losses for record in evidence.runs),
-    }
-    if lacking := [what for what, present in examined.items() if not present]:
-        yield f"Not examined: {'; '.join(lacking)}."
+    if evidence.embedding_lr_exponent and evidence.axis == "width":
+        accepted = power("width", evidence.embedding_lr_exponent)
+        yield f"An embedding learning rate of {accepted} is accepted, as asked, beside muP's."

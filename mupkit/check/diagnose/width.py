@@ -1,80 +1,136 @@
 """Faults of scaling with width."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
+from mupkit import names
 from mupkit.check.diagnose.attention import attention_scale
 from mupkit.check.diagnose.bands import Share
-from mupkit.check.diagnose.evidence import Evidence
-from mupkit.check.diagnose.fit import fit
-from mupkit.check.diagnose.layers import TOLERANCE, Fault, Layer
-from mupkit.check.diagnose.wording import correction, describe_faults, power
+from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
+from mupkit.check.diagnose.fit import slope
+from mupkit.check.diagnose.growth import first_growing
+from mupkit.check.diagnose.layers import Fault, Layer
+from mupkit.check.diagnose.products import product_scale
+from mupkit.check.diagnose.wording import correction, describe_faults, power, snapped
 from mupkit.check.findings import Finding
-from mupkit.check.records import LOGITS, ROOT, module_of
+from mupkit.check.records import ROOT
 from mupkit.check.thresholds import THRESHOLDS
 
 
-def width_faults(
-    evidence: Evidence, layers: list[Layer], shares: list[Share]
-) -> tuple[list[Finding], list[Fault]]:
-    """Findings about the forward pass, and the faults of the learning rates."""
-    attention, excused = attention_scale(evidence, layers)
-    # If shares and outputs are right, a layer that reads as wrong has a constant the trace missed.
-    off = any(s.excess > THRESHOLDS.errors_to_corroborate * s.error for s in shares)
-    symptoms = off or _growing(evidence, layers, 0)
-    faults = [f for layer in layers if layer.tensor.name not in excused for f in layer.faults()]
-    if not symptoms and not any(fault.certain for fault in faults):
-        faults = []
-    lr_faults = [fault for fault in faults if fault.cause == "learning-rate"]
-    hidden_lr_is_wrong = any(fault.tensor.is_hidden for fault in lr_faults)
+@dataclass(frozen=True)
+class Constants:
+    """What the multipliers, the inits and the learning rates show."""
+
+    forward: list[Finding]
+    lr_faults: list[Fault]
+    read: set[str]
+    """The tensors whose learning rate could be held to their constants."""
+
+
+def _normalized_away(layers: list[Layer]) -> set[Layer]:
+    """Layers that are all off by one factor, which the norm after them discards."""
+    by_norm = defaultdict(list)
     for layer in layers:
-        # A zero readout may lack its multiplier or its lr; the other layers tell which.
-        if hidden_lr_is_wrong and layer.init_error is None and layer.usual_a and layer.lr_error:
-            faults = [f for f in faults if f.tensor is not layer.tensor]
-            lr_faults = [f for f in lr_faults if f.tensor is not layer.tensor]
-            lr_faults += replace(layer, usual_a=layer.a).faults()
+        if layer.use.norm is not None:
+            by_norm[layer.use.norm].append(layer)
+    excused = set()
+    for members in by_norm.values():
+        factors = [layer.common_error for layer in members if layer.common_error]
+        if factors and all(layer.carries(factors[0]) for layer in members):
+            excused.update(members)
+    return excused
+
+
+def _bears_out(share: Share | None, excess: float) -> bool:
+    """Whether a share is nearer to where an error of this size would put it than to muP's."""
+    return share is not None and (share.exponent - share.expected) / excess > 0.5
+
+
+def _stands_alone(layer: Layer, faulty: list[Layer], share: Share | None) -> bool:
+    """Whether a layer is at fault though shares and outputs are quiet.
+
+    If it is not, a constant that the trace missed, or gave to a neighbour, makes up for its error.
+    """
+    error, limit = layer.errors[-1].value, THRESHOLDS.exponent_tolerance
+    if abs(error) < THRESHOLDS.min_missed_constant or _bears_out(share, error * layer.power):
+        return True
+    has_constant = abs(layer.a) > limit
+    suits_input = abs(error + layer.exponent("input")) < limit
+    is_cancelled = any(other.errors and other.carries(-error) for other in faulty)
+    return has_constant and not (suits_input or is_cancelled)
+
+
+def _faults(layer: Layer, evidence: Evidence, hidden_lr_is_wrong: bool) -> list[Fault]:
+    # A zero readout may lack its multiplier or its lr; the other layers tell which.
+    if hidden_lr_is_wrong and layer.init_error is None and layer.usual_a:
+        layer = replace(layer, usual_a=layer.a)
+    faults = layer.faults()
+    # The length of a weight-normed layer acts as a multiplier, and is set by an init.
+    length = evidence.tensors.get(layer.use.magnitude or "")
+    if length and faults and faults[0].cause == "multiplier":
+        error = layer.common_error or faults[0].excess
+        if abs(layer.exponent("computed") - error) < THRESHOLDS.exponent_tolerance:
+            measured = length.exponent(lambda reading: reading.rms) or 0.0
+            faults[0] = replace(faults[0], cause="init", tensor=length, measured=measured)
+    return faults
+
+
+def _loose_constant(evidence: Evidence, shares: dict[str, Share]) -> Finding | None:
+    """One that changes the size of a flat activation, and the share of the layer before it."""
+    by_size = {size: structure.loose for size, structure in evidence.structures.items()}
+    limit = THRESHOLDS.exponent_tolerance
+    wrong: dict[str, tuple[TensorEvidence, float]] = {}
+    for key, constant in by_size[evidence.sizes[-1]].items():
+        readings = [(size, found[key]) for size, found in by_size.items() if key in found]
+        exponent = slope((size, reading.factor) for size, reading in readings) or 0.0
+        before = slope((size, reading.input) for size, reading in readings) or 0.0
+        tensor = evidence.tensors.get(constant.behind)
+        if tensor and not tensor.largest.scores_only and abs(exponent) > limit > abs(before):
+            effect = exponent * tensor.behaviour.model.power
+            if _bears_out(shares.get(tensor.name), effect):
+                wrong.setdefault(constant.module or ROOT, (tensor, exponent))
+    if not wrong:
+        return None
+    tensor, exponent = next(iter(wrong.values()))
+    return Finding(
+        "multiplier",
+        (*wrong, *(tensor.module for tensor, _ in wrong.values())),
+        f"a constant in {names.summarize(wrong)}, after {tensor.module}, goes as "
+        f"{power('width', exponent)} and should go as width^+0.0.",
+        f"Remove it, or {correction('width', exponent)}.",
+        measured=exponent,
+        expected=0.0,
+        corrections=tuple((module, -snapped(x)) for module, (_, x) in wrong.items()),
+    )
+
+
+def width_faults(evidence: Evidence, layers: list[Layer], shares: list[Share]) -> Constants:
+    attention, in_attention = attention_scale(evidence, layers)
+    product, in_products = product_scale(evidence, layers)
+    excused = _normalized_away(layers)
+    excused |= {layer for layer in layers if layer.tensor.name in in_attention | in_products}
+    faulty = [layer for layer in layers if layer not in excused and layer.faults()]
+
+    by_name = {share.tensor: share for share in shares}
+    sturdy = (share for share in shares if not evidence.tensors[share.tensor].is_vector)
+    off = any(share.excess > THRESHOLDS.errors_to_corroborate * share.error for share in sturdy)
+    if not (off or first_growing(evidence, 0) or any(layer.is_certain for layer in faulty)):
+        faulty = [x for x in faulty if _stands_alone(x, faulty, by_name.get(x.tensor.name))]
+
+    hidden = (fault for layer in faulty if layer.tensor.is_hidden for fault in layer.faults())
+    hidden_lr_is_wrong = any(fault.cause == "learning-rate" for fault in hidden)
+    faults = [f for layer in faulty for f in _faults(layer, evidence, hidden_lr_is_wrong)]
     groups = [[f for f in faults if f.cause == cause] for cause in ("multiplier", "init")]
     findings = [describe_faults(group, evidence) for group in groups if group]
     shrunk = any(fault.excess < 0 and fault.tensor.is_hidden for fault in groups[0])
     if attention and not (shrunk and (attention.measured or 0) < (attention.expected or 0)):
         findings.append(attention)
-    return findings, lr_faults
+    if product:
+        findings.append(product)
+    if not (findings or faults) and (loose := _loose_constant(evidence, by_name)):
+        findings.append(loose)
 
-
-def _growing(evidence: Evidence, layers: list[Layer], errors: float) -> tuple[str, float] | None:
-    """The first output that grows at initialization, by more than so many standard errors."""
-    # An output may grow if a multiplier outside its module shrinks it again.
-    outside = {f"{layer.module}." for layer in layers if layer.a < -TOLERANCE}
-    for label in evidence.runs[-1].activations[0]:
-        prefix = "" if label.startswith(ROOT) else f"{module_of(label)}."
-        # Logits have a test of their own, and may hold a position bias that changes with heads.
-        if LOGITS in label or any(name.startswith(prefix) for name in outside):
-            continue
-        line = fit((run.width, run.activations[0].get(label, 0.0)) for run in evidence.runs)
-        if (
-            line
-            and line.exponent - errors * line.scatter * line.leverage > THRESHOLDS.max_output_growth
-        ):
-            return label, line.exponent
-    return None
-
-
-def growing_activation(evidence: Evidence, layers: list[Layer]) -> Finding | None:
-    """For growth that no weight explains."""
-    if not (output := _growing(evidence, layers, THRESHOLDS.errors_to_fail)):
-        return None
-    label, exponent = output
-    return Finding(
-        "multiplier",
-        (module_of(label),),
-        f"the output of {label} grows as {power('width', exponent)} at initialization, and the "
-        "layers before it do not.",
-        f"Look there for a sum or a constant that grows, and {correction('width', exponent)}.",
-        measured=exponent,
-        expected=0.0,
-    )
-
-
-def may_grow(evidence: Evidence, layers: list[Layer]) -> Iterator[str]:
-    if output := _growing(evidence, layers, THRESHOLDS.errors_to_doubt):
-        yield f"The output of {output[0]} may grow. Raise seeds, or the largest width."
+    # A weight norm's length is judged as a gain that starts at 1, so its init comes first.
+    lengths = {x.use.magnitude for x in faulty} & {fault.tensor.name for fault in groups[1]}
+    lr_faults = [f for f in faults if f.cause == "learning-rate" and f.tensor.name not in lengths]
+    return Constants(findings, lr_faults, {x.tensor.name for x in layers if x.lr_error})

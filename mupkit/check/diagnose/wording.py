@@ -1,7 +1,6 @@
 """Put faults into words."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from mupkit import names
 from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
@@ -9,62 +8,110 @@ from mupkit.check.diagnose.layers import Fault
 from mupkit.check.findings import Cause, Finding
 
 _SUBJECT = {"multiplier": "multiplier", "init": "initial std", "learning-rate": "learning rate"}
+_CLAUSES = 3
+_SURELY = 0.75  # of a tolerance: what a correction may leave, so that the next check passes
 
 
-def power(axis: str, exponent: float) -> str:
-    return f"{axis}^{round(exponent, 1) + 0.0:+.1f}"
+def snapped(exponent: float, error: float = 0.03) -> float:
+    """The nearest half, if the error allows it. Advice that is rounded further would not work."""
+    half = round(2 * exponent) / 2
+    return half if half and abs(exponent - half) < error else round(exponent, 2)
 
 
-def correction(axis: str, excess: float) -> str:
-    size = max(0.5, round(2 * abs(excess)) / 2)
+def power(axis: str, exponent: float, error: float = 0.03) -> str:
+    value = 0.0 if abs(exponent) < error else snapped(exponent, error)
+    return f"{axis}^{value:+.{1 if value == round(value, 1) else 2}f}"
+
+
+def correction(axis: str, excess: float, error: float = 0.03) -> str:
+    size = abs(snapped(excess, error))
     ratio = f"{axis} / base {axis}" if size == 1 else f"({axis} / base {axis})^{size:g}"
     return f"{'divide' if excess > 0 else 'multiply'} it by {ratio}"
 
 
 def about(
-    cause: Cause, tensors: Sequence[TensorEvidence], symptom: str, fix: str, *exponents: float
+    cause: Cause,
+    tensors: Sequence[TensorEvidence],
+    symptom: str,
+    fix: str,
+    measured: float | None = None,
+    expected: float | None = None,
 ) -> Finding:
     """A finding whose symptom names the tensors at `{}`."""
     listed = tuple(tensor.name for tensor in tensors)
     modules = tuple(dict.fromkeys(tensor.module for tensor in tensors))
     return Finding(
-        cause, modules, symptom.replace("{}", names.summarize(listed)), fix, listed, *exponents
+        cause,
+        modules,
+        symptom.replace("{}", names.summarize(listed)),
+        fix,
+        listed,
+        measured,
+        expected,
     )
 
 
-def describe_faults(faults: Sequence[Fault], evidence: Evidence) -> Finding:
-    """One finding, with a clause for each distinct error, the largest first."""
+def _alike(faults: Sequence[Fault]) -> list[list[Fault]]:
+    """Faults that one correction fixes. The first of each group was read most sharply."""
+    groups: list[list[Fault]] = []
+    for fault in sorted(faults, key=lambda fault: fault.tolerance):
+        for group in groups:
+            same_fix = abs(fault.excess - _excess(group[0])) < _SURELY * fault.tolerance
+            if same_fix and round(2 * fault.expected) == round(2 * group[0].expected):
+                group.append(fault)
+                break
+        else:
+            groups.append([fault])
+    return groups
+
+
+def _excess(fault: Fault) -> float:
+    return snapped(fault.excess, _SURELY * fault.tolerance)
+
+
+def _subject(fault: Fault) -> str:
+    """A tied table's multiplier is named by the module that uses it."""
+    is_tied = fault.cause == "multiplier" and fault.module != fault.tensor.module
+    return fault.module if is_tied else fault.tensor.name
+
+
+def describe_faults(
+    faults: Sequence[Fault], evidence: Evidence, last: Collection[Fault] = ()
+) -> Finding:
+    """One finding, with a clause for each distinct error: the largest first, and `last` last."""
     axis, cause = evidence.axis, faults[0].cause
-    alike: dict[tuple[int, int], list[Fault]] = defaultdict(list)
-    for fault in faults:
-        alike[round(2 * fault.measured), round(2 * fault.expected)].append(fault)
-    groups = sorted(alike.values(), key=lambda group: -round(2 * abs(group[0].excess)))
-    symptoms, fixes = [], []
-    for group in groups[:3]:
-        first = group[0]
-        shown = [
-            f.module if cause == "multiplier" and f.module != f.tensor.module else f.tensor.name
-            for f in group
-        ]
+    order = {fault: index for index, fault in enumerate(faults)}
+    groups = _alike(faults)
+    groups.sort(key=lambda g: (g[0] in last, -abs(_excess(g[0])), min(map(order.__getitem__, g))))
+    symptoms, fixes, ordered = [], [], []
+    corrections: dict[str, float] = {}
+    for group in groups:
+        lead, members = group[0], sorted(group, key=order.__getitem__)
+        shown, excess = list(map(_subject, members)), _excess(lead)
+        measured = lead.expected + excess
         where = names.summarize(shown, evidence.tensors)
+        if cause == "multiplier" and all(fault.is_tied_readout for fault in members):
+            where = f"the tied readout, {where},"
         symptoms.append(
-            f"the {_SUBJECT[cause]} of {where} goes as {power(axis, first.measured)} and should "
-            f"go as {power(axis, first.expected)}"
+            f"the {_SUBJECT[cause]} of {where} goes as "
+            f"{power(axis, measured, lead.tolerance / 2)} and should go as "
+            f"{power(axis, lead.expected, lead.tolerance / 2)}"
         )
         which = f"for {names.summarize(shown, evidence.tensors, 1)}, " if len(groups) > 1 else ""
-        fixes.append(which + correction(axis, first.excess))
-    if len(groups) > 3:
-        symptoms.append(f"{sum(map(len, groups[3:]))} more tensors are off too")
-    ordered = [fault for group in groups for fault in group]
-    lead, fix = ordered[0], "; ".join(fixes)
+        fixes.append(which + correction(axis, excess, 0.0))
+        corrections |= dict.fromkeys(shown, -excess)
+        ordered += members
+    if len(groups) > _CLAUSES:
+        more = f"{sum(map(len, groups[_CLAUSES:]))} more tensors"
+        symptoms[_CLAUSES:] = [f"{more} are off too"]
+        fixes[_CLAUSES:] = ["the finding's corrections list them all"]
+    lead, fix = groups[0][0], "; ".join(fixes)
     measured, expected = lead.measured, lead.expected
     if cause == "learning-rate":
         # Equivalent forms of muP have different learning rates, but the same effect.
         measured, expected = lead.excess, 0.0
-        verb = "grow" if measured > 0 else "shrink"
-        symptoms[0] = (
-            f"updates {verb} in effect as {power(axis, measured)}, and should not: {symptoms[0]}"
-        )
+        verb, effect = "grow" if measured > 0 else "shrink", power(axis, _excess(lead))
+        symptoms[0] = f"updates {verb} in effect as {effect}, and should not: {symptoms[0]}"
     return Finding(
         cause,
         tuple(dict.fromkeys(fault.module for fault in ordered)),
@@ -73,4 +120,5 @@ def describe_faults(faults: Sequence[Fault], evidence: Evidence) -> Finding:
         tuple(dict.fromkeys(fault.tensor.name for fault in ordered)),
         measured,
         expected,
+        tuple(corrections.items()),
     )

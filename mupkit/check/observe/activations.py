@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mupkit.check.observe.outputs import is_mask, why_skipped
+from mupkit.check.observe.outputs import is_mask, numbered, why_skipped
 from mupkit.check.records import LOGITS, ROOT
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.compat import (
@@ -92,20 +92,17 @@ class Recorder:
     def new_pass(self) -> None:
         self._calls.clear()
 
-    def _numbered(self, label: str) -> str:
-        self._calls[label] += 1
-        return label if self._calls[label] == 1 else f"{label}#{self._calls[label]}"
-
     def add_logits(self, label: str, logits: Tensor) -> None:
         logits = logits.detach().float()
         masked = logits < THRESHOLDS.mask_level
         total, count = logits.masked_fill(masked, 0).abs().sum(), (~masked).sum().float()
-        self._pending.append((self._numbered(label), None, torch.stack([total, count, count])))
+        statistics = torch.stack([total, count, count])
+        self._pending.append((numbered(label, self._calls), None, statistics))
 
     def on_output(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         if in_backward():
             return
-        label, measured = self._numbered(name), []
+        label, measured = numbered(name, self._calls), []
         for path, leaf in leaves(output):
             if reason := why_skipped(leaf):
                 self.skipped[label + path] = reason

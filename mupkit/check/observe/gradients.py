@@ -1,5 +1,6 @@
 """Compare the backward pass with finite differences, in float64."""
 
+import math
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -20,6 +21,9 @@ from mupkit.trace.state import forked_rng, preserve_model_state
 
 _LOW = (torch.float32, torch.float16, torch.bfloat16)
 _STEPS = (1e-6, 1e-7, 1e-5)  # the second and third dodge a kink that the first has crossed
+
+Move = tuple[Tensor, Tensor, Tensor]
+"""A parameter, its computed gradient, and a direction to move it in."""
 
 
 def _grouped_matmul(left: Tensor, right: Tensor, ends: Tensor, *_: Any) -> Tensor:
@@ -60,9 +64,7 @@ def _direction(parameter: Tensor, gradient: Tensor) -> Tensor:
     return scale * (noise + noise.abs() * gradient.sign())
 
 
-def _mismatch(
-    run: Callable[[], Tensor], moves: list[tuple[Tensor, Tensor, Tensor]], tolerance: float
-) -> float | None:
+def _mismatch(run: Callable[[], Tensor], moves: list[Move], tolerance: float) -> float | None:
     """The backward pass's slope over the true one, if they differ at every step size."""
     claimed = sum(float((gradient * direction).sum()) for _, gradient, direction in moves)
     for step in _STEPS:
@@ -78,7 +80,16 @@ def _mismatch(
     return claimed / true if true else float("inf")
 
 
-def _wrong_gradients(model: nn.Module, batch: Any, loss: Loss, each: bool) -> dict[str, float]:
+def _is_rescaled(run: Callable[[], Tensor], move: Move, ratio: float) -> bool:
+    """Whether the same ratio holds along a direction that has nothing to do with the gradient."""
+    parameter, gradient, direction = move
+    if not 0 < abs(ratio) < math.inf:
+        return False
+    across = parameter, gradient / ratio, torch.randn_like(direction) * direction.abs().mean()
+    return _mismatch(run, [across], THRESHOLDS.gradient_error) is None
+
+
+def _compare(model: nn.Module, batch: Any, loss: Loss, each: bool) -> GradientCheck:
     model.double()
     batch = place(batch, next(model.parameters()).device, torch.float64)
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -110,16 +121,18 @@ def _wrong_gradients(model: nn.Module, batch: Any, loss: Loss, each: bool) -> di
             not each
             and _mismatch(run, list(moves.values()), THRESHOLDS.joint_gradient_error) is None
         ):
-            return {}
+            return GradientCheck()
         ratios = {
             name: _mismatch(run, [move], THRESHOLDS.gradient_error) for name, move in moves.items()
         }
-    return {name: ratio for name, ratio in ratios.items() if ratio is not None}
+        wrong = {name: ratio for name, ratio in ratios.items() if ratio is not None}
+        rescaled = [name for name, ratio in wrong.items() if _is_rescaled(run, moves[name], ratio)]
+    return GradientCheck(wrong=wrong, rescaled=tuple(rescaled))
 
 
 def check_gradients(model: nn.Module, batch: Any, loss: Loss, each: bool = False) -> GradientCheck:
     """Turns the model to float64. Without `each`, all tensors are first tried together."""
     try:
-        return GradientCheck(wrong=_wrong_gradients(model, batch, loss, each))
-    except (RuntimeError, TypeError) as error:
+        return _compare(model, batch, loss, each)
+    except Exception as error:  # a model may refuse float64 in any way
         return GradientCheck(error=describe(error))

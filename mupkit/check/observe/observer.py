@@ -1,25 +1,21 @@
 """Make a record of a run in mupkit's own loop."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 from mupkit.check.observe.activations import Recorder, add_up, means
-from mupkit.check.observe.updates import UpdateMeter
+from mupkit.check.observe.updates import UpdateMeter, clipping_to
 from mupkit.check.records import RunRecord
-from mupkit.engines.local import Weights
+from mupkit.engines.local import Engine, Weights
 
 
 class Observer:
-    """Adds what training shows to `start`, the record of a model that has taken no step yet.
+    """Adds what training shows to `start`, the record of a model that has taken no step yet."""
 
-    `gather` returns every rank's item, in a distributed run.
-    """
-
-    def __init__(
-        self, weights: Weights, start: RunRecord, gather: Callable[[Any], list[Any]] = lambda x: [x]
-    ) -> None:
-        self.model, self.start, self.gather = weights.model, start, gather
+    def __init__(self, weights: Weights, start: RunRecord, engine: Engine) -> None:
+        self.model, self.start = weights.model, start
+        self.gather, self.clip = engine.gather, engine.clip
         self.recorder = Recorder()
         self.meter = UpdateMeter(weights, start.groups, start.behaviours or {})
         self.activations: list[dict[str, float]] = []
@@ -30,12 +26,14 @@ class Observer:
 
     def before_update(self) -> None:
         self.meter.read_gradients()
-        self.meter.before(self.meter.gradients)
+        clipping = clipping_to(self.clip, self.meter.squared_norm()) if self.clip else 1.0
+        self.meter.before(self.meter.gradients, clipping)
 
     def end_step(self) -> None:
         ranks = self.gather(self.recorder.collect())
         self.activations.append(means(add_up(row for rank in ranks for row in rank.items())))
         self.meter.after(len(self.activations))
+        self.meter.end_step()
 
     def record(self, losses: Sequence[float] = ()) -> RunRecord:
         fields: dict[str, Any] = {"losses": tuple(losses), "activations": tuple(self.activations)}

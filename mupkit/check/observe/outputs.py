@@ -1,10 +1,17 @@
 """Which of a module's outputs are worth measuring."""
 
+from collections import Counter
 from typing import Any
 
 from torch import Tensor, strided
 
 from mupkit.check.thresholds import THRESHOLDS
+
+
+def numbered(label: str, calls: Counter[str]) -> str:
+    """Count a call. The second of `name` is `name#2`."""
+    calls[label] += 1
+    return label if calls[label] == 1 else f"{label}#{calls[label]}"
 
 
 def why_skipped(leaf: Any) -> str | None:

@@ -10,7 +10,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mupkit.check.records import Schedule
@@ -22,6 +22,7 @@ from mupkit.errors import MupkitError
 MakeScheduler = Callable[[Optimizer], Any]
 Groups = Sequence[dict[str, Any]]
 
+_SOME_RESPONSE = 1e-6  # more than rounding
 _TAKES_ONE = re.compile("metric|loss|score|increment")
 # What torch, Hugging Face, DeepSpeed, GPT-NeoX, Megatron-LM, timm and nanoGPT call the length.
 _LENGTHS = (
@@ -88,7 +89,7 @@ def _audit(groups: Groups, stepper: Stepper, steps: int, max_steps: int = 0) -> 
         stepper.advance(steps, read)
         while stepper.position < max_steps and any(len(set(s[len(s) // 2 :])) > 1 for s in lrs):
             stepper.advance(stepper.position, read)
-    except (ValueError, IndexError, ZeroDivisionError):
+    except Exception:
         # Some schedules raise at their end, as OneCycleLR does. At the start, it is a bug.
         if len(lrs[0]) == 1:
             raise
@@ -105,19 +106,36 @@ def audit_schedule(groups: Groups, schedulers: Sequence[Any], steps: int | None)
     return Schedule(lrs=tuple(_audit(groups, stepper, steps or length, most)), stated_steps=stated)
 
 
+def _response(optimizer: Optimizer, make: MakeScheduler, key: str, schedule: Schedule) -> float:
+    """The largest relative change in a schedule's first steps, when a key of the groups doubles."""
+    for group in optimizer.param_groups:
+        if isinstance(group.get(key), Real | Tensor):
+            group[key] = group[key] * 2
+    try:
+        doubled = _audit(optimizer.param_groups, Stepper(make(optimizer)), min(schedule.steps, 20))
+    except Exception:  # it objects to the new value, so it reads it
+        return _SOME_RESPONSE
+    first_steps = np.array(doubled)[:, 1:]
+    usual = np.array([series[1 : 1 + first_steps.shape[1]] for series in schedule.lrs])
+    if not usual.any():
+        return _SOME_RESPONSE
+    return float(np.abs(first_steps[usual > 0] / usual[usual > 0] - 1).max())
+
+
 def read_schedule(
     model: nn.Module, make_optimizer: MakeOptimizer, make: MakeScheduler, steps: int | None
 ) -> Schedule:
-    """Audit a schedule, and see whether it heeds the learning rates that the groups come with."""
-    optimizer, doubled = make_optimizer(model), make_optimizer(model)
-    schedule = audit_schedule(optimizer.param_groups, [make(optimizer)], steps)
-    for group in doubled.param_groups:
-        group["lr"] = group["lr"] * 2
-    first_steps = _audit(doubled.param_groups, Stepper(make(doubled)), min(schedule.steps, 20))
-    from_doubled = np.array(first_steps)[:, 1:]
-    usual = [series[1 : 1 + from_doubled.shape[1]] for series in schedule.lrs]
-    overwrites = np.allclose(from_doubled, usual, rtol=1e-6, atol=0) and from_doubled.any()
-    return schedule.model_copy(update={"overwrites": bool(overwrites)})
+    """Audit a schedule, and see where it takes each group's learning rate from."""
+    optimizer = make_optimizer(model)
+    groups = optimizer.param_groups
+    keys = {key: None for g in groups for key, value in g.items() if isinstance(value, Real)}
+    schedule = audit_schedule(groups, [make(optimizer)], steps)
+    if _response(make_optimizer(model), make, "lr", schedule) >= _SOME_RESPONSE:
+        return schedule
+    responses = {key: _response(make_optimizer(model), make, key, schedule) for key in keys}
+    heeded = [key for key in keys if responses[key] > _SOME_RESPONSE]
+    key = max(heeded, key=responses.__getitem__, default=None)
+    return schedule.model_copy(update={"overwrites": True, "key": key})
 
 
 def end_of_warmup(schedule: Schedule) -> int:

@@ -1,28 +1,43 @@
 """Read one built model: its tensors, the constants around them, and its attention."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from torch import nn
+from torch import OutOfMemoryError, Tensor, nn
 
+from mupkit.check.observe.reach import read_loose_constants, read_onward, read_products
 from mupkit.check.observe.samples import sampled_rms
 from mupkit.check.observe.uses import UseReader
 from mupkit.check.records import AttentionReading, Structure, TensorReading, UseReading
 from mupkit.compat import gathered
 from mupkit.engines.batches import Loss, first_rows, place
-from mupkit.trace.attention import Attention, find_attention, is_fused_attention, other_matmuls
-from mupkit.trace.flow import downstream, factor_of, lineage
+from mupkit.errors import describe
+from mupkit.trace.attention import (
+    Attention,
+    find_attention,
+    is_foreign_attention,
+    is_fused_attention,
+)
+from mupkit.trace.flow import downstream, factor_of, lineage, upstream
 from mupkit.trace.residual import find_branches
+from mupkit.trace.simplify import simplify
+from mupkit.trace.state import forked_rng
 from mupkit.trace.tape import Op, Tape, Value, record
 from mupkit.trace.uses import Use, find_uses
 
 _TRACED_ENTRIES = 64
 
 
-def _beside_scores(tape: Tape, attention: dict[str, Attention], loss: Any) -> set[Op]:
+def _beside_scores(
+    tape: Tape, uses: list[Use], attention: dict[str, Attention], loss: Any
+) -> set[Op]:
     """The operators that reach the loss other than through attention scores."""
     matmuls = {site.op for site in attention.values()}
     reaching = {op for op in tape.ops if any(value.tensor is loss for value in op.outputs)}
+    # An unseen kernel may cut the way to the loss. What leads to no attention is no score's.
+    scored = {op for site in attention.values() for op in upstream(site.op.outputs[0])}
+    reaching |= {use.op for use in uses if use.op not in scored}
     for op in reversed(tape.ops):
         if op in reaching:
             inputs = op.inputs
@@ -36,7 +51,7 @@ def _beside_scores(tape: Tape, attention: dict[str, Attention], loss: Any) -> se
 def _read_attention(site: Attention, matmuls: dict[Op, str]) -> AttentionReading:
     try:
         sides, scale = [s for s in (site.query, site.key) if s.proportional], site.scale
-    except RuntimeError:  # an operator on the way cannot be rerun
+    except Exception:  # an operator on the way cannot be rerun
         sides, scale = [], 0.0
     projections = tuple(side.source.parameter for side in sides if side.source)
     reached = downstream(site.op.outputs[0], matmuls.__contains__)
@@ -60,28 +75,44 @@ def _read_branches(values: list[Value], reader: UseReader) -> dict[str, float]:
     return branches
 
 
-def _trace(model: nn.Module, batch: Any, loss: Loss) -> tuple[Tape, list[Use], Any]:
+def _trace(model: nn.Module, batch: Any, loss: Loss) -> tuple[Tape, Any]:
     """A tape holds every activation, so try a few rows of the batch before all of it."""
     result: list[Any] = []
     if (rows := first_rows(batch, _TRACED_ENTRIES)) is not None:
         with suppress(Exception):  # the loss may need the whole batch; a real fault will recur
             tape = record(model, lambda: result.append(loss(model, rows)))
-            uses = find_uses(tape)
             # More rows may reach more experts.
-            if {use.parameter for use in uses} >= tape.parameters.keys():
-                return tape, uses, result[-1]
+            if {v.weight for op in tape.ops for v in op.inputs} >= tape.parameters.keys():
+                return tape, result[-1]
             tape.release()
     try:
         tape = record(model, lambda: result.append(loss(model, batch)))
-    except Exception:  # some losses exist in training mode only
-        tape = record(model, lambda: result.append(loss(model.train(), batch)))
-    return tape, find_uses(tape), result[-1]
+    except Exception:  # some losses exist in training mode only, or take gradients themselves
+        tape = record(model, lambda: result.append(loss(model.train(), batch)), grad=True)
+    return tape, result[-1]
 
 
-def describe_tape(tape: Tape, uses: list[Use], loss: Any, *, by_depth: bool) -> Structure:
+def _untraced(parameters: Mapping[str, Tensor], error: Exception) -> Structure:
+    tensors = {
+        name: TensorReading(shape=tuple(p.shape), rms=sampled_rms(p), trainable=p.requires_grad)
+        for name, p in parameters.items()
+    }
+    return Structure(tensors=tensors, attention={}, matmuls={}, branches={}, error=describe(error))
+
+
+def _foreign_attention(tape: Tape) -> dict[str, list[int]]:
+    head_sizes: dict[str, list[int]] = {}
+    for op in filter(is_foreign_attention, tape.ops):
+        head_sizes.setdefault(op.call.name, []).append(op.inputs[0].tensor.shape[-1])
+    return head_sizes
+
+
+def _describe(tape: Tape, loss: Any, by_depth: bool) -> Structure:
+    simplify(tape)
+    uses = find_uses(tape)
     attention = find_attention(tape, uses)
     branches = find_branches(tape, uses) if by_depth else []
-    reader, beside = UseReader(tape, uses, branches), _beside_scores(tape, attention, loss)
+    reader, beside = UseReader(tape, uses, branches), _beside_scores(tape, uses, attention, loss)
     first_uses: dict[tuple[str, str], Use] = {}
     for use in uses:
         first_uses.setdefault((use.parameter, use.kind), use)
@@ -106,14 +137,30 @@ def describe_tape(tape: Tape, uses: list[Use], loss: Any, *, by_depth: bool) -> 
     return Structure(
         tensors=tensors,
         attention={key: _read_attention(site, matmuls) for key, site in attention.items()},
-        matmuls=other_matmuls(tape, attention),
+        matmuls=_foreign_attention(tape),
         branches=_read_branches(branches, reader),
+        products=read_products(tape, uses, attention),
+        onward=read_onward(tape),
+        loose=read_loose_constants(tape, uses, attention),
     )
+
+
+def describe_tape(tape: Tape, loss: Any, *, by_depth: bool) -> Structure:
+    try:
+        with forked_rng(0):
+            return _describe(tape, loss, by_depth)
+    except Exception as error:  # an operator that cannot be rerun, for one
+        return _untraced(tape.parameters, error)
 
 
 def read_structure(model: nn.Module, batch: Any, loss: Loss, *, by_depth: bool) -> Structure:
     with gathered(model.parameters()):
-        tape, uses, result = _trace(model, place(batch, next(model.parameters()).device), loss)
-        structure = describe_tape(tape, uses, result, by_depth=by_depth)
+        try:
+            tape, result = _trace(model, place(batch, next(model.parameters()).device), loss)
+        except (MemoryError, OutOfMemoryError):
+            raise
+        except Exception as error:  # if training meets it too, it is raised there
+            return _untraced(dict(model.named_parameters()), error)
+        structure = describe_tape(tape, result, by_depth=by_depth)
     tape.release()
     return structure

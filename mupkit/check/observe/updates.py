@@ -1,5 +1,6 @@
 """Measure each tensor's first real update, whatever the optimizer's groups claim."""
 
+import math
 from collections.abc import Container, Mapping
 
 import torch
@@ -11,6 +12,11 @@ from mupkit.check.thresholds import THRESHOLDS
 from mupkit.check.update_models import Step, UpdateModel
 from mupkit.compat import full_shape
 from mupkit.engines.local import Weights
+
+
+def clipping_to(limit: float, squared_norm: float) -> float:
+    """The factor that clipping puts on every gradient: min(1, limit / norm)."""
+    return min(1.0, limit / math.sqrt(squared_norm)) if 0 < squared_norm < math.inf else 1.0
 
 
 def _spectral_norm(matrix: Tensor) -> Tensor:
@@ -65,6 +71,14 @@ class UpdateMeter:
             if (gradient := self.sample_gradient(name)) is not None:
                 self.gradients[name] = gradient / loss_scale
 
+    def squared_norm(self) -> float:
+        """Of all the gradients that this rank holds, as they are now."""
+        squares = 0.0
+        for name, parameter in self.weights.parameters.items():
+            if parameter.requires_grad and (gradient := self.sample_gradient(name)) is not None:
+                squares += float(gradient.square().mean()) * math.prod(full_shape(parameter))
+        return squares
+
     def before(self, names: Container[str], clipping: float = 1.0) -> None:
         """`clipping` is what the gradients were multiplied by since they were read."""
         self._held, self._clipping = {}, clipping
@@ -74,7 +88,7 @@ class UpdateMeter:
             self._held[name] = weight.to("cpu", copy=True) if whole else sample(weight)
 
     def _statistics(self, name: str, before: Tensor, after: Tensor) -> Tensor:
-        """Share, lr, damping, the gradient's RMS, and whether the update is above rounding."""
+        """Share, lr, damping, the gradient's RMS, and the weights' rounding over the update."""
         gradient, model = self.gradients[name], self._model(name)
         spectral_norm = gradient.new_zeros(())
         if model.spectral:
@@ -93,18 +107,18 @@ class UpdateMeter:
         rounding = torch.finfo(after.dtype).eps * (unit * before).abs().sum()
         # Under SGD, decay may move a weight far more than its gradient does.
         moved = descent.abs() if model.power == 2 else (unit * fall).abs().sum()
-        resolved = moved > rounding * self.rounding_margin
         rms = top * unit.square().mean().sqrt()
-        return torch.stack([share, lr, damping, rms, resolved]).float()
+        return torch.stack([share, lr, damping, rms, rounding / moved]).float()
 
     def after(self, step: int) -> None:
         held, self._held = self._held, {}
         rows = [self._statistics(n, before, self.weights.weight(n)) for n, before in held.items()]
         table = torch.stack([row.to(rows[0].device) for row in rows]).tolist() if rows else []
         for name, row in zip(held, table, strict=True):
-            values = dict(zip(("share", "lr", "damping", "gradient", "resolved"), row, strict=True))
+            values = dict(zip(("share", "lr", "damping", "gradient", "rounding"), row, strict=True))
             if values["gradient"] > THRESHOLDS.min_gradient:
-                self.updates[name] = Update(step=step, **values)
+                resolved = values["rounding"] * self.rounding_margin < 1
+                self.updates[name] = Update(step=step, resolved=resolved, **values)
 
     def end_step(self) -> None:
         """Behind a zero readout, a gradient is proportional to the readout's clipped step."""

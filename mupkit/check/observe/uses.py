@@ -1,12 +1,16 @@
 """Read each use of a parameter, in a form that does not depend on where a constant is kept."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from mupkit import names
 from mupkit.check.observe.samples import sampled_rms
 from mupkit.check.records import UseReading
-from mupkit.trace.flow import origin
-from mupkit.trace.tape import Op, Tape, Value
+from mupkit.trace.flow import origin, upstream
+from mupkit.trace.onward import onward
+from mupkit.trace.replay import replay
+from mupkit.trace.tape import Op, Tape, Value, rms
 from mupkit.trace.uses import Use, later_labels
 
 
@@ -15,6 +19,27 @@ class _Norm(NamedTuple):
     """Its gain and biases."""
     size: float
     """The root mean square of its gain, which may hold a constant of what follows."""
+
+
+def _reparametrization(use: Use, parameter: torch.Tensor) -> dict[str, Any]:
+    """For a matrix that is computed from its parameter, as by a mask: what that comes to."""
+    end = origin(use.weight)
+    inputs = (value for op in upstream(end) for value in op.inputs)
+    start = next((v for v in inputs if v.weight == use.parameter and not v.producer), None)
+    if start is None or end.tensor.numel() != parameter.numel():
+        return {}
+    # A parameter that starts at zero shows nothing of what is done to it.
+    signal = start.tensor.detach()
+    signal = signal if signal.any() else torch.randn_like(signal)
+    with torch.no_grad():
+        single, double = (replay(start, end, signal * size) for size in (1, 2))
+    if not single.any():
+        return {}
+    density = min(1.0, float(single.count_nonzero() / signal.count_nonzero()))
+    computed = rms(single) / rms(signal) / density**0.5
+    # Only a map that keeps or ignores the parameter's size passes a step on by the same factor.
+    direct = any(rms(double - size * single) < 0.05 * rms(single) for size in (1, 2))
+    return {"computed": computed, "density": density, "direct": direct}
 
 
 class UseReader:
@@ -53,30 +78,43 @@ class UseReader:
         norm = self._norm_before(value)
         return norm.size if norm else 1.0
 
+    def _module(self, use: Use) -> str:
+        """A tied readout is its own module, whether it holds the table or is handed it."""
+        parameter, call = self.parameters[use.parameter], use.op.call
+        owner = names.owner(use.parameter)
+        is_own = any(p is parameter for p in call.module.parameters(recurse=False))
+        is_handed = use in self._tied and call.name and not owner.startswith(f"{call.name}.")
+        return call.name if is_own or is_handed else names.layer(use.parameter)
+
     def read(self, use: Use) -> dict[str, UseReading]:
         """By parameter. A weight-normed layer has two."""
-        parameter = self.parameters[use.parameter]
-        # A tied readout is its own module, though its weight is the embedding's.
-        is_own = any(p is parameter for p in use.op.call.module.parameters(recurse=False))
         taken = self.gain_on(self._tied[use]) if use in self._tied else 1.0
         held = self._held.get(use, 1.0)
+        norm = onward(use.op.outputs[0]).norm if use.is_layer or use.kind == "bias" else None
+        fields: dict[str, Any] = {"direct": use.direct}
+        if use.is_layer and not use.direct:
+            fields |= _reparametrization(use, self.parameters[use.parameter])
         reading = UseReading(
             kind=use.kind,
-            module=use.op.call.name if is_own else names.owner(use.parameter),
+            module=self._module(use),
             fan_in=use.fan_in,
-            multiplier=abs(use.multiplier) * taken / held,
+            multiplier=abs(use.multiplier) * taken / held * fields.get("computed", 1.0),
             holds=held,
-            direct=use.direct,
+            input=sampled_rms(origin(use.operand).tensor) if use.operand else 1.0,
+            magnitude=use.magnitude,
+            norm=norm.index if norm else None,
             later_weights=tuple(sorted(self.later_weights[use.op])),
             next_fan_ins=tuple(sorted(self.next_fan_ins[use.op])),
+            **fields,
         )
         if not use.magnitude or not (length := sampled_rms(self.parameters[use.magnitude])):
             return {use.parameter: reading}
         # W = g v / |v| is v times a constant, and a gain that starts at 1.
-        constant = sampled_rms(origin(use.weight).tensor) / sampled_rms(parameter)
-        as_weight = {"direct": True, "multiplier": reading.multiplier * constant}
-        as_gain = {"direct": True, "multiplier": 1 / length, "kind": "gain", "fan_in": 1}
-        return {
-            use.parameter: reading.model_copy(update=as_weight),
-            use.magnitude: reading.model_copy(update=as_gain),
-        }
+        gain = UseReading(
+            kind="gain",
+            module=reading.module,
+            multiplier=1 / length,
+            later_weights=reading.later_weights,
+            next_fan_ins=reading.next_fan_ins,
+        )
+        return {use.parameter: reading, use.magnitude: gain}

@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from mupkit import names
-from mupkit.check.records import ROOT, module_of
+from mupkit.check.records import ROOT, Axis, module_of
+from mupkit.check.render.table import along, axes_in
 
 if TYPE_CHECKING:
     from mupkit.check.report import Report
@@ -87,20 +89,29 @@ def _exponents(axes: Axes, report: "Report", axis: str) -> None:
     axes.set_title("Share of the loss change", fontsize=10)
 
 
-def _draw(report: "Report") -> Figure:
-    axis = report.settings["axis"]
+def _along(report: "Report", axis: Axis) -> "Report":
+    """The part of a report that one axis gave."""
+    return replace(
+        report,
+        frame=along(report.frame, axis),
+        shares=[share for share in report.shares if share.axis in (axis, None)],
+        settings=report.settings | {"axis": axis},
+        control=report.control and _along(report.control, axis),
+    )
+
+
+def _steps(report: "Report") -> list[int]:
+    steps = sorted(report.frame["t"].unique())
+    places = np.linspace(0, len(steps) - 1, _MOST_COLUMNS).round().astype(int)
+    return [steps[at] for at in np.unique(places)]
+
+
+def _draw_axis(figure: Any, report: "Report") -> None:
+    axis, steps = report.settings["axis"], _steps(report)
     rows = {"muP" if report.control else "model": report}
     if report.control and not report.control.frame.empty:
         rows = {"SP" if axis == "width" else "no depth rule": report.control} | rows
-    steps = sorted(report.frame["t"].unique())
-    steps = [
-        steps[i]
-        for i in np.unique(np.linspace(0, len(steps) - 1, _MOST_COLUMNS).round().astype(int))
-    ]
-    size = 2.5 * len(steps) + 5.5, max(5.0, 2.7 * len(rows) + 1.2)
-    figure = Figure(figsize=size, dpi=110, layout="constrained")
-    halves: Any = figure.subfigures(1, 2, width_ratios=[2.5 * len(steps) + 0.5, 5])
-    left, right = halves
+    left, right = figure.subfigures(1, 2, width_ratios=[2.5 * len(steps) + 0.5, 5])
     grid = left.subplots(len(rows), len(steps), sharex=True, sharey=True, squeeze=False)
     sizes = sorted(report.frame[axis].unique())
     blamed = {module for finding in report.findings for module in finding.modules}
@@ -122,6 +133,15 @@ def _draw(report: "Report") -> Figure:
         handles=keys, loc="outside lower center", ncols=2 * len(steps), frameon=False, fontsize=9
     )
     _exponents(right.subplots(), report, axis)
+
+
+def _draw(report: "Report") -> Figure:
+    parts = [_along(report, axis) for axis in axes_in(report.settings)]
+    height = max(5.0, 2.7 * (2 if report.control else 1) + 1.2)
+    size = 2.5 * len(_steps(report)) + 5.5, height * len(parts)
+    figure = Figure(figsize=size, dpi=110, layout="constrained")
+    for panel, part in zip(figure.subfigures(len(parts), squeeze=False).flat, parts, strict=True):
+        _draw_axis(panel, part)
     reason = report.findings[0].message if report.findings else next(iter(report.doubts), "")
     headline = textwrap.shorten(f"Coordinate check: {report.verdict}. {reason}", 330)
     figure.suptitle(textwrap.fill(headline, int(11 * size[0])), fontsize=11)
@@ -132,6 +152,7 @@ def draw(report: "Report") -> Figure:
     # A dollar sign in a module's name is not mathematics.
     with rc_context({"text.usetex": False}):
         figure = _draw(report)
-    for text in [*figure.texts, *figure.axes[-1].get_yticklabels()]:
+    labels = (label for axes in figure.axes if axes.containers for label in axes.get_yticklabels())
+    for text in [*figure.texts, *labels]:
         text.set_parse_math(False)
     return figure

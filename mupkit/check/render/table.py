@@ -1,11 +1,13 @@
 """The curves of a check as a table, and their steepest slopes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import pandas as pd
 
 from mupkit.check.diagnose.fit import slope
 from mupkit.check.records import LOGITS, Axis, RunRecord, Structure, module_of
+from mupkit.check.sizes import OTHER_AXIS, ladders
 
 
 def _module_kinds(smallest: Structure, largest: Structure, axis: Axis) -> dict[str, str]:
@@ -23,9 +25,12 @@ def _module_kinds(smallest: Structure, largest: Structure, axis: Axis) -> dict[s
     return kinds
 
 
-def curves(records: Sequence[RunRecord], axis: Axis) -> pd.DataFrame:
+def curves(records: Sequence[RunRecord], axes: Sequence[Axis]) -> pd.DataFrame:
     """One row for each run, step and output. The records are in order of size."""
-    kinds = _module_kinds(records[0].structure, records[-1].structure, axis) if records else {}
+    kinds: dict[str, str] = {}
+    for axis in reversed(axes):
+        if runs := ladders(records, axis)[0]:
+            kinds |= _module_kinds(runs[0].structure, runs[-1].structure, axis)
 
     def kind(label: str) -> str:
         return "attention logits" if LOGITS in label else kinds.get(module_of(label), "other")
@@ -37,10 +42,24 @@ def curves(records: Sequence[RunRecord], axis: Axis) -> pd.DataFrame:
         for label, l1 in values.items()
     ]
     frame = pd.DataFrame(rows, columns=["width", "depth", "seed", "t", "module", "l1", "kind"])
-    return frame if axis == "depth" else frame.drop(columns="depth")
+    return frame if "depth" in axes else frame.drop(columns="depth")
+
+
+def axes_in(settings: dict[str, Any]) -> list[Axis]:
+    axes: list[Axis] = settings["axis"].split(" and ")
+    return axes
+
+
+def along(frame: pd.DataFrame, axis: Axis) -> pd.DataFrame:
+    """The rows of the runs that differ along one axis alone, where that has most sizes."""
+    other = OTHER_AXIS[axis]
+    if other not in frame or frame.empty:
+        return frame
+    return frame[frame[other] == frame.groupby(other)[axis].nunique().idxmax()]
 
 
 def steepest_slope(frame: pd.DataFrame, axis: Axis, kind: str, t: int) -> float | None:
-    rows = frame[(frame["kind"] == kind) & (frame["t"] == t)]
+    rows = along(frame, axis)
+    rows = rows[(rows["kind"] == kind) & (rows["t"] == t)]
     slopes = [slope(zip(g[axis], g["l1"], strict=True)) for _, g in rows.groupby("module")]
     return max((value for value in slopes if value is not None), key=abs, default=None)

@@ -4,13 +4,15 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from mupkit.check.judge import judge_watched
-from mupkit.check.records import Axis, RunRecord
+from mupkit.check.budget import until_clear
+from mupkit.check.judge import Judgement, judge_watched
+from mupkit.check.records import RunRecord
 from mupkit.check.report import Report
 from mupkit.check.script.command import fill, placeholders
 from mupkit.check.script.process import failure, run_watched
 from mupkit.check.script.protocol import Request
 from mupkit.check.script.store import Store
+from mupkit.check.sizes import Grid, Size
 from mupkit.errors import MupkitError
 
 
@@ -27,54 +29,50 @@ class ScriptCheck:
         timeout: float,
     ) -> None:
         self.command, self.seeds, self.steps, self.timeout = command, seeds, steps, timeout
-        self.axis: Axis = "depth" if depths else "width"
-        self.sizes, used = depths or widths, placeholders(command)
         # A check across depths need not know the width.
-        self.width = widths[0] if widths else 0
+        self.grid, used = Grid(widths or [0], depths), placeholders(command)
         self.takes_seed = "seed" in used
         if not command:
             raise MupkitError("Give the training command after --.")
-        if len(self.sizes) < 2:
-            raise MupkitError(f"Give two or more different --{self.axis}s.")
-        if depths and len(widths) > 1:
-            raise MupkitError("--depths takes one width; check the widths in a run of their own.")
-        if self.axis not in used:
-            raise MupkitError(
-                f"The command has no {{{self.axis}}}, so every run would be the same. Put it where "
-                f"the script takes its {self.axis}, as in --size={{{self.axis}}}."
-            )
+        if len(depths or widths) < 2:
+            raise MupkitError(f"Give two or more different --{self.grid.axes[-1]}s.")
+        for axis in self.grid.axes:
+            if axis not in used:
+                raise MupkitError(
+                    f"The command has no {{{axis}}}, so every run would be the same. Put it where "
+                    f"the script takes its {axis}, as in --size={{{axis}}}."
+                )
         for name, given in (("width", widths), ("depth", depths)):
             if name in used and not given:
                 raise MupkitError(f"The command has {{{name}}}, so give --{name}s.")
         fill(command, {"width": 1, "depth": 1, "seed": 0})
 
-    def _record(self, size: int, seed: int, earlier: list[RunRecord], store: Store) -> RunRecord:
+    def _record(
+        self, size: Size, seed: int, steps: int, earlier: list[RunRecord], store: Store
+    ) -> RunRecord:
         first = earlier[0] if earlier else None
         request = Request(
-            width=size if self.axis == "width" else self.width,
-            depth=size if self.axis == "depth" else None,
+            width=size.width,
+            depth=size.depth,
             seed=seed,
-            steps=self.steps,
+            steps=steps,
             shift_seeds=not self.takes_seed,
             audit=seed == 0,
             lr_boosts=first.watched.lr_boosts if first and first.watched else (),
             parent=os.getpid(),
         )
-        command = fill(self.command, {"width": request.width, "depth": size, "seed": seed})
+        command = fill(self.command, {"width": size.width, "depth": size.depth or 0, "seed": seed})
         if record := store.find(command, request):
             return record
         outcome = run_watched(command, request, self.timeout)
-        first_size = first.size(self.axis) if first else size
-        if (
-            first
-            and first_size != size
-            and first.structure.shapes == outcome.record.structure.shapes
-        ):
-            problem = (
-                f"The script ignores {{{self.axis}}}: the first model that it trains has the same "
-                f"shapes at {first_size} and at {size}."
-            )
-            raise failure(command, problem, outcome.output)
+        if first and first.structure.shapes == outcome.record.structure.shapes:
+            for axis in self.grid.axes:
+                if (smallest := first.size(axis)) != getattr(size, axis):
+                    problem = (
+                        f"The script ignores {{{axis}}}: the first model that it trains has the "
+                        f"same shapes at {smallest} and at {getattr(size, axis)}."
+                    )
+                    raise failure(command, problem, outcome.output)
         store.add(command, request, outcome)
         return outcome.record
 
@@ -91,27 +89,41 @@ class ScriptCheck:
             ]
         return []
 
-    def run(self, folder: Path, progress: Callable[[str], None]) -> Report:
-        store, varied, interrupted = Store(folder), True, False
-        records: list[RunRecord] = []
-        finished = 0
-        try:
-            for size in self.sizes:
-                for seed in range(self.seeds):
-                    if varied or seed == 0:
-                        record = self._record(size, seed, records, store)
-                        if any(map(record.repeats, records)):
+    def run(
+        self, folder: Path, progress: Callable[[str], None], embedding_lr_exponent: float = 0.0
+    ) -> Report:
+        store, varied = Store(folder), True
+        finished: dict[tuple[Size, int, int], RunRecord] = {}
+
+        def check(seeds: int, steps: int) -> Judgement:
+            nonlocal varied
+            records: list[RunRecord] = []
+            whole, interrupted = 0, False
+            try:
+                for size in self.grid.sizes:
+                    for seed in range(seeds):
+                        if (run := (size, seed, steps)) not in finished:
+                            if varied or seed == 0:
+                                finished[run] = self._record(*run, records, store)
+                            progress(f"{size.describe(self.grid.axes)}, seed {seed}")
+                        if run in finished and any(map(finished[run].repeats, records)):
                             varied = False
-                        else:
-                            records.append(record)
-                    progress(f"{self.axis} {size}, seed {seed}")
-                finished = len(records)
+                        elif run in finished:
+                            records.append(finished[run])
+                    whole = len(records)
+            except KeyboardInterrupt:
+                if not whole:
+                    raise
+                interrupted = True
+            axes = self.grid.axes
+            report, remedies = judge_watched(
+                records[:whole], axes, embedding_lr_exponent, interrupted
+            )
+            return Judgement(report, remedies if varied else remedies - {"seeds"})
+
+        report = until_clear(check, self.seeds, self.steps)
+        if not report.settings["interrupted"]:
             store.finish()
-        except KeyboardInterrupt:
-            if not finished:
-                raise
-            interrupted = True
-        report = judge_watched(records[:finished], self.axis, interrupted)
         report.notes[:0] = [*store.notes(), *self._seed_note(varied)]
         report.settings["command"] = list(self.command)
         return report

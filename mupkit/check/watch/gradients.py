@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from mupkit.check.observe.optimizer import number
-from mupkit.check.observe.updates import UpdateMeter
+from mupkit.check.observe.updates import UpdateMeter, clipping_to
 from mupkit.check.watch.steps import OptimizerStep
-from mupkit.compat import full_shape
 
 _SCALING_NODES = ("MulBackward", "DivBackward", "ToCopyBackward")
 
@@ -36,23 +35,14 @@ def pending_scale(step: OptimizerStep) -> float:
     return number(getattr(step.optimizer, "grad_scale", None)) or 1.0
 
 
-def _deepspeed_clipping(meter: UpdateMeter, limit: float, scale: float) -> float:
-    """DeepSpeed clips out of sight: min(1, limit / |gradient|)."""
-    squares = 0.0
-    for name, parameter in meter.weights.parameters.items():
-        if parameter.requires_grad and (gradient := meter.sample_gradient(name)) is not None:
-            squares += float(gradient.square().mean()) * math.prod(full_shape(parameter))
-    return min(1.0, limit * scale / math.sqrt(squares)) if 0 < squares < math.inf else 1.0
-
-
 def clipping(meter: UpdateMeter, step: OptimizerStep, names: Iterable[str], scale: float) -> float:
     """The factor that a step's gradients have in common, against those that the meter read.
 
     What was done to single tensors is left to show in their learning rates.
     """
     if step.engine is not None:
-        limit = step.engine.gradient_clipping()
-        return _deepspeed_clipping(meter, limit, scale) if limit and meter.gradients else 1.0
+        limit = step.engine.gradient_clipping() * scale  # DeepSpeed clips out of sight
+        return clipping_to(limit, meter.squared_norm()) if limit and meter.gradients else 1.0
     ratios = []
     for name in filter(meter.gradients.__contains__, names):
         if (gradient := meter.sample_gradient(name)) is not None:

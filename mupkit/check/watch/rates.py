@@ -19,9 +19,10 @@ from mupkit.check.watch.steps import OptimizerStep
 from mupkit.trace.state import forked_rng
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: Any, above: tuple[int, ...] = ()) -> bool:
     if isinstance(value, list | tuple | dict):
-        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+        items, inside = value.values() if isinstance(value, dict) else value, (*above, id(value))
+        return id(value) in above or all(_is_plain(item, inside) for item in items)
     return value is None or isinstance(value, Number | str | FunctionType | partial | np.ndarray)
 
 

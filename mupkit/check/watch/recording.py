@@ -19,8 +19,6 @@ from mupkit.check.watch.model import Trainee
 from mupkit.check.watch.passes import key_of
 from mupkit.check.watch.steps import OptimizerStep
 from mupkit.trace.live import LiveTape
-from mupkit.trace.state import forked_rng
-from mupkit.trace.uses import find_uses
 
 Item = TypeVar("Item")
 
@@ -71,8 +69,7 @@ class Recording:
         names = {module: "" if label == ROOT else label for module, label in self.labels.items()}
         whole = {name: self.weights.whole(name) for name in self.weights.parameters}
         tape.name_model(names, self.weights.names, whole)
-        with forked_rng():
-            self.structure = describe_tape(tape, find_uses(tape), loss, by_depth=self._by_depth)
+        self.structure = describe_tape(tape, loss, by_depth=self._by_depth)
         modules = {name: module for module, name in names.items()}
         sites = {s.module: s.normalizer for s in self.structure.attention.values()}
         sites = {name: normalizer for name, normalizer in sites.items() if name in modules}

@@ -2,13 +2,14 @@ import torch
 
 import mupkit
 from mupkit.check.judge import judge_watched
-from mupkit.check.record_files import axis_of, load_records
+from mupkit.check.record_files import load_records
+from mupkit.check.sizes import axes_of
 from mupkit.compat import innermost_mode
 
 
 def judge_folder(folder):
     records = load_records(folder)
-    return judge_watched(records, axis_of(records))
+    return judge_watched(records, axes_of(records)).report
 
 
 def observed(folder, run, widths=(32, 64, 128, 256), seeds=2):

@@ -1,0 +1,9 @@
+"""How many seeds and steps a check takes unless it is told."""
+
+
+class Default(int):
+    """A number that the user left alone, and that the check may therefore raise."""
+
+
+SEEDS, MOST_SEEDS = Default(3), 9
+STEPS, MOST_STEPS = Default(4), 8

@@ -1,0 +1,116 @@
+"""Read what reaches the next layer: of outputs, of products of activations, and past constants."""
+
+from collections import Counter
+
+from torch import Tensor
+
+from mupkit.check.observe.outputs import numbered, why_skipped
+from mupkit.check.observe.samples import sampled_rms
+from mupkit.check.records import ROOT, LooseConstant, ProductReading
+from mupkit.trace.attention import Attention, activation_product
+from mupkit.trace.flow import downstream, factor_of, lineage, origin, passage, upstream
+from mupkit.trace.onward import onward
+from mupkit.trace.tape import Op, Tape, Value
+from mupkit.trace.uses import Use
+
+
+def read_onward(tape: Tape) -> dict[str, float]:
+    """`Structure.onward`, under the labels that the outputs are measured by."""
+    calls: Counter[str] = Counter()
+    factors = {}
+    for call in tape.calls:
+        label = numbered(call.name or ROOT, calls)
+        measured = {path: v for path, v in call.returned.items() if not why_skipped(v.tensor)}
+        for path, value in measured.items():
+            ops, norm = onward(value)
+            factor = 0.0 if norm else abs(factor_of(ops))
+            if factor != 1:
+                factors[label + path if len(measured) > 1 else label] = factor
+    return factors
+
+
+def _aligned(op: Op, left: Value, right: Value) -> float:
+    """The mean of sum_i |left_i right_i|. Training aligns the factors, and the sum nears this."""
+    first, second = (value.tensor.detach().abs().float() for value in (left, right))
+    if op.name == "sum":
+        terms: Tensor = op.args[0].detach().abs().float()
+        return float(terms.sum() / op.outputs[0].tensor.numel())
+    return float((first @ second).mean()) * abs(op.kwargs.get("alpha", 1.0))
+
+
+def _is_in_ratio(value: Value, layers: dict[Op, Use]) -> bool:
+    """Whether it meets a division of two activations, as in normalized linear attention."""
+    reached = downstream(value, lambda op: op in layers or op.name == "_log_softmax")
+    for op in reached:
+        if op.name == "div" and (divisor := op.arg(1)) and divisor.active:
+            scalar_loss = op.outputs[0].tensor.numel() == 1
+            # A later norm on the residual stream divides too, but other terms have joined by then.
+            joined = upstream(divisor, stop=lambda earlier: earlier not in reached)
+            sums = [o for o in joined & reached if o.name == "add"]
+            if not scalar_loss and not any(all(v.active for v in o.inputs) for o in sums):
+                return True
+    return False
+
+
+def _last_weight(ops: set[Op], layers: dict[Op, Use]) -> str | None:
+    """Along a residual stream many layers are near, so take the latest."""
+    last = max(ops & layers.keys(), key=lambda op: op.index, default=None)
+    return layers[last].parameter if last else None
+
+
+def read_products(
+    tape: Tape, uses: list[Use], attention: dict[str, Attention]
+) -> dict[str, ProductReading]:
+    """By module; a module's second one is `name#2`."""
+    logits = {site.op for site in attention.values()}
+    layers = {use.op: use for use in uses if use.is_layer}
+    claimed = {op for use in layers.values() for op in use.before}
+    calls: Counter[str] = Counter()
+    products = {}
+    for op in tape.ops:
+        factors = activation_product(op)
+        if not factors or op in logits or op.outputs[0].tensor.numel() == 1:
+            continue
+        (left, right, length), result = factors, op.outputs[0]
+        ops, norm = onward(result)
+        size = _aligned(op, left, right) * abs(factor_of(set(ops) - claimed))
+        before = [upstream(origin(v), stop=layers.__contains__) for v in (left, right)]
+        after = downstream(result, layers.__contains__)
+        following = min(after & layers.keys(), key=lambda o: o.index, default=None)
+        products[numbered(op.call.name, calls)] = ProductReading(
+            module=op.call.name,
+            length=length,
+            size=0.0 if norm or _is_in_ratio(result, layers) else size,
+            weighs_values=any(map(activation_product, [*ops, *before[0], *before[1]])),
+            projections=tuple(filter(None, (_last_weight(ends, layers) for ends in before))),
+            outputs=(layers[following].parameter,) if following else (),
+        )
+    return products
+
+
+def read_loose_constants(
+    tape: Tape, uses: list[Use], attention: dict[str, Attention]
+) -> dict[str, LooseConstant]:
+    """Each run of constants on an activation that neither a layer nor attention has claimed."""
+    layers = {use.op: use for use in uses if use.is_layer}
+    claimed = {op for use in uses for op in [*use.before, *use.after]}
+    attending = {site.op.call for site in attention.values()}
+    calls: Counter[str] = Counter()
+    constants = {}
+    for op in tape.ops:
+        if not passage(op) or op.call in attending or not op.outputs[0].active:
+            continue
+        value = op.outputs[0]
+        ops = [link.producer for link in list(lineage(value))[:-1] if link.producer not in claimed]
+        scaling = [link for link in ops if link and link.name in ("mul", "div")]
+        if not scaling or any(map(passage, value.consumers)) or value.tensor.numel() == 1:
+            continue
+        behind = _last_weight(upstream(value, stop=layers.__contains__), layers)
+        if behind and not onward(value).norm:
+            constants[numbered(behind, calls)] = LooseConstant(
+                module=scaling[0].call.name,
+                factor=abs(factor_of(scaling)),
+                input=sampled_rms(origin(value).tensor),
+                behind=behind,
+            )
+    return constants

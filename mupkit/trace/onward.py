@@ -1,0 +1,72 @@
+"""What becomes of a value's scale on its way to the next layer."""
+
+from typing import NamedTuple
+
+from mupkit.trace.flow import origin, passage
+from mupkit.trace.replay import is_normalized
+from mupkit.trace.tape import LOOKUPS, MATMULS, Op, Value
+
+# Their result is proportional to each of their arguments.
+_HOMOGENEOUS = {"relu", "leaky_relu", "neg", "tril", "triu", "masked_fill", "mul", "sum"}
+_ROOTS = {"rsqrt", "sqrt", "linalg_vector_norm", "std", "pow"}
+_LONGEST_STRETCH = 16
+
+
+class Onward(NamedTuple):
+    ops: list[Op]
+    """The unbranched run of operators that pass the value's scale on."""
+    norm: Op | None
+    """The normalization at its end, which discards that scale."""
+
+
+def stretch(start: Value) -> list[Op]:
+    """The few operators that compute one value from `start` alone; empty if there are none."""
+    ops: list[Op] = []
+    inside, pending = {start}, set(start.consumers)
+    while pending and len(ops) < _LONGEST_STRETCH:
+        op = min(pending, key=lambda op: op.index)
+        joins = any(value.active and value not in inside for value in op.inputs)
+        if joins or op.name in MATMULS or not op.outputs:
+            break
+        ops.append(op)
+        pending.remove(op)
+        if not pending:
+            return ops
+        inside.update(op.outputs)
+        pending.update(later for value in op.outputs for later in value.consumers)
+    return []
+
+
+def _norm_of(value: Value) -> Op | None:
+    """The operator that ends a normalization of the value, fused or written out."""
+    ops = stretch(value)
+    if len(ops) == 1 and ops[0].name not in _ROOTS and "_norm" in ops[0].name:
+        return ops[0]
+    has_root = len(ops) > 1 and any(op.name in _ROOTS for op in ops)
+    return ops[-1] if has_root and is_normalized(value, ops[-1].outputs[0]) else None
+
+
+def _is_looked_up(value: Value) -> bool:
+    op = origin(value).producer
+    if value.weight or op is None:
+        return bool(value.weight)
+    return op.name in LOOKUPS or (op.name == "add" and all(map(_is_looked_up, op.inputs)))
+
+
+def _passes_scale(op: Op) -> bool:
+    if op.name == "add":  # a bias is part of its layer, and embeddings are summed
+        return any(v.weight for v in op.inputs) or all(map(_is_looked_up, op.inputs))
+    if op.name in MATMULS:
+        return not any(value.weight for value in op.inputs)
+    return bool(passage(op)) or op.name in _HOMOGENEOUS
+
+
+def onward(value: Value) -> Onward:
+    ops: list[Op] = []
+    while not (norm := _norm_of(value)) and len(value.consumers) == 1:
+        op = value.consumers[0]
+        if not _passes_scale(op) or len(op.outputs) != 1:
+            break
+        ops.append(op)
+        value = op.outputs[0]
+    return Onward(ops, norm)
