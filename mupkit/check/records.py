@@ -152,6 +152,8 @@ class Behaviour(Data):
     """A key of `UPDATE_MODELS`."""
     coupled_decay: bool = False
     """Decay goes through the normalization, as L2 does in Adam."""
+    fixed_norm: bool = False
+    """An orthogonalized step is rescaled to one Frobenius norm, whatever the gradient's rank."""
 
     @property
     def model(self) -> UpdateModel:

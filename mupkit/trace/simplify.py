@@ -42,7 +42,8 @@ def _from_data(tape: Tape) -> set[Value]:
         for value in op.inputs:
             if not (value.producer or value.weight or id(value.tensor) in tape.buffers):
                 values.add(value)
-        if op.name in LOOKUPS or values.intersection(op.inputs):
+        # An unseen kernel may have filled an empty tensor.
+        if op.name in LOOKUPS or "empty" in op.name or values.intersection(op.inputs):
             values.update(op.outputs)
     return values
 

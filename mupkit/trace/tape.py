@@ -107,6 +107,14 @@ def tensors_in(tree: Any, above: tuple[int, ...] = ()) -> list[Tensor]:
     return [tensor for item in items for tensor in tensors_in(item, above)]
 
 
+def _allocation_of(value: Value) -> Op | None:
+    """The `empty` that made a tensor, if nothing has written to it."""
+    op = value.producer
+    if op and op.name == "detach":  # a factory's result passes through one
+        op = op.inputs[0].producer
+    return op if op and op.name == "empty" else None
+
+
 def _is_same_memory(first: Tensor, second: Tensor) -> bool:
     if any(type(t) is not Tensor or t.layout != torch.strided for t in (first, second)):
         return False
@@ -140,15 +148,15 @@ class Tape(OperatorMode):
         if id(tensor) not in self._values:
             self._values[id(tensor)] = Value(tensor)
         value = self._values[id(tensor)]
-        if value.producer and value.producer.name == "empty" and not value.consumers:
-            self._follow_assignment(tensor, value.producer.index)
+        if not (value.active or value.consumers) and (op := _allocation_of(value)):
+            self._follow_assignment(tensor, op.index)
         return self._values[id(tensor)]
 
     def _follow_assignment(self, tensor: Tensor, since: int) -> None:
         """`empty.data = x.data`, as Megatron-LM has it, passes x on with no operator."""
         for op in self.ops[max(0, since - _NEARBY) :][: 2 * _NEARBY]:
             for source in op.outputs:
-                if source.tensor is not tensor and _is_same_memory(source.tensor, tensor):
+                if source.active and _is_same_memory(source.tensor, tensor):
                     alias, args = torch.ops.aten.alias.default, (source.tensor,)
                     self._append(
                         Op(len(self.ops), alias, args, {}, [source], self._running), [tensor]

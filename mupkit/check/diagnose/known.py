@@ -29,7 +29,9 @@ def name_parametrization(layers: list[Layer]) -> str | None:
     inputs = [x for x in weights if x.tensor.grows and x not in readouts and x not in hidden]
     scaled = any(abs(layer.a) > limit for layer in readouts + hidden)
     small_readout = any(layer.b is not None and layer.b < -0.5 - limit for layer in readouts)
-    if not (readouts and hidden) or scaled or small_readout:
+    # A zero readout that is trained at 1/width is muP's own, unless the input layers stand still.
+    has_wrong_end = any(layer.faults() for layer in readouts + inputs)
+    if not (hidden and readouts and has_wrong_end) or scaled or small_readout:
         return None
     for exponents, name in _STANDARD.items():
         lrs = [

@@ -162,6 +162,12 @@ def _layer(tensor: TensorEvidence, at: int, embedding_lr: float) -> Layer:
         error = model.power * a + lr + model.in_ * fan_in + model.out * fan_out
         if model.power == 2 and tensor.rescaled:
             error += tensor.backward
+        if model.spectral and any(
+            r.size < r.uses[at].fan_in ** 2 for r in tensor.readings.values()
+        ):
+            # While there are fewer rows than fixed columns, each row of the step has length 1.
+            flat_rows = -model.out * fan_out if fan_in < THRESHOLDS.exponent_tolerance else 0.0
+            error += min(max(-error, 0.0), flat_rows)
         allowed = lr_tolerance(tensor, model.power * a_error, slack)
         if use.kind == "lookup" and abs(error - embedding_lr) < abs(error):
             error -= embedding_lr

@@ -76,6 +76,26 @@ def _any_proportional(kinds: dict[str, str]) -> bool:
     return any(UPDATE_MODELS[kind].power == 2 for kind in kinds.values())
 
 
+def _keeping_their_norm(
+    parameters: Parameters,
+    make: Callable[[], Optimizer],
+    gradients: dict[str, Tensor],
+    kinds: dict[str, str],
+) -> set[str]:
+    """The orthogonalized tensors that step as far on a gradient of rank 1 as on any other."""
+    orthogonalized = [name for name, kind in kinds.items() if UPDATE_MODELS[kind].spectral]
+    if not orthogonalized:
+        return set()
+    one_entry = {name: gradient.new_zeros(gradient.shape) for name, gradient in gradients.items()}
+    for gradient in one_entry.values():
+        gradient.view(-1)[:1] = 1.0
+    low, full = (_step(parameters, make, 0.0, given, 16.0) for given in (one_entry, gradients))
+    # Otherwise the ratio would be rank^-1/2. This is midway.
+    return {
+        n for n in orthogonalized if low[n].norm() > full[n].norm() * min(full[n].shape) ** -0.25
+    }
+
+
 def probe_optimizer(parameters: Parameters, make: Callable[[], Optimizer]) -> dict[str, Behaviour]:
     """`make` returns a fresh optimizer of the parameters, which are overwritten."""
     parameters = {name: p for name, p in parameters.items() if p.requires_grad}
@@ -90,8 +110,11 @@ def probe_optimizer(parameters: Parameters, make: Callable[[], Optimizer]) -> di
             "steps tell nothing about its scaling. Check the same groups under AdamW."
         )
     light, heavy = (_step(parameters, make, weight, gradients, 0.0) for weight in (1.0, 4.0))
+    fixed_norm = _keeping_their_norm(parameters, make, gradients, kinds)
     behaviours = {}
     for name, kind in kinds.items():
         coupled = 0 < heavy[name].norm() < THRESHOLDS.coupled_decay_growth * light[name].norm()
-        behaviours[name] = Behaviour(update_model=kind, coupled_decay=bool(coupled))
+        behaviours[name] = Behaviour(
+            update_model=kind, coupled_decay=bool(coupled), fixed_norm=name in fixed_norm
+        )
     return behaviours

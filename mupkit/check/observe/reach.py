@@ -1,13 +1,14 @@
 """Read what reaches the next layer: of outputs, of products of activations, and past constants."""
 
 from collections import Counter
+from functools import partial
 
 from torch import Tensor
 
 from mupkit.check.observe.outputs import numbered, why_skipped
 from mupkit.check.observe.samples import sampled_rms
 from mupkit.check.records import ROOT, LooseConstant, ProductReading
-from mupkit.trace.attention import Attention, activation_product
+from mupkit.trace.attention import Attention, activation_product, is_fused_attention
 from mupkit.trace.flow import downstream, factor_of, lineage, origin, passage, upstream
 from mupkit.trace.onward import onward
 from mupkit.trace.tape import Op, Tape, Value
@@ -88,17 +89,25 @@ def read_products(
     return products
 
 
+def _is_named(name: str, op: Op) -> bool:
+    return op.name == name
+
+
 def read_loose_constants(
     tape: Tape, uses: list[Use], attention: dict[str, Attention]
 ) -> dict[str, LooseConstant]:
     """Each run of constants on an activation that neither a layer nor attention has claimed."""
     layers = {use.op: use for use in uses if use.is_layer}
     claimed = {op for use in uses for op in [*use.before, *use.after]}
-    attending = {site.op.call for site in attention.values()}
+    for site in attention.values():
+        for side in (site.query, site.key):
+            claimed |= upstream(side.value, stop=layers.__contains__)
+        if not is_fused_attention(site.op.function):
+            claimed |= downstream(site.op.outputs[0], partial(_is_named, site.normalizer))
     calls: Counter[str] = Counter()
     constants = {}
     for op in tape.ops:
-        if not passage(op) or op.call in attending or not op.outputs[0].active:
+        if not passage(op) or not op.outputs[0].active:
             continue
         value = op.outputs[0]
         ops = [link.producer for link in list(lineage(value))[:-1] if link.producer not in claimed]

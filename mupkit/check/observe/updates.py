@@ -93,7 +93,12 @@ class UpdateMeter:
         spectral_norm = gradient.new_zeros(())
         if model.spectral:
             before = before.to(after.device)
-            spectral_norm, before = _spectral_norm((before - after).float()), sample(before)
+            whole, before = (before - after).float(), sample(before)
+            if self.behaviours[name].fixed_norm:
+                # As on a batch of full rank. A small one would pile the norm on a few directions.
+                spectral_norm = whole.norm() / min(whole.shape) ** 0.5
+            else:
+                spectral_norm = _spectral_norm(whole)
         fall = before - sample(after)
         top = gradient.to(fall).abs().max().clamp_min(1e-30)
         unit = gradient.to(fall) / top
