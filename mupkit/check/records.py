@@ -116,6 +116,8 @@ class LooseConstant(Data):
     """The root mean square of what it multiplies."""
     behind: str
     """The weight of the last layer before it."""
+    stream: Measured = 0.0
+    """The root mean square of the activation that its result is added to, if there is one."""
 
 
 class Structure(Data):

@@ -60,6 +60,20 @@ def progress(evidence: Evidence, tensors: list[TensorEvidence]) -> float:
     return max(falls) / seeds / max(min(abs(run.losses[0]) for run in evidence.runs), 1e-30)
 
 
+def _least_part(hidden: list[TensorEvidence], trainable: list[TensorEvidence]) -> float:
+    """Of the progress, for the hidden weights.
+
+    Under SGD it goes as the gradient squared, so it may be far less at a sound learning rate.
+    """
+    ours, largest = (
+        max((t.mean_at(min(t.readings), lambda u: u.lr) for t in tensors), default=0.0)
+        for tensors in (hidden, trainable)
+    )
+    least = THRESHOLDS.min_hidden_progress
+    is_sound = ours > least**0.5 * largest
+    return least ** max(t.behaviour.model.power for t in hidden) if is_sound else least
+
+
 def not_learning(evidence: Evidence) -> Finding | None:
     trainable = [tensor for tensor in evidence.tensors.values() if tensor.largest.trainable]
     hidden = [tensor for tensor in trainable if tensor.is_hidden]
@@ -78,7 +92,7 @@ def not_learning(evidence: Evidence) -> Finding | None:
     started = any(t.updates for t in hidden) or len(evidence.runs[0].losses) > 2
     # At the start of a warm-up, rounding swallows their steps, and spares those of zero biases.
     slow = started and not (evidence.in_warmup or any(tensor.late for tensor in hidden))
-    if hidden and slow and progress(evidence, hidden) < THRESHOLDS.min_hidden_progress * total:
+    if hidden and slow and progress(evidence, hidden) < _least_part(hidden, trainable) * total:
         still = [*hidden, *(tensor for tensor in still if tensor not in hidden)]
     if not still:
         return None

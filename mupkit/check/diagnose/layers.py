@@ -147,8 +147,11 @@ def _layer(tensor: TensorEvidence, at: int, embedding_lr: float) -> Layer:
     narrows = fan_in > THRESHOLDS.exponent_tolerance > fan_out
     slack = max(_unevenness(fan_in), _unevenness(fan_out)) * tensor.span
 
+    # Before its first power iteration, a spectral norm divides by a random number.
+    is_read = not use.computed or a_error < THRESHOLDS.min_tolerance
+
     init_error = None
-    if b is not None and (use.direct or use.computed):
+    if b is not None and is_read and (use.direct or use.computed):
         # An inner layer of fixed output size may start like a hidden layer or like a readout.
         lowest = -fan_in if narrows else -fan_in / 2
         highest = -fan_in if narrows and last else -fan_in / 2
@@ -158,7 +161,7 @@ def _layer(tensor: TensorEvidence, at: int, embedding_lr: float) -> Layer:
         init_error = _init_error(tensor, use, error, allowed)
 
     lr_error = None
-    if lr is not None and (use.direct or tensor.is_vector):
+    if lr is not None and is_read and (use.direct or tensor.is_vector):
         error = model.power * a + lr + model.in_ * fan_in + model.out * fan_out
         if model.power == 2 and tensor.rescaled:
             error += tensor.backward

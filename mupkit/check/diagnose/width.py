@@ -60,23 +60,38 @@ def _stands_alone(layer: Layer, faulty: list[Layer], share: Share | None) -> boo
     return has_constant and not (suits_input or is_cancelled)
 
 
-def _faults(layer: Layer, evidence: Evidence, hidden_lr_is_wrong: bool) -> list[Fault]:
-    # A zero readout may lack its multiplier or its lr; the other layers tell which.
-    if hidden_lr_is_wrong and layer.init_error is None and layer.usual_a:
-        layer = replace(layer, usual_a=layer.a)
-    faults = layer.faults()
-    # The length of a weight-normed layer acts as a multiplier, and is set by an init.
-    length = evidence.tensors.get(layer.use.magnitude or "")
-    if length and faults and faults[0].cause == "multiplier":
-        error = layer.common_error or faults[0].excess
-        if abs(layer.exponent("computed") - error) < THRESHOLDS.exponent_tolerance:
-            measured = length.exponent(lambda reading: reading.rms) or 0.0
-            faults[0] = replace(faults[0], cause="init", tensor=length, measured=measured)
+def _weight_norm_faults(layer: Layer, length: TensorEvidence) -> list[Fault]:
+    """W = g v / |v| starts at the size of g, and steps by g / |v| times v's step."""
+    init, lr, faults = layer.init_error, layer.lr_error, []
+    excess = init.value if init and not init.is_about(0.0) else 0.0
+    if init and excess:
+        measured = length.exponent(lambda reading: reading.rms) or 0.0
+        faults.append(Fault("init", length, layer.module, measured, excess, init.tolerance))
+    if lr and not lr.is_about(excess * layer.power):
+        rest, place = lr.value - excess * layer.power, (layer.tensor, layer.module)
+        unusual = excess - layer.exponent("computed")
+        if init and init._replace(value=unusual).is_about(-rest / layer.power):
+            faults.append(Fault("init", *place, layer.b or 0.0, unusual, init.tolerance))
+        else:
+            faults.append(
+                Fault("learning-rate", *place, layer.tensor.lr or 0.0, rest, lr.tolerance)
+            )
     return faults
 
 
+def _faults(layer: Layer, evidence: Evidence, hidden_lr_is_wrong: bool) -> list[Fault]:
+    length = evidence.tensors.get(layer.use.magnitude or "")
+    constant = layer.a - layer.exponent("computed")
+    if length and abs(constant - layer.usual_a) < THRESHOLDS.min_tolerance:
+        return _weight_norm_faults(layer, length)
+    # A zero readout may lack its multiplier or its lr; the other layers tell which.
+    if hidden_lr_is_wrong and layer.init_error is None and layer.usual_a:
+        layer = replace(layer, usual_a=layer.a)
+    return layer.faults()
+
+
 def _loose_constant(evidence: Evidence, shares: dict[str, Share]) -> Finding | None:
-    """One that changes the size of a flat activation, and the share of the layer before it."""
+    """One that rescales a branch against the stream, or moves the last layer's share with it."""
     by_size = {size: structure.loose for size, structure in evidence.structures.items()}
     limit = THRESHOLDS.exponent_tolerance
     wrong: dict[str, tuple[TensorEvidence, float]] = {}
@@ -84,11 +99,15 @@ def _loose_constant(evidence: Evidence, shares: dict[str, Share]) -> Finding | N
         readings = [(size, found[key]) for size, found in by_size.items() if key in found]
         exponent = slope((size, reading.factor) for size, reading in readings) or 0.0
         before = slope((size, reading.input) for size, reading in readings) or 0.0
+        stream = slope((size, reading.stream) for size, reading in readings)
         tensor = evidence.tensors.get(constant.behind)
-        if tensor and not tensor.largest.scores_only and abs(exponent) > limit > abs(before):
-            effect = exponent * tensor.behaviour.model.power
-            if _bears_out(shares.get(tensor.name), effect):
-                wrong.setdefault(constant.module or ROOT, (tensor, exponent))
+        # One that makes up for the growth of its input, as in a mean, is as it should be.
+        if not tensor or abs(exponent) < limit or (before + exponent) / exponent < 0.5:
+            continue
+        effect = exponent * tensor.behaviour.model.power
+        beside_flat = stream is not None and abs(stream) < limit
+        if beside_flat or _bears_out(shares.get(tensor.name), effect):
+            wrong.setdefault(constant.module or ROOT, (tensor, exponent))
     if not wrong:
         return None
     tensor, exponent = next(iter(wrong.values()))

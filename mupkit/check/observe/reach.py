@@ -93,12 +93,21 @@ def _is_named(name: str, op: Op) -> bool:
     return op.name == name
 
 
+def _added_to(value: Value) -> float:
+    if len(value.consumers) != 1 or value.consumers[0].name != "add":
+        return 0.0
+    others = [term for term in value.consumers[0].inputs if term is not value and term.active]
+    return sampled_rms(others[0].tensor) if others else 0.0
+
+
 def read_loose_constants(
     tape: Tape, uses: list[Use], attention: dict[str, Attention]
 ) -> dict[str, LooseConstant]:
     """Each run of constants on an activation that neither a layer nor attention has claimed."""
     layers = {use.op: use for use in uses if use.is_layer}
     claimed = {op for use in uses for op in [*use.before, *use.after]}
+    for op in filter(activation_product, tape.ops):
+        claimed.update(onward(op.outputs[0]).ops)
     for site in attention.values():
         for side in (site.query, site.key):
             claimed |= upstream(side.value, stop=layers.__contains__)
@@ -121,5 +130,6 @@ def read_loose_constants(
                 factor=abs(factor_of(scaling)),
                 input=sampled_rms(origin(value).tensor),
                 behind=behind,
+                stream=_added_to(value),
             )
     return constants
