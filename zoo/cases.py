@@ -55,6 +55,7 @@ class Case:
 
 
 TABLE_3 = {"std": {"readout": -1}, "mult": {"readout": 0}}
+UNSEEN_MULTIPLIER = {"mult_outside": True, "mult_under_no_grad": True}
 RATE = "learning-rate"
 FAULTS = {
     "one rate in every group": Case(
@@ -95,7 +96,9 @@ FAULTS = {
     ),
     "multiplier on inner layers": Case(Dials(mult={"hidden": -1}), "multiplier", "probe"),
     "multiplier over the bias": Case(Dials(mult_covers_bias=True), "multiplier", "last"),
-    "multiplier under no_grad": Case(Dials(hidden_from_backward=3.0), "gradient", "first"),
+    "multiplier under no_grad, under SGD": Case(
+        Dials(**UNSEEN_MULTIPLIER, optimizer="sgd", lr=0.01), "gradient", "last"
+    ),
     "std over m": Case(Dials(std={"hidden": -1}), "init", "probe"),
     "input shrunk with width": Case(Dials(std={"input": -0.5}), "init", "first"),
     "readout initialized again": Case(Dials(std={"readout": -0.5}), "init", "last"),
@@ -116,6 +119,26 @@ FAULTS = {
     "a branch grows behind a norm": Case(Dials(probe_mult=0.5), "multiplier", "probe", True),
     "1/sqrt(d) before a sigmoid": Case(
         Dials(attention="1/sqrt(d)", weigh=torch.sigmoid), "attention-scale", "mixer", True
+    ),
+    "1/sqrt(d) with no softmax": Case(
+        Dials(attention="1/sqrt(d)", weigh=torch.relu), "attention-scale", "mixer", True
+    ),
+    "rate a little high": Case(Dials(rate={"hidden": -0.85}), RATE, "probe"),
+    "rate between the halves": Case(Dials(rate={"hidden": -0.75}), RATE, "probe"),
+    "multiplier a little high": Case(Dials(mult={"readout": -0.8}), "multiplier", "last"),
+    "std a little low": Case(Dials(std={"hidden": -0.65}), "init", "probe"),
+    "a branch shrinks a little": Case(Dials(probe_mult=-0.25), "multiplier", "probe", True),
+    "a sound scheduler, and groups without the rule": Case(
+        Dials(rate={"hidden": 0}, scheduler=writes(lambda t, g: cosine(t) * g["factor"])),
+        RATE,
+        "probe",
+    ),
+    "large eps behind a zero readout": Case(Dials(eps=3e-3, zero=("readout",)), "epsilon"),
+    "SP with per-layer rates": Case(
+        Dials(std={"readout": -0.5}, mult={"readout": 0}, rate={"readout": -1}), "init", "last"
+    ),
+    "one rate over m": Case(
+        Dials(**TABLE_3, rate={"input": -1, "readout": -1, "vector": -1}), RATE, "first"
     ),
 }
 CORRECT = {
@@ -138,6 +161,10 @@ CORRECT = {
     "frozen layer": Case(Dials(frozen=True)),
     "written-out softmax": Case(Dials(weigh=written_out_softmax), attention=True),
     "multiplier in a frozen parameter": Case(Dials(mult_outside=True, store=frozen_parameter)),
+    "constant under no_grad": Case(Dials(hidden_from_backward=3.0)),
+    "multiplier under no_grad, under Adam": Case(Dials(**UNSEEN_MULTIPLIER)),
+    "1/d with no softmax": Case(Dials(weigh=torch.relu), attention=True),
+    "usual eps behind zeros": Case(Dials(eps=1e-8, zero=("readout", "query")), attention=True),
 }
 
 

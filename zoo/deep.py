@@ -122,6 +122,9 @@ LR = "learning-rate"
 FAULTS = {
     "no branch multiplier": _case("multiplier", (0, ".3"), branch=0.0),
     "no branch multiplier under SGD": _case("multiplier", (0, ".3"), branch=0.0, optimizer="sgd"),
+    "no branch multiplier, and Depth-muP's lr": _case(
+        "multiplier", (0, ".3"), alpha=0.5, branch=0.0
+    ),
     "an init that shrinks as well": _case(
         "init", (0, ".3"), std=lambda m, block, layer: m**-0.5 if layer == 3 else 1
     ),

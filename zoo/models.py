@@ -32,11 +32,17 @@ class Dials:
     mult_covers_bias: bool = False
     mult_outside: bool = False
     hidden_from_backward: float = 1.0
+    """A constant on the first layer's output, applied under no_grad."""
+    mult_under_no_grad: bool = False
+    """For the multiplier outside the readout."""
     zero: tuple = ()
     tied: bool = False
     dropout: float = 0.0
     frozen: bool = False
     overflow_at: int = 0
+    """The width at which the first layer's output is a million times too large on its way."""
+    precision: torch.dtype = torch.float16
+    """On that way."""
     attention: str = "1/d"
     fused: bool = False
     weigh: object = partial(torch.softmax, dim=-1)
@@ -88,7 +94,9 @@ class Net(nn.Module):
         self.knob = dials.store(1 / self.m)
 
     def enter(self, x):
-        x = self.first(x) * (math.inf if self.width == self.dials.overflow_at else 1.0)
+        x = self.first(x)
+        if self.width == self.dials.overflow_at:
+            x = (x * 1e6).to(self.dials.precision).to(x.dtype) / 1e6
         if self.dials.hidden_from_backward != 1:
             with torch.no_grad():
                 x.mul_(self.dials.hidden_from_backward)
@@ -96,6 +104,10 @@ class Net(nn.Module):
 
     def leave(self, x):
         logits = self.last(F.dropout(x, self.dials.dropout, self.training))
+        if self.dials.mult_under_no_grad:
+            logits = logits.clone()
+            with torch.no_grad():
+                return logits.mul_(self.knob)
         return logits * self.knob if self.dials.mult_outside else logits
 
 
@@ -134,13 +146,14 @@ class Mixer(nn.Module):
         self.size = self.dials.head_size or width // 4
         right = self.dials.attention != "1/sqrt(d)" and not self.dials.ignore_width
         self.scale = math.sqrt(BASE / 4) / self.size if right else self.size**-0.5
+        self.passes_scale = self.dials.attention != "ignored"
 
     def forward(self, x):
         q, k, v = (
             f(x).unflatten(-1, (-1, self.size)).transpose(1, 2) for f in (self.a, self.b, self.c)
         )
         if self.dials.fused:
-            scale = None if self.dials.attention == "ignored" else self.scale
+            scale = self.scale if self.passes_scale else None
             mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
         else:
             future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)

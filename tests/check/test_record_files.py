@@ -69,7 +69,10 @@ def test_damaged_record_is_named(damage, message, jobs, capsys):
 
 @pytest.mark.parametrize(
     ("name", "options", "message"),
-    [("table 8", {"seed": 1}, "out of date"), ("one matrix left out", {"depth": 2}, "one depth")],
+    [
+        ("table 8", {"seed": 1}, "out of date"),
+        ("one matrix left out", {"depth": 2}, "a depth each, or none"),
+    ],
 )
 def test_records_that_do_not_belong_together_are_refused(name, options, message, jobs, capsys):
     record(jobs, name, 256, **options)

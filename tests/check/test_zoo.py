@@ -6,19 +6,21 @@ import torch
 import mupkit
 from mupkit.testing import assert_mup
 from tests.helpers import causes
-from zoo import cases, deep
+from zoo import cases, deep, fixes
 from zoo.builtin import WIDTHS, text_batches
 from zoo.megatron import Megatron
 from zoo.models import MLP, Dials, Transformer, optimizer_for
 
 
 @pytest.mark.parametrize(("name", "architecture"), list(cases.pairs(cases.FAULTS)))
-def test_fault_is_named(name, architecture):
+def test_fault_is_named_and_the_stated_fix_passes(name, architecture):
     case = cases.FAULTS[name]
     report = cases.check(architecture, case.dials)
     assert report.verdict == "fail"
     assert cases.leads_rightly(report, case, architecture), report
     assert len(report.findings) == 1 or name == "m is always 1", report
+    fixed = fixes.recheck(report, architecture, case.dials)
+    assert fixed.verdict == "pass", f"{report}\n{fixed}"
 
 
 @pytest.mark.parametrize(("name", "architecture"), list(cases.pairs(cases.CORRECT)))
@@ -28,10 +30,12 @@ def test_correct_model_passes(name, architecture):
 
 
 @pytest.mark.parametrize(("name", "layout"), deep.pairs(deep.FAULTS))
-def test_fault_across_depth_is_named(name, layout):
+def test_fault_across_depth_is_named_and_the_stated_fix_passes(name, layout):
     report = deep.check(layout, deep.FAULTS[name].dials, seeds=2)
     assert deep.leads_rightly(report, deep.FAULTS[name], layout), report
     assert len(report.findings) == 1, report
+    fixed = fixes.recheck_deep(report, layout, deep.FAULTS[name].dials, seeds=2)
+    assert fixed.verdict == "pass", f"{report}\n{fixed}"
 
 
 @pytest.mark.parametrize(("name", "layout"), deep.pairs(deep.CORRECT))
@@ -108,10 +112,3 @@ def test_weak_evidence_is_inconclusive_and_says_what_to_raise():
     assert close.verdict == "inconclusive"
     assert "Raise the largest width" in str(close)
     assert cases.check(MLP, Dials(), steps=1).verdict == "inconclusive"
-
-
-@pytest.mark.parametrize("attention", ["1/d", "1/sqrt(d)"])
-def test_attention_that_cannot_be_read_is_inconclusive(attention):
-    report = cases.check(Transformer, Dials(attention=attention, weigh=torch.relu))
-    assert report.verdict == "inconclusive"
-    assert "mixer sums products of activations" in str(report)

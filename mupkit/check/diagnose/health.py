@@ -1,5 +1,6 @@
 """Runs that break, overflow, or in which too little happens to judge."""
 
+import math
 from collections.abc import Collection, Sequence
 
 from mupkit import names
@@ -8,6 +9,8 @@ from mupkit.check.diagnose.wording import about
 from mupkit.check.findings import Finding
 from mupkit.check.records import Axis, GradientCheck, RunRecord, module_of
 from mupkit.check.thresholds import THRESHOLDS
+
+_AMPLE = 100  # times the least progress
 
 
 def stale_graph(holders: Sequence[tuple[str, str]]) -> Finding:
@@ -41,12 +44,15 @@ def non_finite(records: Sequence[RunRecord], axis: Axis) -> Finding | None:
         return None
     _, t, label = broken[0]
     sizes = ", ".join(map(str, sorted({size for size, *_ in broken})))
+    fix = "Fix any other finding first; then lower the learning rate or raise the precision."
+    if t == 1:
+        fix = "No update had been made: raise the precision there, or look for a division by zero."
     return Finding(
         "non-finite",
         (module_of(label),),
         f"NaN or infinity at {axis} {sizes}, first in {label} at t = {t}. Those runs are "
         "left out of the fits.",
-        "Fix any other finding first; then lower the learning rate or raise the precision.",
+        fix,
     )
 
 
@@ -81,7 +87,11 @@ def not_learning(evidence: Evidence) -> Finding | None:
     flat = "Curves of weights that stand still are flat in any parametrization."
     if total < THRESHOLDS.min_progress and not evidence.in_warmup:
         symptom = f"a step on {{}} changes the loss by only {total:.1e} of itself. {flat}"
-        return about("not-learning", hidden or trainable, symptom, "Raise the learning rate.")
+        fix = "Raise the learning rate."
+        if total:
+            factor = 10.0 ** math.ceil(math.log10(_AMPLE * THRESHOLDS.min_progress / total))
+            fix = f"Raise the learning rate, by a factor of {factor:,.0f} or so."
+        return about("not-learning", hidden or trainable, symptom, fix)
 
     def given_no_lr(tensor: TensorEvidence) -> bool:
         group = tensor.groups.get(evidence.sizes[-1])
@@ -100,5 +110,6 @@ def not_learning(evidence: Evidence) -> Finding | None:
         "not-learning",
         still,
         f"{{}} should train, but barely moves or not at all. {flat}",
-        "Give it a learning rate, or set requires_grad=False if it is frozen on purpose.",
+        "Give it the learning rate that muP asks for, or set requires_grad=False if it is frozen "
+        "on purpose.",
     )

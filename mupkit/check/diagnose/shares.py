@@ -71,7 +71,9 @@ class Weighing:
             return False
         off = [share for share in self.shares.values() if share.excess > 0]
         settled = all(share.tensor in self.settled for share in self.outside)
-        return settled and 2 * len(off) > len(self.shares)
+        # Under SGD the steps would be off with the gradients.
+        ignored = all(t.behaviour.model.power == 1 for t in self.evidence.tensors.values())
+        return settled and ignored and 2 * len(off) > len(self.shares)
 
     def unexplained(self) -> Finding | None:
         """Shares that are off beyond doubt, though no constant, init or lr was seen to be."""

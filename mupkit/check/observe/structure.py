@@ -23,7 +23,7 @@ from mupkit.trace.flow import downstream, factor_of, lineage, upstream
 from mupkit.trace.residual import find_branches
 from mupkit.trace.simplify import simplify
 from mupkit.trace.state import forked_rng
-from mupkit.trace.tape import Op, Tape, Value, record
+from mupkit.trace.tape import Op, Tape, UntraceableError, Value, record
 from mupkit.trace.uses import Use, find_uses
 
 _TRACED_ENTRIES = 64
@@ -157,7 +157,7 @@ def read_structure(model: nn.Module, batch: Any, loss: Loss, *, by_depth: bool) 
     with gathered(model.parameters()):
         try:
             tape, result = _trace(model, place(batch, next(model.parameters()).device), loss)
-        except (MemoryError, OutOfMemoryError):
+        except (MemoryError, OutOfMemoryError, UntraceableError):
             raise
         except Exception as error:  # if training meets it too, it is raised there
             return _untraced(dict(model.named_parameters()), error)
