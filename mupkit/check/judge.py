@@ -84,7 +84,7 @@ def judge(
     deciding = [d for d in diagnoses if d.findings] or [d for d in diagnoses if d.doubts]
     if unfinished or not all(diagnosis.remedies for diagnosis in deciding):
         return Judgement(report, set())
-    return Judgement(report, {remedy for diagnosis in deciding for remedy in diagnosis.remedies})
+    return Judgement(report, {remedy for d in deciding or diagnoses for remedy in d.remedies})
 
 
 def judge_watched(

@@ -97,8 +97,11 @@ class ProductReading(Data):
 
     module: str
     length: int
-    size: Measured
-    """What would reach the next layer if all terms had one sign; 0 if a norm comes first."""
+    constant: Measured
+    """All that multiplies it on its way to the next layer; 0 if a norm comes first."""
+    left: Measured
+    right: Measured
+    """The mean absolute value of each factor, before any constant."""
     weighs_values: bool = False
     """Another such product takes its result, as in linear attention."""
     projections: tuple[str, ...] = ()

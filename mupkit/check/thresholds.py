@@ -8,7 +8,7 @@ class Thresholds(Data):
 
     # Multiplier, init and learning rate
     exponent_tolerance: float = 0.2
-    """The most that such an exponent may be off, however rough its reading. Tells 0 from 0.5."""
+    """For an exponent that is read roughly, or whose fit is poor. Usual faults are 0.5 or more."""
     min_tolerance: float = 0.05
     """The least that counts as off: a factor of 1.26 at 100 times the size."""
     max_drift: float = 0.1
@@ -17,8 +17,8 @@ class Thresholds(Data):
     """Standard errors of its own fit by which such an exponent may be off besides."""
     eps_uncertainty: float = 30.0
     """Some Adams add eps before the bias correction, where it weighs this much more."""
-    small_tensor_tolerance: float = 0.35
-    """The most for an init, since the size of a small random tensor is a noisy figure."""
+    max_tolerance: float = 0.35
+    """The most with a known bias, or for the init of a small tensor. Still tells 0 from 0.5."""
     tiny_tensor_entries: int = 16
     """Below this, a bias's size says nothing about its init, and a share is mostly chance."""
     init_noise_errors: float = 4.0

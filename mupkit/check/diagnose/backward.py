@@ -3,37 +3,29 @@
 from collections.abc import Iterator
 
 from mupkit import names
-from mupkit.check.diagnose.bands import Share
 from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
 from mupkit.check.diagnose.layers import Fault
 from mupkit.check.diagnose.wording import about, power
 from mupkit.check.findings import Finding
-from mupkit.check.thresholds import THRESHOLDS
 
 
-def misscaled_steps(
-    evidence: Evidence, lr_faults: list[Fault], shares: list[Share]
-) -> Finding | None:
+def misscaled_steps(evidence: Evidence, lr_faults: list[Fault]) -> Finding | None:
     """For tensors whose steps would scale rightly if their gradients were the true ones."""
     faults = {fault.tensor: fault for fault in lr_faults}
-    by_label = {share.tensor: share for share in shares}
 
     def is_blamed(tensor: TensorEvidence) -> bool:
-        if tensor.behaviour.model.power < 2:
-            return False  # Adam and Muon ignore a gradient's size
-        if tensor.rescaled:
-            fault = faults.get(tensor)
-            return fault is not None and abs(fault.excess - tensor.backward) < fault.tolerance
-        share = by_label.get(tensor.label)
-        if not share or tensor in faults or abs(tensor.backward) < THRESHOLDS.min_missed_constant:
+        fault = faults.get(tensor)
+        # Adam and Muon ignore a gradient's size.
+        if fault is None or tensor.behaviour.model.power < 2 or not tensor.rescaled:
             return False
-        same_way = (share.exponent - share.expected) * tensor.backward > 0
-        return same_way and share.excess > THRESHOLDS.errors_to_fail * share.error
+        return abs(fault.excess - tensor.backward) < fault.tolerance
 
     # A factor shows in every gradient before it, so the last tensor is the nearest.
     blamed = [tensor for tensor in reversed(evidence.tensors.values()) if is_blamed(tensor)]
-    if not blamed:
-        return None
+    return wrong_backward(evidence, blamed) if blamed else None
+
+
+def wrong_backward(evidence: Evidence, blamed: list[TensorEvidence]) -> Finding:
     return about(
         "gradient",
         blamed,

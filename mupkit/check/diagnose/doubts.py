@@ -92,7 +92,7 @@ def unmeasured(evidence: Evidence) -> Iterator[Doubt]:
         needed = tensor.is_hidden and tensor.largest.trainable and not tensor.largest.scores_only
         # An expert that got no token in some run is judged by the others.
         unreached = len(tensor.updates) < len(evidence.runs)
-        excused = tensor.only_rounding or (unreached and name in alike)
+        excused = tensor.only_rounding or (unreached and name in alike and not evidence.is_waking)
         if needed and name not in judged and not excused:
             missing[name] = unreached
     if missing:

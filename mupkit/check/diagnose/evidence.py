@@ -151,6 +151,14 @@ class Evidence:
         """Whether the updates were measured at the tiny learning rates of a warm-up's start."""
         return any(run.warming_up and run.first_boost == 1 for run in self.watched)
 
+    @cached_property
+    def is_waking(self) -> bool:
+        """Whether the last update woke a tensor, and others that are in use still wait."""
+        used = [t for t in self.tensors.values() if t.largest.trainable and t.largest.uses]
+        last = len(self.runs[0].activations) - 1
+        woken = any(tensor.delay + 1 >= last for tensor in used)
+        return woken and any(not (tensor.updates or tensor.only_rounding) for tensor in used)
+
     def _pairing(self, record: RunRecord) -> Pairing:
         """From the largest model to a record's."""
         added_depth = self.sizes[-1] - record.size("depth") if self.axis == "depth" else 0
@@ -203,7 +211,9 @@ class Evidence:
                 if (name := tensor.names.get(size)) and not check.error:
                     ratios[size] = abs(check.wrong.get(name, 1.0))
                     tensor.rescaled &= name not in check.wrong or name in check.rescaled
-            tensor.backward = slope(ratios.items()) or 0.0
+            # It rests on two sizes, and a gradient that is nearly the true one passes as rescaled.
+            exponent = slope(ratios.items()) or 0.0
+            tensor.backward = exponent if abs(exponent) > THRESHOLDS.exponent_tolerance else 0.0
 
     def _fit_shares(self) -> None:
         """share = |true gradient . undamped update|, times the number of blocks that have it."""

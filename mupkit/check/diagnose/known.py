@@ -45,14 +45,15 @@ def name_parametrization(layers: list[Layer]) -> str | None:
     return None
 
 
-def is_published_embedding_lr(fault: Fault) -> bool:
+def _is_published_embedding_lr(fault: Fault) -> bool:
     kinds = {use.kind for use in fault.tensor.largest.uses}
     return kinds == {"lookup"} and abs(fault.excess - _PUBLISHED_EMBEDDING_LR) < fault.tolerance
 
 
 def describe_lr_faults(faults: list[Fault], evidence: Evidence) -> Finding:
     """With what else it takes to fix them, or to accept them."""
-    published = [f for f in faults if evidence.axis == "width" and is_published_embedding_lr(f)]
+    may_accept = evidence.axis == "width" and not evidence.embedding_lr_exponent
+    published = [fault for fault in faults if may_accept and _is_published_embedding_lr(fault)]
     finding = describe_faults(faults, evidence, last=published)
     fix = finding.mend
     if key := next((s.key for s in evidence.schedules.values() if s.key), None):

@@ -127,7 +127,7 @@ def _init_error(
 ) -> Error | None:
     line = tensor.fit(lambda reading: reading.rms)
     assert line
-    limit = THRESHOLDS.small_tensor_tolerance
+    limit = THRESHOLDS.max_tolerance
     # A bias may start as small as it likes.
     if use.kind == "bias" and (error < limit or tensor.is_tiny):
         return None

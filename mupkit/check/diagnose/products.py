@@ -10,15 +10,27 @@ from mupkit.check.records import ROOT, ProductReading
 from mupkit.check.thresholds import THRESHOLDS
 
 
+def _to_half(exponent: float | None) -> float:
+    """Terms that fade with width blur an activation's exponent, which is a multiple of a half."""
+    return round(2 * (exponent or 0.0)) / 2
+
+
 def growing_products(evidence: Evidence) -> dict[ProductReading, tuple[float, float | None]]:
-    """Each with the exponent of its length, and that of its size unless a norm takes it."""
+    """Each with the exponent of its length, and that of its size unless a norm takes it.
+
+    size = constant * length * |left| * |right|, which it nears as training aligns its factors.
+    """
     by_size = {size: structure.products for size, structure in evidence.structures.items()}
     products = {}
     for key, product in by_size[evidence.sizes[-1]].items():
         readings = [(size, found[key]) for size, found in by_size.items() if key in found]
         length = slope((size, reading.length) for size, reading in readings) or 0.0
         if length > THRESHOLDS.min_missed_constant:
-            products[product] = length, slope((size, reading.size) for size, reading in readings)
+            constant = slope((size, reading.constant) for size, reading in readings)
+            left = _to_half(slope((size, reading.left) for size, reading in readings))
+            right = _to_half(slope((size, reading.right) for size, reading in readings))
+            growth = None if constant is None else constant + length + left + right
+            products[product] = length, growth
     return products
 
 
@@ -34,15 +46,15 @@ def product_scale(evidence: Evidence, layers: list[Layer]) -> tuple[Finding | No
         carried = sum(layer.common_error for layer in carriers)
         if size is not None:
             size += sum(layer.common_error for layer in after if layer in carriers)
-        if carried > -length - limit and (size is None or abs(size) < limit):
+        if carried > -length - limit and (size is None or size > -limit):
             modules = {layer.tensor.module: layer.common_error for layer in carriers}
             for layer in layers:  # their biases too
                 if layer.tensor.module in modules and layer.carries(modules[layer.tensor.module]):
                     excused.add(layer.tensor.name)
-        elif size is not None:
+        if size is not None:
             # What its factors inherit from a wrong init is that init's fault.
             inherited = (x.init_error.value for x in before if x.init_error and x not in carriers)
-            if (growth := size - sum(inherited)) > limit:
+            if (growth := size - sum(map(_to_half, inherited))) > limit:
                 wrong[product] = growth
     if not wrong:
         return None, excused

@@ -1,9 +1,11 @@
 """Weigh the shares, which are noisy, against the constants, which are not."""
 
+import math
 from collections.abc import Collection, Iterator
 from statistics import median
 
 from mupkit import names
+from mupkit.check.diagnose.backward import wrong_backward
 from mupkit.check.diagnose.bands import Share
 from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
 from mupkit.check.diagnose.wording import about, correction, power
@@ -91,11 +93,15 @@ class Weighing:
             f"and should go as {power(axis, lead.expected, 0.1)}."
         )
         exponents, excess = (lead.exponent, lead.expected), lead.exponent - lead.expected
+        # A gradient that points elsewhere has no exact factor, so only its share can show one.
+        nearest, same_way = tensors[0], tensors[0].backward * math.copysign(1, excess)
+        if nearest.behaviour.model.power == 2 and same_way > THRESHOLDS.min_missed_constant:
+            return wrong_backward(self.evidence, tensors)
         if unread:
             fix = f"Take their learning rate and {correction(axis, excess, 0.25)}."
             return about("learning-rate", tensors, symptom, fix, *exponents)
         fix = (
-            f"Their learning rates are right. Look between {tensors[0].module} and the loss, and "
+            f"Their learning rates are right. Look between {nearest.module} and the loss, and "
             f"in the backward pass, for a sum or a factor that depends on the {axis}."
         )
         return about("multiplier", tensors, symptom, fix, *exponents)

@@ -18,8 +18,8 @@ def curvature(points: Iterable[tuple[int, float]]) -> float:
 def tolerance(span: float, error: float = 0.0, drift: float = 0.0) -> float:
     """For a standard error of the exponent, and a known bias in the logarithm of one reading."""
     least = max(THRESHOLDS.min_tolerance, math.log1p(THRESHOLDS.max_drift) / span)
-    own = THRESHOLDS.constant_errors * error + drift / span
-    return min(THRESHOLDS.exponent_tolerance, least + own)
+    by_fit = min(THRESHOLDS.exponent_tolerance, least + THRESHOLDS.constant_errors * error)
+    return min(THRESHOLDS.max_tolerance, by_fit + drift / span)
 
 
 def sampling_noise(tensor: TensorEvidence, line: Fit) -> float:

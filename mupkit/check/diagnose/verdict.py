@@ -31,6 +31,8 @@ class Diagnosis:
     shares: list[Share] = field(default_factory=list)
     unconfirmed: bool = False
     """The one finding rests on shares that more seeds could still clear."""
+    waking: bool = False
+    """Layers behind zero inits were still getting their first gradients at the last step."""
 
     @property
     def remedies(self) -> set[Remedy]:
@@ -38,6 +40,8 @@ class Diagnosis:
         if self.findings:
             return {"seeds"} if self.unconfirmed and len(self.findings) == 1 else set()
         remedies = {doubt.remedy for doubt in self.doubts}
+        if self.waking:
+            remedies.add("steps")
         return set() if None in remedies else {remedy for remedy in remedies if remedy}
 
 
@@ -51,11 +55,9 @@ def _broken_runs(records: Sequence[RunRecord], axis: Axis) -> list[Finding]:
     return [*stale[:1], *filter(None, [health.non_finite(records, axis)])]
 
 
-def _wrong_constants(
-    evidence: Evidence, constants: Constants, shares: list[Share]
-) -> list[Finding]:
+def _wrong_constants(evidence: Evidence, constants: Constants) -> list[Finding]:
     """Faults of the multipliers, the init, the backward pass, the optimizer and its schedule."""
-    gradient = backward.misscaled_steps(evidence, constants.lr_faults, shares)
+    gradient = backward.misscaled_steps(evidence, constants.lr_faults)
     faults = [
         f for f in constants.lr_faults if not (gradient and f.tensor.name in gradient.tensors)
     ]
@@ -92,6 +94,7 @@ def _weigh_symptoms(evidence: Evidence, settled: set[str], diagnosis: Diagnosis)
 
 def _compare_sizes(evidence: Evidence, diagnosis: Diagnosis) -> None:
     diagnosis.shares = shares = judge_shares(evidence)
+    diagnosis.waking = evidence.is_waking
     if evidence.axis == "width":
         tensors, accepted = evidence.tensors.values(), evidence.embedding_lr_exponent
         layers = [layer for tensor in tensors for layer in read_layers(tensor, accepted)]
@@ -101,7 +104,7 @@ def _compare_sizes(evidence: Evidence, diagnosis: Diagnosis) -> None:
             diagnosis.notes.append(name)
     else:
         constants = depth_faults(evidence)
-    diagnosis.findings += _wrong_constants(evidence, constants, shares)
+    diagnosis.findings += _wrong_constants(evidence, constants)
     unread = list(doubts.unread_attention(evidence))
     diagnosis.doubts += [*doubts.untested(evidence), *unread]
     # Shares and outputs that inherit a fault say nothing new. An overflow explains none.

@@ -3,10 +3,8 @@
 from collections import Counter
 from functools import partial
 
-from torch import Tensor
-
 from mupkit.check.observe.outputs import numbered, why_skipped
-from mupkit.check.observe.samples import sampled_rms
+from mupkit.check.observe.samples import sample, sampled_rms
 from mupkit.check.records import ROOT, LooseConstant, ProductReading
 from mupkit.trace.attention import Attention, activation_product, is_fused_attention
 from mupkit.trace.flow import downstream, factor_of, lineage, origin, passage, upstream
@@ -28,15 +26,6 @@ def read_onward(tape: Tape) -> dict[str, float]:
             if factor != 1:
                 factors[label + path if len(measured) > 1 else label] = factor
     return factors
-
-
-def _aligned(op: Op, left: Value, right: Value) -> float:
-    """The mean of sum_i |left_i right_i|. Training aligns the factors, and the sum nears this."""
-    first, second = (value.tensor.detach().abs().float() for value in (left, right))
-    if op.name == "sum":
-        terms: Tensor = op.args[0].detach().abs().float()
-        return float(terms.sum() / op.outputs[0].tensor.numel())
-    return float((first @ second).mean()) * abs(op.kwargs.get("alpha", 1.0))
 
 
 def _is_in_ratio(value: Value, layers: dict[Op, Use]) -> bool:
@@ -74,14 +63,19 @@ def read_products(
             continue
         (left, right, length), result = factors, op.outputs[0]
         ops, norm = onward(result)
-        size = _aligned(op, left, right) * abs(factor_of(set(ops) - claimed))
+        ahead = [link.producer for value in (left, right) for link in lineage(value)]
+        if op.name == "sum":
+            ahead += [link.producer for link in lineage(op.inputs[0])]
+        constant = factor_of([*ahead, *set(ops) - claimed]) * op.kwargs.get("alpha", 1.0)
         before = [upstream(origin(v), stop=layers.__contains__) for v in (left, right)]
         after = downstream(result, layers.__contains__)
         following = min(after & layers.keys(), key=lambda o: o.index, default=None)
         products[numbered(op.call.name, calls)] = ProductReading(
             module=op.call.name,
             length=length,
-            size=0.0 if norm or _is_in_ratio(result, layers) else size,
+            constant=0.0 if norm or _is_in_ratio(result, layers) else abs(constant),
+            left=float(sample(origin(left).tensor).abs().mean()),
+            right=float(sample(origin(right).tensor).abs().mean()),
             weighs_values=any(map(activation_product, [*ops, *before[0], *before[1]])),
             projections=tuple(filter(None, (_last_weight(ends, layers) for ends in before))),
             outputs=(layers[following].parameter,) if following else (),

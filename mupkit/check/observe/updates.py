@@ -87,7 +87,7 @@ class UpdateMeter:
             whole = self._model(name).spectral
             self._held[name] = weight.to("cpu", copy=True) if whole else sample(weight)
 
-    def _statistics(self, name: str, before: Tensor, after: Tensor) -> Tensor:
+    def _statistics(self, name: str, before: Tensor, after: Tensor, count: int) -> Tensor:
         """Share, lr, damping, the gradient's RMS, and the weights' rounding over the update."""
         gradient, model = self.gradients[name], self._model(name)
         spectral_norm = gradient.new_zeros(())
@@ -102,7 +102,8 @@ class UpdateMeter:
         fall = before - sample(after)
         top = gradient.to(fall).abs().max().clamp_min(1e-30)
         unit = gradient.to(fall) / top
-        eps = self.groups[name].eps if name in self.groups else 0.0
+        # After zero gradients, Adam's second moment is gradient^2 / count, and eps weighs more.
+        eps = self.groups[name].eps * count**0.5 if name in self.groups else 0.0
         # Under SGD, a factor that enlarges every gradient is part of the learning rate.
         clipping = min(self._clipping, 1.0) if model.power == 2 else self._clipping
         step = Step(unit, top * clipping, before, fall, eps, spectral_norm.to(fall))
@@ -117,7 +118,7 @@ class UpdateMeter:
 
     def after(self, step: int) -> None:
         held, self._held = self._held, {}
-        rows = [self._statistics(n, before, self.weights.weight(n)) for n, before in held.items()]
+        rows = [self._statistics(n, old, self.weights.weight(n), step) for n, old in held.items()]
         table = torch.stack([row.to(rows[0].device) for row in rows]).tolist() if rows else []
         for name, row in zip(held, table, strict=True):
             values = dict(zip(("share", "lr", "damping", "gradient", "rounding"), row, strict=True))

@@ -6,14 +6,27 @@ from mupkit.check import records
 
 WIDTHS = [32, 64, 128, 256]
 MUP = {"multiplier": {"last": -1.0}, "std": {"hidden": -0.5}, "lr": {"hidden": -1.0}}
+SGD = MUP | {"lr": {"first": 1.0, "last": 1.0}}
 
 
-def record(width, *, attention=-1.0, coupled=False, schedule=None, size=1.0, fields=None, **powers):
+def record(
+    width,
+    *,
+    attention=-1.0,
+    coupled=False,
+    sgd=False,
+    schedule=None,
+    size=1.0,
+    fields=None,
+    **powers,
+):
     """`powers` give exponents of width / 32, by quantity and layer, in place of muP's."""
     m = width / 32
 
     def factor(quantity, layer):
-        return m ** (MUP.get(quantity, {}) | powers.get(quantity, {})).get(layer, 0.0)
+        return m ** ((SGD if sgd else MUP).get(quantity, {}) | powers.get(quantity, {})).get(
+            layer, 0.0
+        )
 
     shapes = {"first": (width, 12), "hidden": (width, width), "last": (10, width)}
     later = {"first": (10 * width, width**2), "hidden": (10 * width,), "last": ()}
@@ -37,8 +50,9 @@ def record(width, *, attention=-1.0, coupled=False, schedule=None, size=1.0, fie
         )
         activations[layer] = factor("output", layer)
     site = records.AttentionReading(module="mixer", head_size=width // 4, scale=m**attention)
-    behaviour = records.Behaviour(update_model="adam", coupled_decay=coupled)
+    behaviour = records.Behaviour(update_model="sgd" if sgd else "adam", coupled_decay=coupled)
     lrs = [[(schedule or (lambda t, lr: lr))(t, g.lr) for t in range(101)] for g in groups.values()]
+    wrong = {f"{layer}.weight": factor("backward", layer) for layer in powers.get("backward", {})}
     complete = {
         "width": width,
         "structure": records.Structure(
@@ -46,7 +60,7 @@ def record(width, *, attention=-1.0, coupled=False, schedule=None, size=1.0, fie
         ),
         "groups": groups,
         "behaviours": dict.fromkeys(tensors, behaviour),
-        "gradients": records.GradientCheck(),
+        "gradients": records.GradientCheck(wrong=wrong, rescaled=tuple(wrong)),
         "schedule": records.Schedule(lrs=[array("d", series) for series in lrs], stated_steps=100),
         "losses": (2.0, 1.9),
         "activations": (activations, activations),

@@ -7,14 +7,17 @@ import pytest
 
 from mupkit.check.diagnose.verdict import diagnose
 from mupkit.check.findings import Cause
-from mupkit.check.records import GradientCheck
+from mupkit.check.judge import judge_watched
 from tests.check.diagnose.synthetic import ladder, record
 from tests.helpers import causes, python
 
-WRONG_GRADIENT = GradientCheck(wrong={"first.weight": 3.0})
 CASES = [
     ("stale-graph", "mixer", {"fields": {"stale_graphs": [("mixer", "cache")]}}),
-    ("gradient", "first", {"fields": {"gradients": WRONG_GRADIENT}}),
+    (
+        "gradient",
+        "hidden",
+        {"sgd": True, "backward": {"hidden": 1.0}, "decay": {"first": -1, "last": -1}},
+    ),
     ("not-learning", "hidden", {"size": 1e-6}),
     ("multiplier", "last", {"multiplier": {"last": 0.0}}),
     ("multiplier", "first", {"output": {"first": 0.5}}),
@@ -25,7 +28,7 @@ CASES = [
     ("weight-decay", "hidden", {"decay": {"hidden": 2.0}}),
     ("epsilon", "hidden", {"damping": {"hidden": -0.5}}),
     ("learning-rate", "hidden", {"lr": {"hidden": 0.0}}),
-    ("learning-rate", "first", {"share": {"first": 1.0}}),
+    ("multiplier", "first", {"share": {"first": 1.0}}),
     ("non-finite", "hidden", {"output": {"hidden": math.inf}}),
 ]
 
@@ -60,7 +63,7 @@ def test_each_form_of_mup_passes_in_any_order(form):
     ],
 )
 def test_thin_evidence_is_a_doubt(records, reason):
-    assert reason in " ".join(diagnose(records).doubts)
+    assert reason in " ".join(doubt.text for doubt in diagnose(records).doubts)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +76,9 @@ def test_thin_evidence_is_a_doubt(records, reason):
     ],
 )
 def test_what_records_lack_is_reported_as_not_examined(fields, what):
-    assert f"Not examined: {what}." in diagnose(ladder(fields=fields)).notes
+    examined, lacking = judge_watched(ladder(fields=fields), ["width"]).report.notes[-2:]
+    assert lacking == f"Not examined: {what}; scaling with depth; training after step 2."
+    assert examined.startswith("Examined: multipliers and inits") and what not in examined
     assert causes(diagnose(ladder(fields=fields, lr={"hidden": 0.0}))) == ["learning-rate"]
 
 
