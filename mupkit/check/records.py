@@ -191,7 +191,9 @@ class Update(Data):
     resolved: bool = True
     """Whether it stands clear of the weights' rounding."""
     rounding: Measured = 0.0
-    """That rounding, as a fraction of the update."""
+    """That rounding, and decay that outweighs a damped step, as a fraction of the update."""
+    has_momentum: bool = False
+    """Earlier gradients, taken at a learning rate of zero, blur `lr`."""
 
 
 class Schedule(Data):

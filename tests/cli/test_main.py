@@ -60,6 +60,7 @@ def test_main_job(tmp_path):
         ["--model", "zoo.plain:NanoGPT"],
         ["--model", ROOT / "zoo/plain.py:mlp"],
         ["--widths", "32", "--depths", "2", "4", "8"],
+        ["--widths", "32,128", "--depths", "2", "8"],
     ],
     ids=lambda flags: str(flags[1])[-20:],
 )

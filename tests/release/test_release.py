@@ -69,7 +69,11 @@ def test_report_opens_whole_and_can_be_saved_again(tmp_path):
     assert stored["control"]["findings"]
     for old, new in ((stored, saved), (stored["control"], saved["control"])):
         for key in old.keys() - {"version", "control"}:
-            assert new[key] == old[key], key
+            if key in ("findings", "shares"):  # their rows may gain fields
+                pairs = zip(old[key], new[key], strict=True)
+                assert all(row.items() <= saved_row.items() for row, saved_row in pairs), key
+            else:
+                assert new[key] == old[key], key
     tables = (pd.read_csv(folder / "coords.csv") for folder in (STORED / "report", tmp_path))
     pd.testing.assert_frame_equal(*tables)
 

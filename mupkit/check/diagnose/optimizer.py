@@ -109,11 +109,16 @@ def weight_decay(evidence: Evidence, wrong_lrs: set[str]) -> Finding | None:
     return replace(finding, corrections=tuple((n, -snapped(x)) for n, x in growing.items()))
 
 
+def _growth(update: Update) -> float:
+    """By how much its gradient will grow with the zero inits that held it back."""
+    return THRESHOLDS.late_gradient_growth ** (update.step - 1)
+
+
 def _damping(tensor: TensorEvidence, size: int) -> float:
     """The part of a step that eps leaves, once any zero init ahead of the tensor has grown."""
 
     def grown(update: Update) -> float:
-        growth = THRESHOLDS.late_gradient_growth ** (update.step - 1)
+        growth = _growth(update)
         return growth * update.damping / (growth * update.damping + 1 - update.damping)
 
     return tensor.mean_at(size, grown)
@@ -133,7 +138,7 @@ def epsilon(evidence: Evidence, *, forward_is_wrong: bool) -> Finding | None:
     if not damped:
         return None
     exponent, left = min(damped.values())
-    gradient = min(tensor.mean_at(large, lambda update: update.gradient) for tensor in damped)
+    gradient = min(t.mean_at(large, lambda u: u.gradient * _growth(u)) for t in damped)
     advised = 10.0 ** math.floor(math.log10(gradient) - 2)
     return about(
         "epsilon",

@@ -34,6 +34,8 @@ def lr_tolerance(tensor: TensorEvidence, error: float = 0.0, drift: float = 0.0)
     if tensor.lr_fit is None or tensor.behaviour.model.spectral:
         return THRESHOLDS.exponent_tolerance
     updates = [update for _, update in tensor.moved]
+    if any(update.has_momentum for update in updates):
+        return THRESHOLDS.max_tolerance
     damped = max(1 / update.damping - 1 for update in updates)
     drift += max(update.rounding for update in updates)
     drift += math.log1p(THRESHOLDS.eps_uncertainty * max(damped, 0.0))

@@ -11,6 +11,7 @@ from mupkit.check.diagnose.fit import slope
 from mupkit.check.diagnose.growth import first_growing
 from mupkit.check.diagnose.layers import Fault, Layer
 from mupkit.check.diagnose.products import product_scale
+from mupkit.check.diagnose.tolerance import curvature
 from mupkit.check.diagnose.wording import correction, describe_faults, power, snapped
 from mupkit.check.findings import Finding
 from mupkit.check.records import ROOT
@@ -104,9 +105,15 @@ def _loose_constant(evidence: Evidence, shares: dict[str, Share]) -> Finding | N
         # One that makes up for the growth of its input, as in a mean, is as it should be.
         if not tensor or abs(exponent) < limit or (before + exponent) / exponent < 0.5:
             continue
+        # A number that was taken from the data follows no power of the width.
+        is_power = abs(exponent - round(2 * exponent) / 2) < THRESHOLDS.min_tolerance
+        if len(readings) > 2:
+            is_power = (
+                curvature((size, r.factor) for size, r in readings) < THRESHOLDS.min_tolerance
+            )
         effect = exponent * tensor.behaviour.model.power
         beside_flat = stream is not None and abs(stream) < limit
-        if beside_flat or _bears_out(shares.get(tensor.name), effect):
+        if is_power and (beside_flat or _bears_out(shares.get(tensor.name), effect)):
             wrong.setdefault(constant.module or ROOT, (tensor, exponent))
     if not wrong:
         return None

@@ -13,6 +13,8 @@ from mupkit.check.update_models import Step, UpdateModel
 from mupkit.compat import full_shape
 from mupkit.engines.local import Weights
 
+_NO_GROUP = GroupReading(index=-1, lr=0.0)
+
 
 def clipping_to(limit: float, squared_norm: float) -> float:
     """The factor that clipping puts on every gradient: min(1, limit / norm)."""
@@ -48,6 +50,8 @@ class UpdateMeter:
         self.updates: dict[str, Update] = {}
         self.gradients: dict[str, Tensor] = {}
         """Samples, for the tensors whose update is still to be measured."""
+        self.has_idled = False
+        """The optimizer has taken in gradients at a learning rate of zero."""
         self._held: dict[str, Tensor] = {}
         self._clipping = 1.0
         self._inherited = 1.0
@@ -88,7 +92,7 @@ class UpdateMeter:
             self._held[name] = weight.to("cpu", copy=True) if whole else sample(weight)
 
     def _statistics(self, name: str, before: Tensor, after: Tensor, count: int) -> Tensor:
-        """Share, lr, damping, the gradient's RMS, and the weights' rounding over the update."""
+        """Share, lr, damping, the gradient's RMS, and the fraction of the update that is blur."""
         gradient, model = self.gradients[name], self._model(name)
         spectral_norm = gradient.new_zeros(())
         if model.spectral:
@@ -102,8 +106,9 @@ class UpdateMeter:
         fall = before - sample(after)
         top = gradient.to(fall).abs().max().clamp_min(1e-30)
         unit = gradient.to(fall) / top
+        group = self.groups.get(name, _NO_GROUP)
         # After zero gradients, Adam's second moment is gradient^2 / count, and eps weighs more.
-        eps = self.groups[name].eps * count**0.5 if name in self.groups else 0.0
+        eps = group.eps if name in self.updates else group.eps * count**0.5
         # Under SGD, a factor that enlarges every gradient is part of the learning rate.
         clipping = min(self._clipping, 1.0) if model.power == 2 else self._clipping
         step = Step(unit, top * clipping, before, fall, eps, spectral_norm.to(fall))
@@ -114,7 +119,9 @@ class UpdateMeter:
         # Under SGD, decay may move a weight far more than its gradient does.
         moved = descent.abs() if model.power == 2 else (unit * fall).abs().sum()
         rms = top * unit.square().mean().sqrt()
-        return torch.stack([share, lr, damping, rms, rounding / moved]).float()
+        decay = group.weight_decay * (unit * before).abs().sum() / unit.abs().sum()
+        blur = rounding / moved + decay * (1 / damping - 1)
+        return torch.stack([share, lr, damping, rms, blur]).float()
 
     def after(self, step: int) -> None:
         held, self._held = self._held, {}
@@ -124,7 +131,12 @@ class UpdateMeter:
             values = dict(zip(("share", "lr", "damping", "gradient", "rounding"), row, strict=True))
             if values["gradient"] > THRESHOLDS.min_gradient:
                 resolved = values["rounding"] * self.rounding_margin < 1
-                self.updates[name] = Update(step=step, resolved=resolved, **values)
+                self.updates[name] = Update(
+                    step=step,
+                    resolved=resolved,
+                    has_momentum=self.has_idled or name in self.updates,
+                    **values,
+                )
 
     def end_step(self) -> None:
         """Behind a zero readout, a gradient is proportional to the readout's clipped step."""

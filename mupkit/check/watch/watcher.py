@@ -151,6 +151,7 @@ class Watcher(StepWatch):
             return
         if not step.skipped:
             self._rates[step.optimizer].seen.append(step.lrs)
+            recording.meter.has_idled |= step.is_idle
         self._window_is_over = True
         if step.optimizer in recording.optimizers and not (step.skipped or step.is_idle):
             recording.end_step()

@@ -206,3 +206,19 @@ def test_depths_go_to_the_command(here, capsys, monkeypatch):
     assert run(capsys, "check", *flags, "--", *command, "--size={depth}")[0] == 1
     assert causes(mupkit.Report.load("out")) == ["weight-decay"]
     assert json.loads(Path("out/report.json").read_text())["settings"]["depths"] == [2, 16]
+
+
+def test_widths_and_depths_go_to_one_command(here, capsys):
+    Path("train.py").write_text(
+        "import sys, torch\n"
+        f"sys.path.append({str(ROOT)!r})\n"
+        "from zoo import deep, plain, script\n"
+        "model = deep.plain(deep.Listed, *map(int, sys.argv[1:]))\n"
+        "script.train(model, torch.optim.AdamW(model.parameters()), None, plain.labelled(64, 12))"
+    )
+    flags = ["--widths", 32, 128, "--depths", 2, 8, "--seeds", 1, "--out", "out"]
+    command = [sys.executable, "train.py", "{width}", "{depth}"]
+    status, out, _ = run(capsys, "check", *flags, "--embedding-lr-exponent", -0.5, "--", *command)
+    assert (status, "width^+1.0" in out, "depth^+0.0" in out) == (1, True, True), out
+    assert "This is the standard parametrization (SP)" in out
+    assert mupkit.Report.load("out").settings["embedding_lr_exponent"] == -0.5

@@ -19,8 +19,9 @@ from zoo.builtin import text_batches
 from zoo.models import MLP, Dials, Transformer, optimizer_for
 from zoo.plain import labelled, mlp
 
-# The doctor's finite differences need a model of their own.
+# Finite differences need a model of their own.
 FAULTS = {name: case for name, case in cases.FAULTS.items() if case.cause != "gradient"}
+CORRECT = [name for name, case in cases.CORRECT.items() if not case.dials.mult_under_no_grad]
 
 
 def zoo_loop(name, architecture, habits=script.USUAL):
@@ -37,7 +38,7 @@ def test_fault_is_named_as_in_mupkits_own_loop(name, tmp_path):
     assert cases.leads_rightly(report, FAULTS[name], None), report
 
 
-@pytest.mark.parametrize("name", cases.CORRECT)
+@pytest.mark.parametrize("name", CORRECT)
 def test_correct_model_passes(name, tmp_path):
     report = observed(tmp_path, zoo_loop(name, architecture_of(cases.CORRECT[name])))
     assert report.verdict == "pass", report
@@ -207,10 +208,11 @@ def test_pass_says_what_was_not_examined(tmp_path):
     assert by_hand.verdict == "pass"
     assert (
         "Not examined: the learning-rate schedule after step 4, which no scheduler object could "
-        "foretell; whether the learning rate is large enough; the backward pass."
+        "foretell; whether the learning rate is large enough; the backward pass; scaling with "
+        "depth; training after step 4."
     ) in by_hand.notes
     audited = observed(tmp_path / "b", zoo_loop("scheduler that divides", "MLP"), seeds=1)
-    assert "Not examined: the backward pass." in audited.notes
+    assert audited.notes[-1].startswith("Not examined: the backward pass; scaling with depth")
 
 
 def test_scheduler_that_the_loop_overrules_is_not_audited(tmp_path):
@@ -318,9 +320,14 @@ def test_wrong_argument_is_named(wrong, tmp_path):
         pass
 
 
-def test_multiplier_that_the_backward_pass_misses_fails_if_it_depends_on_the_width(tmp_path):
+@pytest.mark.parametrize(("optimizer", "verdict"), [("sgd", "fail"), ("adamw", "inconclusive")])
+def test_multiplier_that_the_backward_pass_misses_never_passes_unexamined(
+    optimizer, verdict, tmp_path
+):
+    dials = Dials(mult={"readout": 0}, optimizer=optimizer, lr=2e-3)
+
     def run(width, tracked):
-        model = MLP(width, Dials(mult={"readout": 0}))
+        model = MLP(width, dials)
         model.last.bias = None
         optimizer = optimizer_for(model)
         for x, y in cases.batches(MLP):
@@ -334,7 +341,7 @@ def test_multiplier_that_the_backward_pass_misses_fails_if_it_depends_on_the_wid
     reports = (
         observed(tmp_path / str(t), lambda w, t=t: run(w, t), seeds=1) for t in (True, False)
     )
-    assert [report.verdict for report in reports] == ["pass", "fail"]
+    assert [report.verdict for report in reports] == ["pass", verdict]
 
 
 def test_warm_up_that_is_lost_in_rounding_is_inconclusive_and_no_fault(tmp_path):
