@@ -29,7 +29,10 @@ from mupkit.trace.tape import record
 
 def _guessing(model: nn.Module, batch: Any, loss: Loss) -> tuple[float | None, str | None]:
     """For cross-entropy: the loss of a uniform guess, and any module that applies softmax first."""
-    tape = record(model, lambda: loss(model, place(batch, next(model.parameters()).device)))
+    try:
+        tape = record(model, lambda: loss(model, place(batch, next(model.parameters()).device)))
+    except Exception:  # the first loss then stands for guessing; a real fault will recur
+        return None, None
     for op in reversed(tape.ops):
         if op.name == "_log_softmax":
             before = origin(op.inputs[0]).producer

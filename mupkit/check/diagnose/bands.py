@@ -30,8 +30,9 @@ class Share:
 
 def _bottleneck(tensor: TensorEvidence) -> bool:
     """An inner tensor whose outputs do not keep pace with the width, such as a router."""
-    matmuls = [at for at, use in enumerate(tensor.largest.uses) if use.kind == "matmul"]
-    outputs = tensor.exponent(lambda r: r.size / (r.uses[matmuls[0]].fan_in if matmuls else 1))
+    outputs = tensor.exponent(
+        lambda r: r.size / next((use.fan_in for use in r.uses if use.kind == "matmul"), 1)
+    )
     return (outputs or 0.0) < THRESHOLDS.bottleneck_exponent and not any(tensor.last)
 
 

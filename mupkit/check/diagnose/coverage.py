@@ -48,7 +48,7 @@ def subjects(records: Sequence[RunRecord], evidence: Evidence) -> Iterator[tuple
     checks = [record.gradients for record in records if record.gradients]
     errors = [check.error and f"in float64, {check.error}" for check in checks]
     yield _because("the backward pass", errors), bool(checks) and not any(errors)
-    probed = bool(records) and all(record.behaviours for record in records)
+    probed = bool(records) and all(r.behaviours and not r.probe_error for r in records)
     errors = [record.probe_error for record in records]
     yield _because("the kind of optimizer and its decay", errors), probed
     if not all(run.losses for run in evidence.runs):

@@ -37,6 +37,8 @@ class TensorEvidence:
     groups: dict[int, GroupReading] = field(default_factory=dict)
     updates: list[tuple[int, Update]] = field(default_factory=list)
     share: Fit | None = None
+    is_probed: bool = True
+    """False if `behaviour` is only assumed."""
     only_rounding: bool = False
     """Its first gradient is no more than rounding, so its updates were dropped."""
     backward: float = 0.0
@@ -172,6 +174,7 @@ class Evidence:
         for name, reading in largest.structure.tensors.items():
             last = [use.is_last(name, narrower) for use in reading.uses]
             tensors[name] = TensorEvidence(name, largest.behaviour(name), last, ids.get(name))
+            tensors[name].is_probed = name in (largest.behaviours or {})
         for record in records:
             size, claimed = record.size(self.axis), set()
             usable = any(record is run for run in self.runs)

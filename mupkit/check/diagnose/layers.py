@@ -134,6 +134,20 @@ def _init_error(
     return Error(error, max(allowed, min(limit, sampling_noise(tensor, line))))
 
 
+def _open_range(
+    tensor: TensorEvidence, at: int, fan_in: float, fan_out: float
+) -> tuple[float, float]:
+    """The errors of a learning rate that its model of the optimizer's step cannot vouch for."""
+    if not tensor.is_probed:
+        # An orthogonalized step, taken for Adam's, reads too high.
+        return 0.0, fan_in / 2
+    few_rows = any(r.size < r.uses[at].fan_in ** 2 for r in tensor.readings.values())
+    if tensor.behaviour.model.spectral and few_rows and fan_in < THRESHOLDS.exponent_tolerance:
+        # While there are fewer rows than fixed columns, each row of the step has length 1.
+        return -fan_out / 2, 0.0
+    return 0.0, 0.0
+
+
 def _layer(tensor: TensorEvidence, at: int, embedding_lr: float) -> Layer:
     use, last, model = tensor.largest.uses[at], tensor.last[at], tensor.behaviour.model
     dense_fan_in = tensor.exponent(lambda r: r.uses[at].fan_in) or 0.0
@@ -165,16 +179,11 @@ def _layer(tensor: TensorEvidence, at: int, embedding_lr: float) -> Layer:
         error = model.power * a + lr + model.in_ * fan_in + model.out * fan_out
         if model.power == 2 and tensor.rescaled:
             error += tensor.backward
-        if model.spectral and any(
-            r.size < r.uses[at].fan_in ** 2 for r in tensor.readings.values()
-        ):
-            # While there are fewer rows than fixed columns, each row of the step has length 1.
-            flat_rows = -model.out * fan_out if fan_in < THRESHOLDS.exponent_tolerance else 0.0
-            error += min(max(-error, 0.0), flat_rows)
-        allowed = lr_tolerance(tensor, model.power * a_error, slack)
+        low, high = _open_range(tensor, at, fan_in, fan_out)
+        error -= min(max(error, low), high)
         if use.kind == "lookup" and abs(error - embedding_lr) < abs(error):
             error -= embedding_lr
-        lr_error = Error(error, allowed)
+        lr_error = Error(error, lr_tolerance(tensor, model.power * a_error, slack))
     return Layer(tensor, at, a, -fan_in if narrows and last else 0.0, b, init_error, lr_error)
 
 

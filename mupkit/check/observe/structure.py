@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import OutOfMemoryError, Tensor, nn
 
+from mupkit import names
 from mupkit.check.observe.reach import read_loose_constants, read_onward, read_products
 from mupkit.check.observe.samples import sampled_rms
 from mupkit.check.observe.uses import UseReader
@@ -20,6 +21,7 @@ from mupkit.trace.attention import (
     is_fused_attention,
 )
 from mupkit.trace.flow import downstream, factor_of, lineage, upstream
+from mupkit.trace.identity import stand_ins
 from mupkit.trace.residual import find_branches
 from mupkit.trace.simplify import simplify
 from mupkit.trace.state import forked_rng
@@ -122,6 +124,14 @@ def _describe(tape: Tape, loss: Any, by_depth: bool) -> Structure:
             readings.setdefault(name, []).append(reading)
     elsewhere = {use.parameter for use in uses if use.op in beside}
     elsewhere |= {u.magnitude for u in first_uses.values() if u.op in beside and u.magnitude}
+
+    # An expert that got no token is used as the others are.
+    shapes = {name: tuple(parameter.shape) for name, parameter in tape.parameters.items()}
+    for name, (peer, *_) in stand_ins(shapes, set(readings)).items():
+        place = {"module": names.layer(name), "norm": None, "magnitude": None}
+        readings[name] = [reading.model_copy(update=place) for reading in readings[peer]]
+        if peer in elsewhere:
+            elsewhere.add(name)
 
     tensors = {}
     for name in readings | tape.parameters:

@@ -21,6 +21,15 @@ class _Norm(NamedTuple):
     """The root mean square of its gain, which may hold a constant of what follows."""
 
 
+def _constants_on(weight: Value) -> set[float]:
+    """The sizes of the nonzero numbers that a weight was multiplied by, entry by entry."""
+    op = weight.producer
+    if op is None or op.name != "mul":
+        return set()
+    factors = [value.tensor for value in op.inputs if not value.weight]
+    return {size for factor in factors for size in factor.abs().unique().tolist() if size}
+
+
 def _reparametrization(use: Use, parameter: torch.Tensor) -> dict[str, Any]:
     """For a matrix that is computed from its parameter, as by a mask: what that comes to."""
     end = origin(use.weight)
@@ -28,6 +37,9 @@ def _reparametrization(use: Use, parameter: torch.Tensor) -> dict[str, Any]:
     start = next((v for v in inputs if v.weight == use.parameter and not v.producer), None)
     if start is None or end.tensor.numel() != parameter.numel():
         return {}
+    # Where only the queries' rows of a fused weight are scaled, that is attention's constant.
+    if len(constants := _constants_on(end)) > 1:
+        return {"direct": 1.0 in constants}
     # A parameter that starts at zero shows nothing of what is done to it.
     signal = start.tensor.detach()
     signal = signal if signal.any() else torch.randn_like(signal)

@@ -18,6 +18,10 @@ from mupkit.errors import MupkitError, describe
 _SIDE = 32  # of a stand-in for a parameter: enough to tell one kind of step from another
 
 
+class ProbeError(MupkitError):
+    """The optimizer itself may be sound."""
+
+
 def _stand_in(parameter: Tensor) -> nn.Parameter:
     shape = [min(size, _SIDE) for size in compat.full_shape(parameter)]
     return nn.Parameter(torch.zeros(shape, device=parameter.device), parameter.requires_grad)
@@ -72,7 +76,7 @@ def probe_copy(step: OptimizerStep, names: Mapping[Tensor, str]) -> dict[str, Be
     except MupkitError:
         raise
     except Exception as error:
-        raise MupkitError(
+        raise ProbeError(
             f"A copy of {type(step.optimizer).__name__} could not take a step on made-up "
             f"gradients, so its kind is unknown ({describe(error)})."
         ) from error

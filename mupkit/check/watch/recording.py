@@ -13,7 +13,7 @@ from mupkit.check.observe.optimizer import read_group
 from mupkit.check.observe.structure import describe_tape
 from mupkit.check.observe.updates import UpdateMeter
 from mupkit.check.records import LOGITS, ROOT, Behaviour, GroupReading, Structure, module_of
-from mupkit.check.watch.copies import probe_copy
+from mupkit.check.watch.copies import ProbeError, probe_copy
 from mupkit.check.watch.gradients import clipping
 from mupkit.check.watch.model import Trainee
 from mupkit.check.watch.passes import key_of
@@ -31,6 +31,7 @@ class Recording:
         self.structure: Structure | None = None
         self.groups: dict[str, GroupReading] = {}
         self.behaviours: dict[str, Behaviour] = {}
+        self.probe_error: str | None = None
         self.meter = UpdateMeter(self.weights, self.groups, self.behaviours)
         self.optimizers: dict[Optimizer, list[str]] = {}
         """Those that have stepped, each with its tensors."""
@@ -90,7 +91,10 @@ class Recording:
         if not any(members):
             return
         self.optimizers[step.optimizer] = [name for group in members for name in group]
-        self.behaviours.update(probe_copy(step, self.weights.names))
+        try:
+            self.behaviours.update(probe_copy(step, self.weights.names))
+        except ProbeError as error:
+            self.probe_error = str(error).removesuffix(".")
         for group, names, lr in zip(step.optimizer.param_groups, members, built_lrs, strict=True):
             reading = read_group(self._group_count, group | {"lr": lr})
             self.groups.update(dict.fromkeys(names, reading))
@@ -129,6 +133,7 @@ class Recording:
             "structure": self.structure,
             "groups": self.groups,
             "behaviours": self.behaviours,
+            "probe_error": self.probe_error,
             "losses": self.losses,
             "activations": self.activations,
             "skipped": self._named(skipped),

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import mupkit
 from mupkit.compat import innermost_mode
-from tests.check.watch.helpers import judge_folder
+from tests.check.watch.helpers import judge_folder, observed
 from tests.check.wired import Wired, check, groups, in_series, lead, linear, note
 from tests.helpers import causes, train
 from zoo.builtin import WIDTHS
@@ -86,7 +86,7 @@ def test_model_that_refuses_float64_is_still_checked(error):
     assert lead(check(wire, rates={"one.weight": 0})) == ("learning-rate", "one")
 
 
-def test_optimizer_that_refuses_made_up_gradients_is_still_checked():
+def test_optimizer_that_refuses_made_up_gradients_is_still_checked(tmp_path):
     class Wary(torch.optim.AdamW):
         def step(self, closure=None):
             assert self.param_groups[0]["params"][0].any(), "all weights are zero"
@@ -95,6 +95,14 @@ def test_optimizer_that_refuses_made_up_gradients_is_still_checked():
     report = check(optimizer=lambda net: Wary(groups(net)))
     assert report.verdict == "pass", report
     assert "its decay (AssertionError: all weights are zero" in note(report, "Not examined")
+
+    def run(width):
+        net = Wired(width)
+        train(net, Wary(groups(net)), labelled(64, 12))
+
+    watched = observed(tmp_path, run, seeds=1)
+    assert watched.verdict == "pass", watched
+    assert "all weights are zero" in note(watched, "Not examined")
 
 
 def test_loss_that_takes_gradients_itself_is_checked():

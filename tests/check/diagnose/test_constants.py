@@ -13,6 +13,7 @@ from mupkit.engines import Engine
 from tests.check.wired import check, lead, linear
 from tests.helpers import causes, check_patched
 from zoo.builtin import WIDTHS, text_batches
+from zoo.plain import StockEncoder
 
 
 @pytest.mark.parametrize("zero_readout", [False, True])
@@ -172,6 +173,11 @@ def test_spectral_norm_does_not_hide_the_learning_rate():
     normed = partial(check, one=lambda width: parametrizations.spectral_norm(linear(width)))
     assert lead(normed()) == "pass"
     assert lead(normed(rates={"original": 0})) == ("learning-rate", "one")
+
+
+def test_constant_on_some_rows_of_a_fused_weight_is_not_averaged():
+    report = check_patched(StockEncoder, "sgd", 0.05, seeds=3)
+    assert report.verdict == "pass", report
 
 
 def test_mask_that_thins_with_width_keeps_the_fan_in_fixed():

@@ -77,6 +77,36 @@ def test_one_expert_does_not_decide_and_all_of_them_do():
     assert causes(diagnose(_with_experts(ladder(), [0.9] * 4))) == ["multiplier"]
 
 
+class Mixture(nn.Module):
+    """So many experts that some get no token, and other ones at each width."""
+
+    def __init__(self, width, chosen):
+        super().__init__()
+        self.chosen, self.router = chosen, nn.Linear(width, 24, bias=False)
+        self.experts = nn.ModuleList(linear(width) for _ in range(24))
+
+    def forward(self, x):
+        weights, picks = self.router(x).softmax(-1).topk(self.chosen)
+        weights, result = weights / weights.sum(-1, keepdim=True), x
+        for index in picks.unique().tolist():
+            rows, ranks = (picks == index).nonzero(as_tuple=True)
+            result = result.index_add(
+                0, rows, self.experts[index](x[rows]) * weights[rows, ranks, None]
+            )
+        return result
+
+
+@pytest.mark.parametrize("chosen", [1, 2])
+def test_experts_that_few_tokens_reach_pass_and_their_wrong_lr_does_not(chosen):
+    report = check(
+        one=lambda width: Mixture(width, chosen), rates={"router.weight": -1}, widths=[64, 256]
+    )
+    assert report.verdict == "pass", report
+    rates = {"router.weight": -1} | {f"experts.{index}.weight": 0 for index in range(24)}
+    wrong = check(one=lambda width: Mixture(width, chosen), rates=rates, widths=[64, 256], seeds=1)
+    assert causes(wrong) == ["learning-rate"]
+
+
 def test_eps_behind_zeros_is_not_blamed_on_the_learning_rate():
     class Net(nn.Module):
         def __init__(self, width):
