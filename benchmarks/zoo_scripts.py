@@ -19,7 +19,7 @@ def diagnose(suite: ModuleType, name: str, architecture: Any) -> list[str]:
     command = [sys.executable, "-m", "zoo.script", name, architecture.__name__, "--seed={seed}"]
     command.append("--size={depth}" if depths else "--size={width}")
     with tempfile.TemporaryDirectory() as folder:
-        check = ScriptCheck(command, widths, depths, seeds=3, steps=4, timeout=300)
+        check = ScriptCheck(command, widths, depths, seeds=2, steps=4, timeout=300)
         report = check.run(Path(folder), lambda text: None)
     group = "faulty" if name in suite.FAULTS else "correct"
     counts, right = [group, f"{group}, {report.verdict}"], report.verdict == "pass"

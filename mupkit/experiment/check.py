@@ -78,6 +78,8 @@ class Check:
     ) -> tuple[Report, bool]:
         """Return the report, and whether Ctrl-C cut it or its control short."""
         recipe, as_is, grid = self.recipe, self.code.as_is, Grid(self.widths, self.depths)
+        # Across depths alone, the control keeps the width rule.
+        control = recipe.model.at if len(grid.axes) > 1 else partial(recipe.build, mup=False)
 
         def check(name: str, build: Callable[..., nn.Module], steps: int) -> Report:
             return coord_check(
@@ -102,8 +104,7 @@ class Check:
             interrupted, plan_notes = report.settings["interrupted"], recipe.plan_notes()
             if not (as_is or interrupted):
                 try:
-                    plain = partial(recipe.build, mup=False)
-                    report.control = check("control", plain, report.settings["steps"])
+                    report.control = check("control", control, report.settings["steps"])
                     interrupted = report.control.settings["interrupted"]
                 except KeyboardInterrupt:
                     interrupted = True

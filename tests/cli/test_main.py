@@ -60,7 +60,6 @@ def test_main_job(tmp_path):
         ["--model", "zoo.plain:NanoGPT"],
         ["--model", ROOT / "zoo/plain.py:mlp"],
         ["--widths", "32", "--depths", "2", "4", "8"],
-        ["--widths", "32,128", "--depths", "2", "8"],
     ],
     ids=lambda flags: str(flags[1])[-20:],
 )
@@ -68,6 +67,14 @@ def test_check_passes(flags, tmp_path, capsys):
     status, out, err = run(capsys, "check", *QUICK, *flags, "--out", tmp_path)
     assert status == 0, out + err
     assert "Control: fail" in out
+
+
+def test_widths_and_depths_pass_beside_a_control_that_fails_on_both(tmp_path, capsys):
+    sizes = ["--widths", 32, 128, "--depths", 2, 8]
+    status, out, err = run(capsys, "check", *QUICK, *sizes, "--out", tmp_path)
+    assert status == 0, out + err
+    symptoms = " ".join(f.symptom for f in mupkit.Report.load(tmp_path).control.findings)
+    assert ("width^" in symptoms, "depth^" in symptoms) == (True, True)
 
 
 def test_hugging_face_config_file(tmp_path, capsys):

@@ -27,6 +27,10 @@ class Share:
         """How far outside the band the exponent lies; negative inside it."""
         return max(self.exponent - self.high, self.low - self.exponent)
 
+    def bears_out(self, error: float) -> bool:
+        """Whether it is nearer to where an error of this size would put it than to muP's."""
+        return (self.exponent - self.expected) / error > 0.5
+
 
 def _bottleneck(tensor: TensorEvidence) -> bool:
     """An inner tensor whose outputs do not keep pace with the width, such as a router."""

@@ -10,9 +10,8 @@ from statistics import geometric_mean, median
 from mupkit import names
 from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
 from mupkit.check.diagnose.fit import Fit, fit
-from mupkit.check.diagnose.layers import Fault
+from mupkit.check.diagnose.layers import Constants, Fault
 from mupkit.check.diagnose.tolerance import lr_tolerance, sampling_noise
-from mupkit.check.diagnose.width import Constants
 from mupkit.check.diagnose.wording import correction, describe_faults, power, snapped
 from mupkit.check.findings import Finding
 from mupkit.check.thresholds import THRESHOLDS

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from mupkit.check.diagnose.evidence import TensorEvidence
 from mupkit.check.diagnose.tolerance import curvature, lr_tolerance, sampling_noise, tolerance
+from mupkit.check.findings import Finding
 from mupkit.check.records import UseReading
 from mupkit.check.thresholds import THRESHOLDS
 
@@ -37,6 +38,18 @@ class Fault:
     @property
     def expected(self) -> float:
         return self.measured - self.excess
+
+
+@dataclass(frozen=True)
+class Constants:
+    """What the multipliers, the inits and the learning rates show."""
+
+    forward: list[Finding]
+    lr_faults: list[Fault]
+    read: set[str]
+    """The tensors whose learning rate could be held to their constants."""
+    made_up_for: tuple[str, ...] = ()
+    """Those that read as off by one factor, which nothing else bears out."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,8 +141,8 @@ def _init_error(
     line = tensor.fit(lambda reading: reading.rms)
     assert line
     limit = THRESHOLDS.max_tolerance
-    # A bias may start as small as it likes.
-    if use.kind == "bias" and (error < limit or tensor.is_tiny):
+    # A bias may start as small as it likes, and a vector in an opaque kernel may be one.
+    if use.kind in ("bias", "opaque") and (error < limit or tensor.is_tiny):
         return None
     return Error(error, max(allowed, min(limit, sampling_noise(tensor, line))))
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
+from mupkit import names
 from mupkit.check.diagnose import backward, doubts, health, optimizer, watching
 from mupkit.check.diagnose.bands import Share, judge_shares
 from mupkit.check.diagnose.coverage import subjects
@@ -12,10 +13,10 @@ from mupkit.check.diagnose.doubts import Doubt, Remedy
 from mupkit.check.diagnose.evidence import Evidence
 from mupkit.check.diagnose.growth import growing_output
 from mupkit.check.diagnose.known import describe_lr_faults, name_parametrization
-from mupkit.check.diagnose.layers import read_layers
+from mupkit.check.diagnose.layers import Constants, read_layers
 from mupkit.check.diagnose.shares import Weighing
 from mupkit.check.diagnose.summary import Summary, notes, summarize
-from mupkit.check.diagnose.width import Constants, width_faults
+from mupkit.check.diagnose.width import width_faults
 from mupkit.check.findings import Cause, Finding
 from mupkit.check.records import Axis, RunRecord
 
@@ -104,6 +105,11 @@ def _compare_sizes(evidence: Evidence, diagnosis: Diagnosis) -> None:
             diagnosis.notes.append(name)
     else:
         constants = depth_faults(evidence)
+    if constants.made_up_for:
+        diagnosis.notes.append(
+            f"The constants of {names.summarize(constants.made_up_for)} read as off, but outputs "
+            "and shares are right, so a factor elsewhere is taken to make up for them."
+        )
     diagnosis.findings += _wrong_constants(evidence, constants)
     unread = list(doubts.unread_attention(evidence))
     diagnosis.doubts += [*doubts.untested(evidence), *unread]

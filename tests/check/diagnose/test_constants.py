@@ -10,7 +10,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 
 import mupkit
 from mupkit.engines import Engine
-from tests.check.wired import check, lead, linear
+from tests.check.wired import check, lead, linear, note
 from tests.helpers import causes, check_patched
 from zoo.builtin import WIDTHS, text_batches
 from zoo.plain import StockEncoder
@@ -61,6 +61,28 @@ def test_constant_after_an_activation_function_is_read(exponent):
     assert causes(report) == ["multiplier"] * bool(exponent)
     for finding in report.findings:
         assert ("two" in finding.modules, finding.measured) == (True, pytest.approx(exponent))
+
+
+def test_constant_that_the_trace_misses_is_a_note():
+    def wire(net, h):
+        inner = net.one(h).relu()
+        return net.two(torch.addcmul(inner * 0, inner, inner.new_ones(()), value=net.m**0.5)).relu()
+
+    def small(width):
+        layer = linear(width, -0.5)
+        layer.bias = None
+        return layer
+
+    report = check(wire, small, rates={"one.weight": -1.5})
+    assert report.verdict == "pass", report
+    assert "one.weight" in note(report, "The constants of")
+
+
+def test_small_bias_in_an_opaque_kernel_is_no_fault():
+    def wire(net, h):
+        return net.two(net.one(h[:, None])[0][:, 0]).relu()
+
+    assert lead(check(wire, lambda width: nn.LSTM(width, width))) == "pass"
 
 
 def _rms_norm(x):
