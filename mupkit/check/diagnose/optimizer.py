@@ -61,7 +61,7 @@ def scheduler(evidence: Evidence, lr_faults: list[Fault]) -> Finding | None:
         return None
     error = max(errors, key=lambda series: np.abs(series).max())
     worst = error[np.abs(error).argmax()]
-    steps = np.flatnonzero(np.abs(error) > THRESHOLDS.schedule_drift / 2)
+    steps = np.flatnonzero(np.abs(error) >= min(THRESHOLDS.schedule_drift, abs(worst)) / 2)
     when = (
         f"between steps {steps[0]} and {steps[-1]} of the {len(error) - 1} audited, the scheduler"
     )
