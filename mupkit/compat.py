@@ -21,6 +21,7 @@ P = ParamSpec("P")
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_GLOBAL_STEP_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)(\.|$)")
 
 
@@ -60,6 +61,11 @@ class OperatorMode(TorchDispatchMode):
 
 def innermost_mode() -> TorchDispatchMode | None:
     return _get_current_dispatch_mode()
+
+
+def innermost_function_mode() -> Any:
+    depth = torch._C._len_torch_function_stack()
+    return torch._C._get_function_stack_at(depth - 1) if depth else None
 
 
 def operator_name(operator: Any) -> str:
@@ -148,9 +154,28 @@ def step_pre_hooks(optimizer: Optimizer) -> list[Any]:
     return list(optimizer._optimizer_step_pre_hooks.values())
 
 
+@contextmanager
+def without_global_step_hooks() -> Iterator[None]:
+    """Keep steps on made-up tensors from whatever watches the process's optimizers."""
+    home = sys.modules[Optimizer.__module__]
+    tables = {key: vars(home)[key] for key in _GLOBAL_STEP_HOOKS}
+    vars(home).update({key: OrderedDict() for key in tables})
+    try:
+        yield
+    finally:
+        vars(home).update(tables)
+
+
+def set_optimizer_mode(optimizer: Optimizer, *, training: bool) -> None:
+    """A schedule-free optimizer steps in training mode only, and evaluates other weights."""
+    if callable(switch := getattr(optimizer, "train" if training else "eval", None)):
+        switch()
+
+
 def without_hooks(optimizer: Optimizer) -> dict[str, Any]:
-    """An optimizer's attributes, less its hooks and what schedulers put in place of `step`."""
-    attributes = {key: value for key, value in vars(optimizer).items() if key != "step"}
+    """An optimizer's attributes, less its hooks and what was put in place of its methods."""
+    methods = ("step", "add_param_group", "__reduce_ex__")
+    attributes = {key: value for key, value in vars(optimizer).items() if key not in methods}
     hooks = [key for key in attributes if key.startswith("_optimizer_") and key.endswith("_hooks")]
     return attributes | {key: OrderedDict() for key in hooks}
 
@@ -195,6 +220,15 @@ def full_shape(parameter: Tensor) -> tuple[int, ...]:
 def full_tensor(tensor: Tensor) -> Tensor:
     """The full value of a `DTensor`; any other tensor as it is."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def sharded_like(whole: Tensor, other: Any) -> Tensor:
+    """This rank's part of a tensor that every rank holds, if `other` is a `DTensor`."""
+    if not hasattr(other, "full_tensor"):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, other.device_mesh, other.placements, src_data_rank=None)
 
 
 @contextmanager

@@ -13,15 +13,15 @@ from mupkit.engines.deepspeed import keep_only, refuse_unsafe, start_deepspeed, 
 from mupkit.engines.deepspeed_config import precision_of, read_deepspeed, zero_stage
 from mupkit.errors import MupkitError
 from mupkit.files import PathLike
-from mupkit.scaling.groups import base_lr_groups
-from mupkit.scaling.optimizers import divide_during_step, divides_during_step
+from mupkit.scaling.groups import Grouped, group_model
+from mupkit.scaling.optimizers import divide_during_step, divides_during_step, regroup_frozen
 from mupkit.scaling.patch import plan_of
 from mupkit.scaling.upkeep import expect_training
 
 
 def _groups_for_config(
     model: nn.Module, config: dict[str, Any], options: dict[str, Any]
-) -> list[dict[str, Any]]:
+) -> Grouped:
     section = config["optimizer"]
     kind, params = section["type"].lower(), section.setdefault("params", {})
     if unset := [key for key, value in params.items() if value == "auto"]:
@@ -36,7 +36,7 @@ def _groups_for_config(
         section["type"] = "SGD"
     settings: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.0}
     settings |= {key: params[key] for key in ("lr", "eps", "weight_decay") if key in params}
-    return base_lr_groups(model, kind, **settings, **options)
+    return group_model(model, kind, **settings, **options)
 
 
 def deepspeed_initialize(
@@ -56,7 +56,7 @@ def deepspeed_initialize(
         model: From `parametrize`, or `apply_plan`.
         config: DeepSpeed's config, or its path. Its optimizer settings are the base model's.
         optimizer: From `make_optimizer`, if the config names none.
-        lr_scheduler: As for DeepSpeed. Any scheduler is safe, here or in the config.
+        lr_scheduler: As for DeepSpeed. It may write one lr into all groups.
         pipeline: model -> a `PipelineModule` made of that model's own modules.
         training_data: As for DeepSpeed.
         mpu: As for DeepSpeed.
@@ -101,8 +101,13 @@ def deepspeed_initialize(
 
     deepspeed = start_deepspeed()
     module = pipeline(model) if pipeline else model
-    groups = optimizer.param_groups if optimizer else None
-    groups = groups or _groups_for_config(model, config, group_options)
+    scheduler_divides = group_options.pop("scheduler_divides", None)
+    if optimizer:
+        regroup_frozen(optimizer)
+        groups = optimizer.param_groups
+    else:
+        grouped = _groups_for_config(model, config, group_options)
+        groups = grouped.groups
     keep_only(groups, module)
     config.setdefault("zero_allow_untested_optimizer", True)
     config.setdefault("zero_force_ds_cpu_optimizer", False)
@@ -117,6 +122,6 @@ def deepspeed_initialize(
     )
     undo_empty_step(results[1])
     if optimizer is None:
-        divide_during_step(results[0].basic_optimizer)
+        divide_during_step(results[0].basic_optimizer, model, grouped.grouper, scheduler_divides)
     expect_training(model)  # tensor parallelism has replaced modules
     return results

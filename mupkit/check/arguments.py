@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from mupkit.compat import set_optimizer_mode
 from mupkit.engines.local import MakeOptimizer
 from mupkit.errors import MupkitError
 from mupkit.limits import SEEDS, at_most
@@ -76,6 +77,25 @@ class _Together(Optimizer):
     def __init__(self, parts: Sequence[Optimizer]) -> None:
         super().__init__([group for part in parts for group in part.param_groups], {})
         self.parts = parts
+        for part in parts:
+            self.state.update(part.state)
+            part.state = self.state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loading replaces the groups and the state."""
+        super().load_state_dict(state_dict)
+        groups = iter(self.param_groups)
+        for part in self.parts:
+            part.param_groups = list(islice(groups, len(part.param_groups)))
+            part.state = self.state
+
+    def train(self) -> None:
+        for part in self.parts:
+            set_optimizer_mode(part, training=True)
+
+    def eval(self) -> None:
+        for part in self.parts:
+            set_optimizer_mode(part, training=False)
 
     def step(self, closure: Any = None) -> Any:
         for part in self.parts:
@@ -94,6 +114,7 @@ def one_optimizer(make: Callable[[nn.Module], Any]) -> MakeOptimizer:
             if closure and closure.default is closure.empty:
                 raise MupkitError(f"{name} needs a closure, and has no muP rule to be checked by.")
         optimizer: Optimizer = parts[0] if len(parts) == 1 else _Together(parts)
+        set_optimizer_mode(optimizer, training=True)
         return optimizer
 
     return vetted

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mupkit.check.arguments import Batches, trainable_model
 from mupkit.check.observe.observer import Observer
-from mupkit.check.observe.optimizer import read_groups
+from mupkit.check.observe.optimizer import read_groups, reading_decays
 from mupkit.check.observe.schedule import MakeScheduler, Stepper, end_of_warmup, read_schedule
 from mupkit.check.observe.stale import GraphWatch, StaleGraphError
 from mupkit.check.observe.structure import read_structure
@@ -108,8 +108,10 @@ class Loop:
             start = self._starts[size].model_copy(update={"seed": seed})
             with closing(self.engine.start(model, self.optimizer, self.loss)) as session:
                 observer = Observer(session, start, self.engine)
+                names: dict[Tensor, str] = {p: name for name, p in session.parameters.items()}
+                decays = reading_decays(session.optimizer, names, observer.decays)
                 try:
-                    with observer.attached():
+                    with observer.attached(), decays:
                         losses = self._train(session, observer, self.batches.first(steps))
                 except StaleGraphError as error:
                     return start.model_copy(update={"stale_graphs": error.holders})

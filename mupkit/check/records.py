@@ -159,6 +159,12 @@ class Behaviour(Data):
     """Decay goes through the normalization, as L2 does in Adam."""
     fixed_norm: bool = False
     """An orthogonalized step is rescaled to one Frobenius norm, whatever the gradient's rank."""
+    stacked: bool = False
+    """Its last two axes are orthogonalized, apart for each index of the others."""
+    iterates: bool = False
+    """It becomes orthogonal only over several steps, as under Dion's power iteration."""
+    uneven: bool = False
+    """It steps entry by entry, but not each by the same amount, as Adafactor does."""
 
     @property
     def model(self) -> UpdateModel:
@@ -268,6 +274,8 @@ class RunRecord(Versioned):
     skipped: dict[str, str] = {}
     """Outputs that were not measured, each with the reason."""
     updates: dict[str, Update] = {}
+    decays: dict[str, Measured] = {}
+    """By tensor, its group's lr times decay, as they were inside a step."""
     stale_graphs: tuple[tuple[str, str], ...] = ()
     """The modules and attributes whose stale graphs ended the run."""
     upcast_matmuls: bool = False

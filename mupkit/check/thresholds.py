@@ -87,6 +87,10 @@ class Thresholds(Data):
     """A clipped step hides the gradient's size, but keeps its direction."""
     orthogonal_uphill_fraction: float = 0.02
     """Orthogonalizing turns some entries uphill; a step entry by entry turns none."""
+    even_step: float = 0.9
+    """A step's mean size over its RMS: 1 for signs, and 0.8 for normal entries."""
+    steady_cosine: float = 0.97
+    """Between two steps on one gradient. Newton-Schulz in bf16 gives 0.99 or more."""
     coupled_decay_growth: float = 2.0
     """Of a step of decay alone, for 4 times the weight: midway between 1 and 4."""
     max_decay_growth: float = 0.4

@@ -62,12 +62,18 @@ def _estimate_proportional(step: Step) -> Estimate:
 
 def _is_orthogonal(gradient: "Tensor", update: "Tensor", larger: "Tensor") -> bool:
     uphill = ((update * gradient) > 0).float().mean()
-    return update.ndim == 2 and bool(uphill > THRESHOLDS.orthogonal_uphill_fraction)
+    return update.ndim > 1 and bool(uphill > THRESHOLDS.orthogonal_uphill_fraction)
 
 
 def _estimate_orthogonal(step: Step) -> Estimate:
     """lr = the step's spectral norm."""
     return step.spectral_norm, (step.unit * step.fall).sum(), step.top.new_ones(())
+
+
+def _estimate_rotated(step: Step) -> Estimate:
+    """lr = the step's RMS: it is Adam's in another basis, and rotation keeps that."""
+    lr = step.fall.square().mean().sqrt()
+    return lr, (step.unit * step.fall).sum(), lr.new_ones(())
 
 
 def _estimate_sign(step: Step) -> Estimate:
@@ -79,6 +85,7 @@ def _estimate_sign(step: Step) -> Estimate:
     return lr, (step.unit * step.fall).sum(), passed / weights.sum()
 
 
+ROTATED = "soap"
 # The first that matches is taken.
 UPDATE_MODELS = {
     "sgd": UpdateModel(
@@ -93,5 +100,9 @@ UPDATE_MODELS = {
         spectral=True,
     ),
     "adam": UpdateModel(power=1, in_=1, out=0, matches=lambda *_: True, estimate=_estimate_sign),
+    # It matches as Muon does, and a second probe tells them apart.
+    ROTATED: UpdateModel(
+        power=1, in_=0.5, out=0, matches=_is_orthogonal, estimate=_estimate_rotated
+    ),
 }
 DEFAULT_UPDATE_MODEL = "adam"

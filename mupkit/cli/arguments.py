@@ -90,7 +90,12 @@ def _model(parser: argparse.ArgumentParser) -> None:
     add("--layers", type=_count, metavar="L", help="the number of layers")
     add("--grow", choices=("heads", "head-size"), type=str.lower, help="what grows with width")
     add("--vocab-size", type=_count, metavar="N", help="default: the tokenizer's")
-    add("--optimizer", type=_optimizer, metavar="NAME", help=", ".join(OPTIMIZERS))
+    add(
+        "--optimizer",
+        type=_optimizer,
+        metavar="NAME",
+        help=f"{', '.join(OPTIMIZERS)}, or module:function (model -> optimizer)",
+    )
     add("--lr", type=_lr, help="the base model's learning rate, as 0.004 or 2^-8")
     parser.add_argument(
         "--encoding",
@@ -115,7 +120,7 @@ def _data(parser: argparse.ArgumentParser, steps: str, most_steps: int = limits.
 
 
 def _own_code(parser: argparse.ArgumentParser) -> None:
-    about = "Each is module:function. --optimizer takes one too (model -> optimizer)."
+    about = "Each is module:function. With an --optimizer of that form, the model is taken as is."
     add = parser.add_argument_group("your own implementation", about).add_argument
     add("--as-is", action="store_true", help="do not patch the model")
     add("--loss", metavar="SPEC", help="(model, batch) -> scalar")
@@ -219,6 +224,24 @@ def build_parser() -> argparse.ArgumentParser:
     _data(sweep, "steps a trial (default: 150)")
     for command in (check, doctor):
         _own_code(command)
+    for command in (train, sweep):
+        command.add_argument(
+            "--loss", metavar="SPEC", help="module:function, (model, batch) -> scalar"
+        )
+        command.add_argument(
+            "--lr-decay-style",
+            choices=("constant", "linear", "cosine", "exponential", "wsd"),
+            type=str.lower,
+            help="wsd is warmup-stable-decay (default: the config's, or linear)",
+        )
+    for command in (plan, train, sweep):
+        command.add_argument(
+            "--embedding-lr-exponent",
+            dest="scale_embedding_lr",
+            type=_exponent,
+            metavar="X",
+            help="embeddings' lr goes as width^X; muP has 0, and u-muP and nanochat choose -0.5",
+        )
     for command in (check, train):
         _engine(command)
     check.add_argument(

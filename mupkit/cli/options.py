@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 
-from mupkit.errors import MupkitError
 from mupkit.experiment.check_inputs import OwnCode
 from mupkit.experiment.config import RunConfig, read_config
 from mupkit.experiment.engine import EngineOptions
@@ -25,6 +24,8 @@ _KEYS = {
     "save_every": "checkpoint_factor",
     "optimizer": "optimizer",
     "lr": "lr",
+    "lr_decay_style": "lr_decay_style",
+    "scale_embedding_lr": "mup_embedding_lr_exponent",
 }
 
 
@@ -35,10 +36,13 @@ def _own_optimizer(args: Namespace) -> str | None:
 def run_config(args: Namespace) -> RunConfig:
     flags = vars(args)
     overrides = {key: flags[flag] for flag, key in _KEYS.items() if flags.get(flag) is not None}
+    if args.optimizer:
+        overrides["mupkit_optimizer"] = None
     if _own_optimizer(args):
-        if "as_is" not in flags:
-            raise MupkitError(f"{args.command} takes --optimizer by name, not as module:function.")
         del overrides["optimizer"]
+    if "as_is" not in flags:  # a check takes them as `OwnCode`; a run stores their names
+        own = {"mupkit_optimizer": _own_optimizer(args), "mupkit_loss": flags.get("loss")}
+        overrides |= {key: spec for key, spec in own.items() if spec}
     paths = (flags.get(flag) for flag in ("deepspeed_config", "deepspeed"))
     return read_config(args.config, next((p for p in paths if isinstance(p, str)), None), overrides)
 

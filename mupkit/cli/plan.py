@@ -42,12 +42,10 @@ def _rows(model: nn.Module, recipe: Recipe) -> list[list[str]]:
         tensor, group = plan.tensors[name], groups.get(id(parameter))
         training = ["frozen", "-", "-"]
         if group:
-            eps = f"{group['eps']:.3g}" if tensor.factors[recipe.rule.family].eps else "-"
-            training = [
-                f"{group['lr'] / group['width_mult']:.3g}",
-                f"{group['weight_decay']:.3g}",
-                eps,
-            ]
+            has_eps = isinstance(group.get("eps"), float) and not group.get("use_muon")
+            eps = f"{group['eps']:.3g}" if has_eps else "-"
+            lr = group["lr"] / group["width_mult"] if "base_lr" in group else group["lr"]
+            training = [f"{lr:.3g}", f"{group.get('weight_decay', 0):.3g}", eps]
         # Stds are measured, so like layers differ in the third digit.
         usual = stds.setdefault((names.abbreviate(name), tensor.shape), tensor.std)
         value = usual if math.isclose(usual, tensor.std, rel_tol=0.1) else tensor.std
@@ -75,7 +73,7 @@ def run(args: Namespace) -> int:
     recipe, model, notes = plan_on_meta(options.run_config(args), args.width)
     plan, config = plan_of(model), recipe.config
     title = f"{recipe.model.name}: width {plan.width} from base width {plan.base_width}, "
-    title += f"{config.optimizer_name} at {config.lr:g}"
+    title += f"{config.mupkit_optimizer or config.optimizer_name} at {config.lr:g}"
     header = ["tensor", "role", "shape", "std", "multiplier", "lr", "decay", "eps"]
     terminal.table(header, _rows(model, recipe), title)
     factors = {

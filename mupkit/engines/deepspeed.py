@@ -38,13 +38,15 @@ def refuse_unsafe(config: dict[str, Any], optimizer: Optimizer | None, pipeline:
     stage = zero_stage(config)
     zero = config.get("zero_optimization", {})
     offload = zero.get("offload_optimizer") or {}
-    muon = optimizer is not None and any(g.get("use_muon") for g in optimizer.param_groups)
+    groups = optimizer.param_groups if optimizer else []
+    reads_shapes = any(group.get("use_muon") or "step_rule" in group for group in groups)
     named = str(config.get("optimizer", {}).get("type", "adam")).lower()
     partial_offload = float(offload.get("ratio", 1)) < 1
     second_optimizer = partial_offload or offload.get("super_offload") or zero.get("zenflow")
     problems = {
-        "Muon needs whole matrices, and ZeRO and DeepSpeed's half precision step on flat shards. "
-        "Use ZeRO stage 0 in fp32, or DDP.": muon and (stage > 0 or precision_of(config) != "fp32"),
+        "Muon needs whole matrices, as do SOAP, LAMB and Adafactor, and ZeRO and DeepSpeed's half "
+        "precision step on flat shards. Use ZeRO stage 0 in fp32, or DDP.": reads_shapes
+        and (stage > 0 or precision_of(config) != "fp32"),
         f"The config's optimizer, {named}, has no muP rule or regroups parameters. Use Adam, AdamW "
         "or SGD there, or pass mupkit.make_optimizer's.": named not in ("adam", "adamw", "sgd"),
         "Partial offload, ZenFlow and SuperOffload step a second optimizer, which lacks the "

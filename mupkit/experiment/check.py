@@ -78,6 +78,7 @@ class Check:
     ) -> tuple[Report, bool]:
         """Return the report, and whether Ctrl-C cut it or its control short."""
         recipe, as_is, grid = self.recipe, self.code.as_is, Grid(self.widths, self.depths)
+        accepted = embedding_lr_exponent or recipe.config.mup_embedding_lr_exponent
         # Across depths alone, the control keeps the width rule.
         control = recipe.model.at if len(grid.axes) > 1 else partial(recipe.build, mup=False)
 
@@ -87,7 +88,7 @@ class Check:
                 self.widths,
                 depths=self.depths,
                 data=self.batches,
-                loss=self.code.loss,
+                loss=self.code.loss or recipe.loss,
                 optimizer=self.code.optimizer or recipe.optimizer,
                 scheduler=self.scheduler,
                 schedule_steps=schedule_steps,
@@ -95,7 +96,7 @@ class Check:
                 seeds=seeds,
                 engine=self.engine,
                 progress=lambda size, seed: advance(f"{name}, {grid.axes[0]} {size}, seed {seed}"),
-                embedding_lr_exponent=embedding_lr_exponent,
+                embedding_lr_exponent=accepted,
             )
 
         with progress(len(grid.sizes) * seeds * (1 if as_is else 2), 0) as advance:
@@ -132,7 +133,7 @@ def run_doctor(config: RunConfig, code: OwnCode, width: int | None, steps: int |
         partial(recipe.build, mup=patched),
         width,
         data=inputs.batches,
-        loss=code.loss,
+        loss=code.loss or recipe.loss,
         optimizer=code.optimizer or (recipe.optimizer if configured else None),
         steps=steps or 400,
     )

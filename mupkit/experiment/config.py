@@ -31,6 +31,8 @@ class OptimizerParams(Settings):
     momentum: Fraction | None = None
     weight_decay: NonNegative | None = None
     adjust_lr_fn: Annotated[Literal["original", "match_rms_adamw"], Choice] | None = None
+    adam_lr: Positive | None = None
+    adam_weight_decay: NonNegative | None = None
 
 
 class OptimizerSection(Settings):
@@ -46,9 +48,10 @@ class RunConfig(Settings):
     gradient_clipping: NonNegative = 1.0
     train_iters: Count = 150
     lr_decay_iters: Count | None = None
-    lr_decay_style: Annotated[Literal["constant", "linear", "cosine", "exponential"], Choice] = (
-        "linear"
-    )
+    lr_decay_style: Annotated[
+        Literal["constant", "linear", "cosine", "exponential", "wsd"], Choice
+    ] = "linear"
+    wsd_decay: Fraction = 0.2
     warmup: Fraction = 0.01
     min_lr: NonNegative = 0.0
     train_batch_size: Count | None = None
@@ -87,7 +90,10 @@ class RunConfig(Settings):
     mup_zero_readout: bool = False
     mup_zero_query: bool = False
     mup_fold: bool = False
+    mup_embedding_lr_exponent: Annotated[float, Field(ge=-1, le=0)] = 0.0
     mupkit_model: str | None = None
+    mupkit_loss: str | None = None
+    mupkit_optimizer: str | None = None
     mupkit_tokenizer: str | None = None
     mupkit_encoding: str | None = None
     mupkit_version: Count = 1
@@ -111,7 +117,12 @@ class RunConfig(Settings):
         return self.neox.validate(type(self), stated | changes)
 
     def with_lr(self, lr: float | None) -> Self:
-        params = self.optimizer.params.model_copy(update={"lr": lr})
+        """`adam_lr` keeps its ratio to a stated `lr`."""
+        params = self.optimizer.params
+        if params.adam_lr and params.lr:
+            lr = lr or OPTIMIZERS[self.optimizer_name].default_lr
+            params = params.model_copy(update={"adam_lr": params.adam_lr * (lr / params.lr)})
+        params = params.model_copy(update={"lr": lr})
         return self.updated(optimizer=self.optimizer.model_copy(update={"params": params}))
 
     @property
@@ -126,6 +137,8 @@ class RunConfig(Settings):
     @property
     def optimizer_name(self) -> str:
         name = _ALIASES.get(self.optimizer.type, self.optimizer.type)
+        if name not in OPTIMIZERS and self.mupkit_optimizer:
+            return "adamw"  # for the defaults only
         if name not in OPTIMIZERS:
             raise MupkitError(
                 f"The optimizer {name} has no muP rule here. Choose one with --optimizer: "

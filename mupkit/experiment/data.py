@@ -8,7 +8,7 @@ from mupkit.experiment import unused
 from mupkit.experiment.batches import TextBatches, longest_input, token_table
 from mupkit.experiment.config import SIZES, RunConfig
 from mupkit.experiment.corpora import load_corpora
-from mupkit.experiment.model_checksum import model_checksum
+from mupkit.experiment.model_checksum import code_checksum, model_checksum
 from mupkit.experiment.models import ModelSpec, load_model
 from mupkit.experiment.runs import ROUNDED, Identity
 
@@ -34,12 +34,17 @@ class TrainingData:
         """What must stay the same for a run to be resumed."""
         config, parts = self.config, (self.batches.data, self.validation.data)
         settings = config.model_dump(mode="json", exclude={*_INTERVALS, *_SOURCES, *SIZES})
+        params = settings["optimizer"]["params"]
+        for key in ("adam_lr", "adam_weight_decay"):
+            if params[key] is None:  # version 1 lacks them
+                del params[key]
         if not config.mupkit_model:
             settings |= config.architecture.model_dump(mode="json")
         return settings | {
             "data": [part.fingerprint() for part in parts],
             "corpus_checksums": [part.checksum() for part in parts],
             "model_checksum": model_checksum(self.model, config.mupkit_model, base_width),
+            "code_checksum": code_checksum([config.mupkit_loss, config.mupkit_optimizer]),
             "seq_length": self.batches.length,
             "base_width": base_width,
             ROUNDED: False,

@@ -116,5 +116,7 @@ def choose_engine(
     zero = _zero_options(sections.get("zero_optimization", {}), options.zero_stage)
     sections |= {"zero_optimization": zero, "gradient_accumulation_steps": accumulation}
     stages, pipe_notes = _pipe_stages(config, options)
+    if stages > 1 and config.mupkit_loss:
+        raise MupkitError("A pipeline has its own loss, so --loss does not go with stages.")
     pipeline = partial(as_pipeline, stages=stages) if stages > 1 else None
     return DeepSpeedEngine(sections, clip=clip, pipeline=pipeline), notes + pipe_notes

@@ -24,7 +24,7 @@ from mupkit.scaling import fresh_init, patch
 from mupkit.scaling.groups import TUNED_LR
 from mupkit.scaling.live import read_live
 from mupkit.scaling.optimizers import lr_divisors
-from mupkit.scaling.rules import OPTIMIZERS
+from mupkit.scaling.rules import OPTIMIZERS, matrix_shape
 
 _ROUNDING_MARGIN = 8.0  # so that rounding moves a measured step by 6% at most
 _LEAST_ENTRIES = 16  # in a smaller tensor, decay does not average out
@@ -118,7 +118,7 @@ class _Guard(StepWatch):
         members = weights.names_in(step.members)
         if step.optimizer not in self._stepped:
             self._behaviours |= probe_copy(step, weights.names)
-            for index, group in enumerate(step.optimizer.param_groups):
+            for index, group in enumerate(step.groups):
                 self._groups |= dict.fromkeys(members[index], read_group(index, group))
             self._stepped.add(step.optimizer)
         if not (step.optimizer.state or step.is_idle):
@@ -132,7 +132,8 @@ class _Guard(StepWatch):
         is_clear = update.resolved and update.damping > _LEAST_UNDAMPED
         if is_clear and lr and math.prod(tensor.shape) >= _LEAST_ENTRIES:
             rule, (low, high) = OPTIMIZERS[behaviour.update_model], _NEWTON_SCHULZ
-            gain = update.lr / (lr * rule.shape_factor(tensor.role, tensor.shape, group))
+            matrices = matrix_shape(tensor.shape, tensor.is_stack)
+            gain = update.lr / (lr * rule.shape_factor(tensor.role, matrices, group))
             self._gains[name] = 1.0 if behaviour.model.spectral and low < gain < high else gain
 
     def after_update(self, step: OptimizerStep) -> None:
@@ -142,9 +143,17 @@ class _Guard(StepWatch):
         if meter:
             meter.after(1)
         members = self._weights.names_in(step.members)
-        for group, held, lr in zip(step.optimizer.param_groups, members, self._lrs, strict=True):
+        for group, held, lr in zip(step.groups, members, self._lrs, strict=True):
             base_lr = group.get(TUNED_LR, group.get("base_lr")) if "width_mult" in group else None
             for name in filter(self._behaviours.__contains__, held):
+                if kind := group.get("step_rule"):  # mupkit has measured this class's steps already
+                    self._taken[name] = TensorStep(lr, 1.0, 1 / group["width_mult"], base_lr, kind)
+                    continue
+                if self._behaviours[name].update_model not in OPTIMIZERS:
+                    raise MupkitError(
+                        f"{type(step.optimizer).__name__} steps {name} as SOAP does, and its "
+                        "groups are not mupkit's. Use make_optimizer or param_groups."
+                    )
                 if meter and name in meter.updates:
                     self._measure_gain(name, meter.updates[name], lr, group)
                 family = self._behaviours[name].update_model

@@ -1,11 +1,11 @@
-"""Tell whether a user's model is still the one that made stored results."""
+"""Tell whether a user's code is still the one that made stored results."""
 
 import ast
 import json
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.util import decode_source, resolve_name
 from pathlib import Path
@@ -56,6 +56,12 @@ def _sources(root: ModuleType) -> dict[str, str]:
         imported = (sys.modules.get(name) for name in _imports(source, module))
         pending += [other for other in imported if other and _is_users(other)]
     return sources
+
+
+def code_checksum(specs: Iterable[str | None]) -> str | None:
+    """Of the modules that hold the user's functions, if there are any."""
+    sources = [_sources(import_source(spec)) for spec in specs if spec]
+    return files.checksum(json.dumps(sources, sort_keys=True).encode())[:16] if sources else None
 
 
 def model_checksum(model: ModelSpec, spec: str | None, width: int) -> str | None:

@@ -154,7 +154,9 @@ class _BuiltIn(ModelSpec):
 
     def config_values(self, width: int, depth: int | None) -> dict[str, Any]:
         architecture = self.build.architecture(width, depth)
-        return super().config_values(width, depth) | architecture.model_dump(mode="json")
+        unused = set() if architecture.use_qk_layernorm else {"use_qk_layernorm"}
+        values = architecture.model_dump(mode="json", exclude=unused)
+        return super().config_values(width, depth) | values
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,37 @@
 """A model spec and a config: makes models and optimizers, in muP or plain."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import psutil
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
+from mupkit.check.arguments import one_optimizer
+from mupkit.check.observe.optimizer import number
 from mupkit.data.tokenizer import load_tokenizer
-from mupkit.errors import MupkitError
+from mupkit.engines.batches import Loss, default_loss
+from mupkit.errors import MupkitError, MupkitWarning
 from mupkit.experiment import unused
 from mupkit.experiment.config import RunConfig
-from mupkit.experiment.models import ModelSpec, load_model
+from mupkit.experiment.models import ModelSpec, import_function, load_model
 from mupkit.experiment.runs import ROUNDED, Identity
-from mupkit.scaling.groups import Group, resolve
+from mupkit.scaling.choice import resolve
+from mupkit.scaling.construct import Group
 from mupkit.scaling.optimizers import make_optimizer
 from mupkit.scaling.parametrize import apply_plan, parametrize, rescale_init
 from mupkit.scaling.patch import is_patched, plan_of
 from mupkit.scaling.plan import Plan
+from mupkit.scaling.rules import OPTIMIZERS
 from mupkit.trace.state import forked_rng
 
+LR_SCALE = "lr_scale"
+"""A group's key for its learning rate over the schedule's, where those differ."""
 _BYTES_PER_WEIGHT = 18  # weights, gradients, two moments, and room to step
 
 
@@ -34,13 +44,17 @@ class Recipe:
 
     def __post_init__(self) -> None:
         self._plans: dict[tuple[int, int | None, bool], Plan] = {}
-        self.optimizer_class, self.rule = resolve(self.config.optimizer_name)
+        self.optimizer_class, _ = resolve(self.config.optimizer_name)
+        self.rule = OPTIMIZERS[self.config.optimizer_name]
         self.model.require([self.base_width])
 
     def build(self, width: int, depth: int | None = None, *, mup: bool) -> nn.Module:
         """The control for a depth rule is muP without it; for width, the plain model."""
         model, config, key = self.model, self.config, (width, depth, mup)
         if not (mup or self.base_depth):
+            if config.mupkit_optimizer and not self.is_in_mup:
+                # The same model, with a plan of ones, in case the function calls make_optimizer.
+                return parametrize(lambda width: model.at(width, depth), width, width)
             return model.at(width, depth)
         if key in self._plans:
             patched = apply_plan(model.at(width, depth), self._plans[key])
@@ -62,6 +76,7 @@ class Recipe:
             zero_query=config.mup_zero_query,
             multipliers=model.multipliers(config),
             fold=config.mup_fold,
+            embedding_lr_exponent=config.mup_embedding_lr_exponent,
         )
         self._plans[key] = plan_of(patched)
         return patched
@@ -99,22 +114,85 @@ class Recipe:
                 self.build(self.base_width, mup=True)
         tensors, split = next(iter(self._plans.values())).tensors, defaultdict(list)
         for name, parameter in matrices.items():
-            keys = self.rule.group_keys(name, tensors[name].role, tensors[name].shape)
+            keys = self.rule.group_keys(
+                tensors[name].role, tensors[name].shape, tensors[name].is_stack
+            )
             split[tuple(keys.items())].append(parameter)
         # Stored optimizer states rely on this order.
         return [{"params": split[keys], **dict(keys)} for keys in sorted(split, reverse=True)]
 
+    @cached_property
+    def is_in_mup(self) -> bool:
+        """Whether the user's own model is one that its own optimizer takes as it is."""
+        if not self.config.mupkit_optimizer:
+            return False
+        with forked_rng():
+            model = self.model.at(self.base_width)
+        return is_patched(model) or any(hasattr(p, "infshape") for p in model.parameters())
+
+    @property
+    def loss(self) -> Loss:
+        return import_function(spec) if (spec := self.config.mupkit_loss) else default_loss
+
+    def _own_optimizer(self, model: nn.Module) -> Optimizer:
+        return one_optimizer(import_function(self.config.mupkit_optimizer or ""))(model)
+
+    @cached_property
+    def _own_lr(self) -> float:
+        """The largest learning rate that the user's function gives the base model."""
+        with forked_rng():
+            model = self.build(self.base_width, self.base_depth, mup=False)
+            lrs = [group.get("lr") for group in self._own_optimizer(model).param_groups]
+        if not max(map(number, lrs)) > 0:
+            raise MupkitError(f"{self.config.mupkit_optimizer} gives no group a learning rate.")
+        return max(map(number, lrs))
+
+    def with_own_lr(self) -> Self:
+        """Unless the config states a learning rate, the user's optimizer keeps its own."""
+        if not self.config.mupkit_optimizer or self.config.optimizer.params.lr:
+            return self
+        return replace(self, config=self.config.with_lr(self._own_lr))
+
+    def _scheduled_own_optimizer(self, model: nn.Module) -> Optimizer:
+        optimizer = self._own_optimizer(model)
+        for group in optimizer.param_groups:
+            group[LR_SCALE] = float(group["lr"]) / self._own_lr
+            group["lr"] = self.config.lr * group[LR_SCALE]
+        plan = plan_of(model) if is_patched(model) else None
+        is_scaled = plan and (plan.width, plan.depth) != (plan.base_width, plan.base_depth)
+        if is_scaled and not all("width_mult" in group for group in optimizer.param_groups):
+            message = (
+                f"{self.config.mupkit_optimizer} has groups that are not mupkit's. Unless it "
+                "scales their learning rates itself, this run is not in muP. Use make_optimizer."
+            )
+            warnings.warn(message, MupkitWarning, stacklevel=1)
+        return optimizer
+
     def optimizer(self, model: nn.Module) -> Any:
         """As in GPT-NeoX, biases and norm gains do not decay."""
+        if self.config.mupkit_optimizer:
+            return self._scheduled_own_optimizer(model)
         trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         matrices = {name: p for name, p in trainable.items() if p.ndim > 1}
         vectors = {"params": [p for p in trainable.values() if p.ndim <= 1], "weight_decay": 0.0}
         options: dict[str, Any] = self.config.optimizer_options | {"lr": self.config.lr}
+        adamw = {
+            k: options.pop(f"adam_{k}") for k in ("lr", "weight_decay") if f"adam_{k}" in options
+        }
         if is_patched(model):
             groups: list[Group] = [{"params": matrices.values()}, vectors]
-            return make_optimizer(model, self.config.optimizer_name, groups=groups, **options)
-        groups = [*self._plain_groups(matrices), vectors]
-        return self.optimizer_class([group for group in groups if group["params"]], **options)
+            name = self.config.optimizer_name
+            optimizer = make_optimizer(model, name, groups=groups, adamw=adamw, **options)
+        else:
+            groups = [
+                group for group in (*self._plain_groups(matrices), vectors) if group["params"]
+            ]
+            groups = [group if group.get("use_muon") else adamw | group for group in groups]
+            optimizer = self.optimizer_class(groups, **options)
+        if "lr" in adamw:
+            for group in optimizer.param_groups:
+                group[LR_SCALE] = group["lr"] / self.config.lr
+        return optimizer
 
     def require_memory(self, width: int, depth: int | None = None, *, shards: int = 1) -> None:
         """Refuse a size whose training state cannot fit, before anything is allocated."""
@@ -144,6 +222,7 @@ def plan_on_meta(config: RunConfig, width: int | None) -> tuple[Recipe, nn.Modul
     base, base_notes = config.base_width(missing_ok=True)
     model.require([width])
     recipe = Recipe(model, config, base or model.default_base_width(width), config.mup_base_depth)
+    recipe = recipe.with_own_lr()
     with torch.device("meta"):
         notes += [*model.notes, *base_notes, *recipe.notes([width], clips=False)]
         return recipe, recipe.build(width, mup=True), notes

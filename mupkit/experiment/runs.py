@@ -16,7 +16,16 @@ Identity = dict[str, Any]
 
 ROUNDED = "rounded_sizes"
 """Whether a run has the sizes that version 1 made of a Hugging Face config."""
+# What a run had that was stored before these settings came.
+_ADDED = {
+    "mup_fold": False,
+    "mup_embedding_lr_exponent": 0.0,
+    "mupkit_loss": None,
+    "mupkit_optimizer": None,
+    "use_qk_layernorm": False,
+}
 _MEANINGS = {
+    "code_checksum": "the code of the loss or the optimizer has changed",
     "data": "the corpus has changed",
     "corpus_checksums": "the corpus has changed",
     "model_checksum": "the model's code or layers have changed",
@@ -41,7 +50,7 @@ def differences(stored: Identity, identity: Identity, free: Collection[str] = ()
     now = json.loads(files.to_json(identity))
     if stored.get("optimizer", {}).get("type") == "cpu_torch_adam":  # version 1 gave it L2 decay
         stored = stored | {"optimizer": stored["optimizer"] | {"type": "adam_l2"}}
-    stored = {"mup_fold": False} | stored
+    stored = {key: value for key, value in _ADDED.items() if key in now} | stored
     # base_width holds the value, whether or not mup_base_width stated it.
     keys = [key for key in stored if key not in (*free, "mup_base_width", ROUNDED)]
     changed = [key for key in keys if now.get(key) != stored[key]]

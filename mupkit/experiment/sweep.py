@@ -117,6 +117,7 @@ def open_sweep(
         require("optuna", "search")
     if depths and len(widths) > 1:
         raise MupkitError("--depths takes one width; sweep the widths in a run of their own.")
+    lrs_are_given = bool(lrs)
     lrs = lrs or [2.0 ** (OPTIMIZERS[config.optimizer_name].lowest_octave + i) for i in range(8)]
     grid = Grid(widths=[*widths], depths=[*depths], lrs=[*lrs], seeds=seeds, search=search)
     grid.require_within_limit()  # before a corpus is tokenized
@@ -136,6 +137,10 @@ def open_sweep(
     if base != widths[0] and not stated_base:
         notes.append(f"The base width stays {base}, as in the stored trials.")
     recipe = Recipe(model, data.config, base, min(depths, default=None))
+    recipe = recipe.with_own_lr()
+    if recipe.config.mupkit_optimizer and not lrs_are_given:
+        lrs = [2.0 ** (round(math.log2(recipe.config.lr)) + i) for i in range(-4, 4)]
+        grid = grid.model_copy(update={"lrs": lrs})
     recipe.require_memory(widths[-1], max(depths, default=None))
     identity = data.identity(base)
     rank, ranks = world.join() if world.launched() else (0, 1)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from mupkit.engines import world
-from mupkit.engines.batches import default_loss
+from mupkit.compat import set_optimizer_mode
+from mupkit.engines import DeepSpeedEngine, world
 from mupkit.engines.local import Engine, Session
 from mupkit.errors import MupkitError
 from mupkit.experiment import runs
@@ -18,8 +18,8 @@ from mupkit.experiment.config import RunConfig
 from mupkit.experiment.data import TrainingData, load_training_data
 from mupkit.experiment.engine import EngineOptions, choose_engine, numerics, replicas
 from mupkit.experiment.export import export_run
-from mupkit.experiment.recipe import Recipe
-from mupkit.experiment.schedule import LENGTHS, continued, learning_rate
+from mupkit.experiment.recipe import LR_SCALE, Recipe
+from mupkit.experiment.schedule import LENGTHS, WARMUP_STEPS, continued, learning_rate, warmup_steps
 from mupkit.trace.state import forked_rng, reseed
 
 Progress = Callable[[int, int], AbstractContextManager[Callable[[str], None]]]
@@ -41,28 +41,39 @@ class Trainer:
     def describe(self) -> str:
         form = "folded muP" if self.recipe.config.mup_fold else "muP"
         kind = f"{form} from base width {self.recipe.base_width}" if self.mup else "SP"
+        kind = "its own muP" if self.recipe.is_in_mup else kind
         return f"{self.recipe.model.name}, width {self.width}, {kind}; {self.engine.describe()}"
 
     @contextmanager
     def started(self) -> Iterator[Session]:
         with forked_rng(self.seed):
             model = self.recipe.build(self.width, self.depth, mup=self.mup).train()
-            with closing(self.engine.start(model, self.recipe.optimizer, default_loss)) as session:
+            session = self.engine.start(model, self.recipe.optimizer, self.recipe.loss)
+            with closing(session):
+                parts = getattr(session.optimizer, "parts", [session.optimizer])
+                swaps = any(hasattr(part, "eval") for part in parts)
+                if swaps and isinstance(self.engine, DeepSpeedEngine):
+                    raise MupkitError(
+                        "A schedule-free optimizer swaps the weights to evaluate, which DeepSpeed "
+                        "would not see. Use --engine ddp or fsdp2."
+                    )
                 yield session
 
     def step(self, session: Session, step: int) -> Metrics:
         """Take the update that `step` updates precede."""
         lr = learning_rate(self.recipe.config, step)
         for group in session.optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group.get(LR_SCALE, 1.0)
         reseed(hash((self.seed, step, self.engine.rank)) % 2**63)
         return Metrics(step=step + 1, lr=lr, loss=session.train(self.data.batches(self.seed, step)))
 
     def validate(self, session: Session) -> float:
         """The same held-out batches for every seed and step."""
         session.model.eval()
+        set_optimizer_mode(session.optimizer, training=False)
         count = max(1, self.recipe.config.eval_iters)
         losses = [session.evaluate(self.data.validation(index)) for index in range(count)]
+        set_optimizer_mode(session.optimizer, training=True)
         session.model.train()
         return sum(losses) / count
 
@@ -120,6 +131,7 @@ class Training:
                 val_loss = trainer.validate(session)
                 if not (math.isfinite(val_loss) and trainer.weights_are_finite(session)):
                     return TrainingResult(total)
+            set_optimizer_mode(session.optimizer, training=False)
             exported = export_run(session, folder.output, trainer.data.batches.data.tokenizer)
         trainer.engine.gather(None)
         return TrainingResult(total, val_loss, exported)
@@ -138,7 +150,11 @@ def _trainer(
     base = (mup and config.base_width()[0]) or model.default_base_width(width)
     model.require([width])
     recipe = Recipe(model, config, base, config.mup_base_depth if mup else None)
+    if recipe.is_in_mup:
+        mup, recipe = False, replace(recipe, base_depth=None)
+    recipe = recipe.with_own_lr()
     recipe.require_memory(width, shards=world.size())
+    data = replace(data, config=recipe.config)
     engine, engine_notes = choose_engine(config, options, batch)
     trainer = Trainer(recipe, data, engine, width, None, mup, config.seed)
     recipe_notes = (
@@ -168,11 +184,15 @@ def open_training(
         folder = RunFolder(path)
         if folder.checkpoint:
             stored = folder.checkpoint.settings
-            runs.refuse_changes(path, runs.differences(stored, identity, free=LENGTHS))
+            runs.refuse_changes(
+                path, runs.differences(stored, identity, free=(*LENGTHS, WARMUP_STEPS))
+            )
             config, schedule_notes = continued(recipe.config, stored, folder.step)
             recipe, changes, size_notes = recipe.continuing(stored)
             notes += runs.unverified(stored, identity) + schedule_notes + size_notes
             identity |= config.model_dump(include={*LENGTHS}) | changes
+            if config.lr_decay_style == "wsd":
+                identity[WARMUP_STEPS] = warmup_steps(config)
             trainer = replace(trainer, recipe=replace(recipe, config=config))
         training = Training(trainer, folder, identity, notes)
         if engine.rank == 0:

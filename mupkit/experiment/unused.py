@@ -45,6 +45,11 @@ def in_any_command(config: RunConfig) -> list[str]:
     replaced = [f"NeoX's {key}" for key in both if as_option(neox.values[key]) != file[key]]
     notes += not_used(replaced, "DeepSpeed's file sets it too")
     notes += not_used(_unused_params(config), "the optimizer does not take it here")
+    if config.mupkit_optimizer:
+        stated = [f"optimizer.params.{key}" for key in config.optimizer.params.model_fields_set]
+        stated += neox.asked_for({"weight_decay": None})
+        stated = sorted({*stated} - {"optimizer.params.lr"})
+        notes += not_used(stated, f"{config.mupkit_optimizer} builds the optimizer")
     if config.mupkit_model:
         layers = {*Architecture.model_fields, *keys.REFUSED, "checkpoint_activations"} - {*SIZES}
         stated = [key for key in neox.sources if key in layers]
@@ -74,6 +79,8 @@ def in_training(config: RunConfig, *, bytes_are_tokens: bool) -> list[str]:
     notes = in_any_command(config) + neox.unused_notes(keys.TRAINING)
     decay = neox.asked_for({"weight_decay": config.weight_decay})
     notes += not_used(decay, "--optimizer adam has none, since L2 decay does not transfer")
+    if config.lr_decay_style != "wsd":
+        notes += not_used(neox.asked_for({"wsd_decay": None}), "lr_decay_style is not wsd")
     if bytes_are_tokens:
         stated = neox.asked_for(dict.fromkeys(("tokenizer_type", "vocab_file", "merge_file")))
         notes += not_used(stated, "text is read as bytes unless --tokenizer is given")

@@ -26,7 +26,6 @@ DEFAULT_MODEL: dict[str, Any] = {
 }
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads")
 _UNSUPPORTED_SWITCHES = {
-    "use_qk_layernorm": "query-key norms",
     "num_unique_layers": "layer sharing",
     "opt_pos_emb_offset": "OPT's position offset",
 }

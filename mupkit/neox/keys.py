@@ -17,7 +17,7 @@ def _keys(names: str, default: Any = None) -> dict[str, Any]:
 
 
 REFUSED = {
-    "attention_config", "moe_num_experts", "num_experts", "use_qk_layernorm", "num_unique_layers",
+    "attention_config", "moe_num_experts", "num_experts", "num_unique_layers",
     "opt_pos_emb_offset",
 }  # fmt: skip
 """The built-in model refuses the values that it cannot follow."""

@@ -31,6 +31,34 @@ def _norm(config: Architecture) -> nn.Module:
     return nn.LayerNorm(config.hidden_size, config.layernorm_epsilon, bias=config.use_bias_in_norms)
 
 
+class _HeadRMSNorm(nn.Module):
+    """NeoX's RMSNorm takes each head apart, while its LayerNorm takes them all together."""
+
+    def __init__(self, config: Architecture) -> None:
+        super().__init__()
+        self.head_size, self.eps = config.head_size, config.rms_norm_epsilon
+        self.weight = nn.Parameter(torch.ones(config.hidden_size))
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = x.unflatten(-1, (-1, self.head_size))
+        return F.rms_norm(heads, (self.head_size,), eps=self.eps).flatten(-2) * self.weight
+
+
+def alibi_slopes(heads: int) -> list[float]:
+    """2^(-8i/n) for a power of two. Further heads take the slopes that lie between those."""
+    whole = 1 << (heads.bit_length() - 1)
+    positions = [*range(1, whole + 1), *(index + 0.5 for index in range(heads - whole))]
+    return [2 ** (-8 * position / whole) for position in positions]
+
+
+def _alibi(query: Tensor, mask: Tensor | None) -> Tensor:
+    position = torch.arange(query.shape[-2], device=query.device)
+    distance = position[:, None] - position
+    slopes = torch.tensor(alibi_slopes(query.shape[1]), device=query.device)
+    visible = distance >= 0 if mask is None else mask
+    return torch.where(visible, -slopes[:, None, None] * distance, -torch.inf).to(query.dtype)
+
+
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     half = cos.shape[-1]
     first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
@@ -46,6 +74,8 @@ def visible_keys(tokens: Tensor, padding: Tensor | None, window: int | None) -> 
 
 
 class Attention(nn.Module):
+    alibi = False
+
     def __init__(self, config: Architecture) -> None:
         super().__init__()
         self.head_size, self.kv_heads = config.head_size, config.kv_heads
@@ -56,11 +86,20 @@ class Attention(nn.Module):
         width, bias = config.hidden_size, config.use_bias_in_attn_linear
         self.query_key_value = _Linear(width, width + 2 * self.kv_heads * self.head_size, bias)
         self.dense = _Linear(width, width, bias)
+        if config.pos_emb == "alibi":
+            self.alibi = True
+        if config.use_qk_layernorm:
+            self.qk_layernorm = _HeadRMSNorm(config) if config.norm == "rmsnorm" else _norm(config)
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         fused = self.query_key_value(x).unflatten(-1, (self.kv_heads, -1, self.head_size))
         parts = fused.split([self.group, 1, 1], dim=-2)
-        query, key, value = (part.flatten(2, 3).transpose(1, 2) for part in parts)
+        query, key, value = (part.flatten(2, 3) for part in parts)
+        if norm := getattr(self, "qk_layernorm", None):
+            query, key = (norm(part.flatten(2)).view(part.shape) for part in (query, key))
+        query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+        if self.alibi:
+            mask = _alibi(query, mask)
         if self.rotary_size:
             steps = torch.arange(0, self.rotary_size, 2, device=x.device) / self.rotary_size
             angles = torch.arange(x.shape[1], device=x.device)[:, None] / self.rotary_base**steps

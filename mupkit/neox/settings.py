@@ -41,7 +41,7 @@ class Architecture(Settings):
     seq_length: Count = 64
     max_position_embeddings: Count | None = None
     sliding_window_width: Count | None = None
-    pos_emb: Annotated[Literal["learned", "rotary", "none"], Choice] = "learned"
+    pos_emb: Annotated[Literal["learned", "rotary", "alibi", "none"], Choice] = "learned"
     rotary_pct: Fraction = 1.0
     rotary_emb_base: Positive = 10000.0
     norm: Annotated[Literal["layernorm", "rmsnorm"], Choice] = "layernorm"
@@ -54,6 +54,7 @@ class Architecture(Settings):
         ],
         Choice,
     ] = "gelu"  # fmt: skip
+    use_qk_layernorm: bool = False
     gpt_j_residual: bool = False
     gpt_j_tied: bool = False
     no_weight_tying: bool = False
@@ -72,6 +73,10 @@ class Architecture(Settings):
             raise ValueError("hidden_size must be a multiple of num_attention_heads")
         if self.num_attention_heads % self.kv_heads:
             raise ValueError("num_attention_heads must be a multiple of num_kv_heads")
+        if self.use_qk_layernorm and self.kv_heads != self.num_attention_heads:
+            raise ValueError(
+                "use_qk_layernorm has one norm for queries and keys; drop num_kv_heads"
+            )
         if self.intermediate_size and self.expansion_factor:
             raise ValueError("set intermediate_size or expansion_factor, not both")
         if self.pos_emb == "rotary" and (self.rotary_size < 2 or self.rotary_size % 2):

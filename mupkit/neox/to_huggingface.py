@@ -13,6 +13,7 @@ def obstacle(config: Architecture) -> str | None:
     """What Hugging Face's GPT-NeoX lacks for this architecture, if anything."""
     lacks = {
         "positions other than rotary": config.pos_emb != "rotary",
+        "query-key norms": config.use_qk_layernorm,
         "RMSNorm": config.norm != "layernorm",
         f"the activation {config.activation}": config.activation in (*GATED, "softsign"),
         "grouped queries": config.kv_heads != config.num_attention_heads,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -9,7 +10,7 @@ from torch import nn
 
 from mupkit import names
 from mupkit.errors import MupkitError
-from mupkit.scaling import placement
+from mupkit.scaling import comparison, patch, placement
 from mupkit.scaling.init import snapped_exponent
 from mupkit.scaling.model_trace import ModelTrace, shapes_of, trace_model
 from mupkit.scaling.parts import describe_columns
@@ -76,7 +77,7 @@ class AttentionPlanner:
     width: int
     fold: bool
     honoured: dict[str, bool]
-    """By attention of `base`, whether it honours its `scaling`. Filled when it is first needed."""
+    """By attention of `base`, whether a way to scale it works. Filled when it is first needed."""
 
     def _at_target(self, module: str, at_base: int, at_wide: int) -> int:
         """Carry a size from the two narrow builds to the target, in a straight line."""
@@ -133,6 +134,25 @@ class AttentionPlanner:
                 ratio = doubled.attention[name].scale / site.scale if site.scale else 0.0
                 self.honoured[name] = math.isclose(ratio, 2, rel_tol=0.02)
         return self.honoured[key]
+
+    def _takes_scaled_scores(self, key: str) -> bool:
+        """Try it: the module's first product of activations may be another one."""
+        base = self.base
+        if f"{key} scores" not in self.honoured:
+            modules = {site.module for site in base.attention.values()}
+            doubling = [
+                Multiplier(reason="attention", module=name, site="scores", factor=2.0)
+                for name in modules
+            ]
+            doubled = base
+            weights = {parameter: parameter.detach() for parameter in base.model.parameters()}
+            with suppress(MupkitError), comparison.borrowed(base.model, weights):
+                patch.apply_multipliers(base.model, doubling)
+                doubled = trace_model(base.model, base.width, base.passes)
+            for name, site in base.attention.items():
+                ratio = doubled.attention[name].scale / site.scale if site.scale else 0.0
+                self.honoured[f"{name} scores"] = math.isclose(ratio, 2, rel_tol=0.02)
+        return self.honoured[f"{key} scores"]
 
     def _projection(self, traced: ModelTrace, site: Attention) -> tuple[Part, ...]:
         """The weights and bias that make the queries."""
@@ -249,8 +269,10 @@ class AttentionPlanner:
                 factor=factor,
                 folds=multiplier.folds if multiplier else (),
             )
+        if multiplier is None and self._takes_scaled_scores(base_name):
+            return Multiplier(reason="attention", module=site.module, site="scores", factor=factor)
         if multiplier is None:
-            raise _cannot(site.module, "its queries are normalized with no gain that can be scaled")
+            raise _cannot(site.module, "its queries have no gain, and its scores cannot be reached")
         if not (fits or self.fold):
             raise _cannot(site.module, _UNLIKE)
         return multiplier

@@ -1,11 +1,11 @@
 """Split parameters into optimizer groups by the plan's factors."""
 
-import inspect
-import pkgutil
 import warnings
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,41 +13,31 @@ from torch import Tensor, nn
 from mupkit import names
 from mupkit.errors import MupkitError, MupkitWarning
 from mupkit.scaling import upkeep
+from mupkit.scaling.choice import Choice, OptimizerKind, choose
+from mupkit.scaling.construct import Group, name_of
 from mupkit.scaling.fresh_init import examine_for_optimizer
-from mupkit.scaling.live import read_live
-from mupkit.scaling.plan import Plan
-from mupkit.scaling.rules import OPTIMIZERS, OptimizerRule
+from mupkit.scaling.live import Live, read_live
+from mupkit.scaling.optimizer_probe import EPS_KEYS
+from mupkit.scaling.plan import TensorPlan
+from mupkit.scaling.rules import TensorRule
 
-Group = dict[str, Any]
-OptimizerKind = str | type[torch.optim.Optimizer]
-
-_L2_DECAY = (torch.optim.Adam, torch.optim.RMSprop, torch.optim.Adagrad)
 # A group's key for the value that its tensors decay to, if that is not zero.
 DECAY_CENTER, L2_CENTER = "decay_center", "l2_center"
 # One for the base model's lr. Frameworks read `base_lr` as the group's own peak.
 TUNED_LR = "base_model_lr"
 
 
-def resolve(kind: OptimizerKind, family: str | None = None) -> tuple[Any, OptimizerRule]:
-    """Return an optimizer's class and its rule."""
-    if isinstance(kind, str):
-        if kind.lower() not in OPTIMIZERS:
-            raise MupkitError(
-                f"Unknown optimizer {kind!r}. Use one of {', '.join(OPTIMIZERS)}, or pass its "
-                "class with family='adam' or family='sgd'."
-            )
-        rule = OPTIMIZERS[kind.lower()]
-        return pkgutil.resolve_name(rule.class_path), rule
-    for rule in OPTIMIZERS.values():
-        if family is None and pkgutil.resolve_name(rule.class_path) is kind:
-            return kind, rule
-        # Another class would not know the keys that some optimizers need in their groups.
-        if family == rule.family and rule.group_keys is None:
-            return kind, rule
-    raise MupkitError(
-        f"Name the family of {kind.__name__}: family='adam' if its step ignores the gradient's "
-        f"size, family='sgd' if it is proportional to it (got {family!r})."
-    )
+class Listed(NamedTuple):
+    """One of the user's groups."""
+
+    parameters: list[Tensor]
+    settings: Group
+
+
+def listed(group: Group) -> Listed:
+    members = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
+    parameters = [member[1] if isinstance(member, tuple) else member for member in members]
+    return Listed(parameters, {key: value for key, value in group.items() if key != "params"})
 
 
 def _rounded(factor: float) -> float:
@@ -56,60 +46,113 @@ def _rounded(factor: float) -> float:
 
 
 @dataclass(frozen=True)
-class _Scaling:
-    """How an optimizer's base settings become one tensor's."""
+class Grouper:
+    """How an optimizer's base settings become each tensor's."""
 
-    plan: Plan
-    rule: OptimizerRule
+    choice: Choice
+    no_decay: Sequence[str]
     decay_exponent: float
     scale_eps: bool
-    coupled_decay: bool
-    """Decay is added to the gradient, as in SGD and in Adam's L2."""
 
-    def settings(self, name: str, base: Group) -> Group:
-        """`lr` stays, to be divided by `width_mult`."""
-        tensor, rule = self.plan.tensors[name], self.rule
-        scaled = rule.group_keys(name, tensor.role, tensor.shape) if rule.group_keys else {}
-        scaled["width_mult"] = _rounded(1 / self.plan.lr_factor(name, rule, base))
+    def _decay_mult(self, tensor: TensorPlan, rule: TensorRule) -> float:
+        by_rule = _rounded(_rounded(1 / rule.lr) * tensor.absorbed**rule.absorbed_power)
+        # A weight that is c times larger has 1/c of the gradient, and c times the step.
+        absorbed = tensor.absorbed ** (2 if rule.coupled_decay else rule.absorbed_power)
+        return _rounded(by_rule**self.decay_exponent / absorbed * rule.decay)
+
+    def _scaled(self, tensor: TensorPlan, rule: TensorRule, base: Group) -> Group:
+        """The settings that tell groups apart. `lr` stays, to be divided by `width_mult`."""
+        scaled = rule.keys | {"width_mult": _rounded(1 / rule.lr)}
         if "weight_decay" in base:
-            by_rule = _rounded(scaled["width_mult"] * tensor.absorbed**rule.absorbed_power)
-            # A weight that is c times larger has 1/c of the gradient, and c times the step.
-            absorbed = tensor.absorbed ** (2 if self.coupled_decay else rule.absorbed_power)
-            scaled["weight_decay"] = base["weight_decay"] * by_rule**self.decay_exponent / absorbed
+            scaled["weight_decay"] = base["weight_decay"] * self._decay_mult(tensor, rule)
             if scaled["weight_decay"] and tensor.decay_center:
-                scaled[L2_CENTER if self.coupled_decay else DECAY_CENTER] = tensor.decay_center
-        eps_factor = tensor.factors[rule.family].eps
-        if eps_factor and isinstance(base.get("eps"), float):
-            scaled["eps"] = base["eps"] * (eps_factor if self.scale_eps else 1) / tensor.absorbed
+                scaled[L2_CENTER if rule.coupled_decay else DECAY_CENTER] = tensor.decay_center
+        for key in EPS_KEYS:
+            if rule.eps and isinstance(base.get(key), float):
+                scaled[key] = base[key] * (rule.eps if self.scale_eps else 1) / tensor.absorbed
+        if self.choice.kind is torch.optim.Adafactor and rule.eps and self.scale_eps:
+            # It holds squared gradients to this, which by default is float32's own eps.
+            first, second = base["eps"]
+            first = torch.finfo(torch.float32).eps if first is None else first
+            scaled["eps"] = first * (rule.eps / tensor.absorbed) ** 2, second
         return scaled
 
+    def _for_schedulers(self, tensor: TensorPlan, rule: TensorRule, base: Group) -> Group:
+        """Megatron's scheduler writes the usual decay times each group's `wd_mult`."""
+        if "weight_decay" not in base:
+            return {}
+        usual, mult = self.choice.options.get("weight_decay"), self._decay_mult(tensor, rule)
+        own = base.get("wd_mult", base["weight_decay"] / usual if usual else 1.0)
+        return {"wd_mult": own * mult, "decay_mult": mult}
 
-def _named_groups(
-    parameters: dict[str, nn.Parameter], given: Iterable[Group] | None
-) -> list[tuple[list[str], Group]]:
-    """The user's groups as lists of names. Each trainable tensor must be in exactly one."""
-    name_of = {id(parameter): name for name, parameter in parameters.items()}
+    def split(self, live: Live, given: Sequence[Listed], *, quietly: bool = False) -> list[Group]:
+        """Groups with scaled decay and eps, whose `lr` is still the base model's."""
+        name_by_id = {id(parameter): name for name, parameter in live.parameters.items()}
+        undecayed = {*names.select(self.no_decay, live.parameters, "no_decay")}
+        caveats: dict[str, list[str]] = defaultdict(list)
+        result: dict[Any, Group] = {}
+
+        def warn(message: str, name: str) -> None:
+            caveats[message].append(name)
+
+        for index, (parameters, settings) in enumerate(given):
+            for parameter in parameters:
+                name = name_by_id[id(parameter)]
+                base, rule = self.choice.for_tensor(live.plan, name, settings, warn)
+                if name in undecayed:
+                    base |= {"weight_decay": 0.0, "wd_mult": 0.0}
+                if rule.coupled_decay and rule.absorbed_power < 2 and base.get("weight_decay"):
+                    message = "'s L2 weight decay does not transfer across width. Use AdamW."
+                    warn(name_of(self.choice.kind) + message, name)
+                tensor = live.plan.tensors[name]
+                scaled = self._scaled(tensor, rule, base)
+                group = {"params": [], **base, **scaled, **self._for_schedulers(tensor, rule, base)}
+                result.setdefault((index, *scaled.items()), group)["params"].append(parameter)
+        for message, tensors in caveats.items():
+            if not quietly:
+                text = message.replace("{}", names.summarize(tensors))
+                warnings.warn(text, MupkitWarning, stacklevel=4)
+        return list(result.values())
+
+
+class Grouped(NamedTuple):
+    grouper: Grouper
+    groups: list[Group]
+    """Of the trainable tensors."""
+    live: Live
+    given: list[Listed]
+
+    def frozen(self) -> list[Group]:
+        """The groups that frozen tensors would have, less those that could never train."""
+        groups = []
+        for parameters, settings in self.given:
+            frozen = [p for p in parameters if not p.requires_grad and p.is_floating_point()]
+            with suppress(MupkitError):
+                groups += self.grouper.split(self.live, [Listed(frozen, settings)], quietly=True)
+        return groups
+
+
+def _require_each_once(live: Live, given: Sequence[Listed], *, partial: bool) -> None:
+    name_by_id = {id(parameter): name for name, parameter in live.parameters.items()}
     placed: set[str] = set()
-    result = []
-    for group in [{"params": parameters.values()}] if given is None else given:
-        listed = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
-        members = []
-        for parameter in listed:
-            name = name_of.get(id(parameter[1] if isinstance(parameter, tuple) else parameter))
+    for parameters, settings in given:
+        if "width_mult" in settings:
+            raise MupkitError("groups already have a width_mult, and would be scaled twice.")
+        for parameter in parameters:
+            name = name_by_id.get(id(parameter))
             if name is None or name in placed:
                 what = f"{name} twice" if name else "a tensor that is not this model's"
                 raise MupkitError(f"groups lists {what}.")
             placed.add(name)
-            members += [name] if parameters[name].requires_grad else []
-        result.append((members, {key: value for key, value in group.items() if key != "params"}))
-    if missing := [n for n, p in parameters.items() if p.requires_grad and n not in placed]:
+    missing = [n for n, p in live.parameters.items() if p.requires_grad and n not in placed]
+    if missing and not partial:
         raise MupkitError(
-            f"groups leaves out {names.summarize(missing)}. Add it, or set requires_grad=False."
+            f"groups leaves out {names.summarize(missing)}. Add it, set requires_grad=False, or "
+            "pass partial=True if another optimizer steps it."
         )
-    return result
 
 
-def base_lr_groups(
+def group_model(
     model: nn.Module,
     optimizer: OptimizerKind,
     family: str | None = None,
@@ -117,40 +160,29 @@ def base_lr_groups(
     no_decay: Sequence[str] = (),
     decay_exponent: float = 1.0,
     scale_eps: bool = True,
+    adamw: Mapping[str, Any] | None = None,
+    partial: bool = False,
     **options: Any,
-) -> list[Group]:
-    """Groups with scaled decay and eps, whose `lr` is still the base model's."""
-    kind, rule = resolve(optimizer, family)
+) -> Grouped:
+    """`make_optimizer` documents the arguments."""
     upkeep.maintain(model)
     live = read_live(model)
     live.require_rules()
-    parameters = live.parameters
-    l2_decay = kind in _L2_DECAY and not options.get("decoupled_weight_decay")
-    scaling = _Scaling(live.plan, rule, decay_exponent, scale_eps, l2_decay or rule.coupled_decay)
-    undecayed = names.select(no_decay, parameters, "no_decay")
-    signature = inspect.signature(kind).parameters
-    defaults = {k: signature[k].default for k in ("eps", "weight_decay") if k in signature}
-
-    result: dict[Any, Group] = {}
-    for index, (members, settings) in enumerate(_named_groups(parameters, groups)):
-        if "width_mult" in settings:
-            raise MupkitError("groups already have a width_mult, and would be scaled twice.")
-        for name in members:
-            base = (
-                defaults | options | settings | ({"weight_decay": 0.0} if name in undecayed else {})
-            )
-            scaled = scaling.settings(name, base)
-            group = result.setdefault((index, *scaled.items()), {"params": [], **base, **scaled})
-            group["params"].append(parameters[name])
-    if not result:
+    given = [*map(listed, [{"params": live.parameters.values()}] if groups is None else groups)]
+    _require_each_once(live, given, partial=partial)
+    trainable = [Listed([p for p in ps if p.requires_grad], settings) for ps, settings in given]
+    first = next((p for group in trainable for p in group.parameters), None)
+    if first is None:
         raise MupkitError("The model has no trainable parameter.")
+    device = torch.device("cpu") if first.is_meta else first.device
+    choice = choose(optimizer, family, options, dict(adamw or {}), device)
+    grouper = Grouper(choice, no_decay, decay_exponent, scale_eps)
+    choice = choice.split_for([group.settings for group in given], partial=partial)
+    grouper = replace(grouper, choice=choice)
+    made = grouper.split(live, trainable)
     examine_for_optimizer(model)
     upkeep.expect_training(model)
-    decays = any(group.get("weight_decay") for group in result.values())
-    if l2_decay and decays:
-        message = f"{kind.__name__}'s L2 weight decay does not transfer across width. Use AdamW."
-        warnings.warn(message, MupkitWarning, stacklevel=3)
-    return list(result.values())
+    return Grouped(grouper, made, live, given)
 
 
 def param_groups(
@@ -162,8 +194,8 @@ def param_groups(
         model, optimizer, lr, **options: As for `make_optimizer`.
 
     Returns:
-        Groups whose `lr` is already divided by their `width_mult`. A scheduler must keep the ratios
-        between them, or divide by `width_mult` itself.
+        Groups of the trainable tensors, whose `lr` is already divided by their `width_mult`. A
+        scheduler must keep the ratios between them, or divide by `width_mult` itself.
 
     Raises:
         MupkitError: As `make_optimizer` does.
@@ -176,7 +208,7 @@ def param_groups(
         >>> sorted({group["lr"] for group in mupkit.param_groups(model, "adamw", lr=0.004)})
         [0.001, 0.004]
     """
-    groups = base_lr_groups(model, optimizer, lr=lr, **options)
+    groups = group_model(model, optimizer, lr=lr, **options).groups
     if any(DECAY_CENTER in group or L2_CENTER in group for group in groups):
         message = (
             "A multiplier is folded into a gain that acts as 1 + w, and plain weight decay would "

@@ -30,12 +30,15 @@ def find_pairs(added: Sequence[Tensor], base: Shape) -> list[tuple[Tensor, Tenso
     return pairs if fit and len(matrices) == 2 * half else []
 
 
-def _plan(role: Role, tensor: Tensor, base: TensorPlan, m_in: float, m_out: float) -> TensorPlan:
+def _plan(
+    role: Role, tensor: Tensor, outer: int, base: TensorPlan, m_in: float, m_out: float
+) -> TensorPlan:
     shape = full_shape(tensor)
+    axis = shape.index(outer)
     return TensorPlan(
         role=role,
         shape=shape,
-        base_shape=shape,
+        base_shape=(*shape[:axis], max(1, round(outer / m_in / m_out)), *shape[axis + 1 :]),
         width_axes=(),
         m_in=m_in,
         m_out=m_out,
@@ -57,6 +60,6 @@ def plan_pair(
         m_in, m_out = m_out, m_in
     narrowing: Role = "readout" if as_readout or base.role in NARROWING else "hidden"
     return (
-        _plan("fixed" if m_in == 1 else narrowing, a, base, m_in, 1.0),
-        _plan("fixed" if m_out == 1 else "input", b, base, 1.0, m_out),
+        _plan("fixed" if m_in == 1 else narrowing, a, sizes[0], base, m_in, 1.0),
+        _plan("fixed" if m_out == 1 else "input", b, sizes[1], base, 1.0, m_out),
     )

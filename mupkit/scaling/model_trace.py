@@ -69,6 +69,9 @@ class ModelTrace:
             for name, parameter in self.model.named_parameters()
         }
 
+    def rms_of(self, name: str) -> float:
+        return init.std_of(self.model.get_parameter(name), centered=False)
+
     def uses_of(self, name: str, kind: str | None = None) -> list[Use]:
         return [use for use in self._by_name.get(name, ()) if kind in (None, use.kind)]
 

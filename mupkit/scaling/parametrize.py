@@ -46,6 +46,7 @@ def parametrize(
     keep_attention: Sequence[str] = (),
     example: Any = None,
     fold: bool = False,
+    embedding_lr_exponent: float = 0.0,
 ) -> nn.Module:
     """Build a model with muP's init, multipliers and 1/d attention.
 
@@ -70,6 +71,8 @@ def parametrize(
             a tuple of arguments, a dict of keywords, or a function that runs the model.
         fold: Put the multipliers into the init and the optimizer's settings, and add no forward
             hook. The model takes the same steps, and any kernel can read its weights.
+        embedding_lr_exponent: The embeddings' learning rate goes as the width to this power. muP
+            has 0, and u-muP and nanochat choose -0.5.
 
     Returns:
         `build(width)`, patched. At `base_width`, with the default constants, it is the plain model
@@ -105,6 +108,7 @@ def parametrize(
         keep_attention=keep_attention,
         example=example,
         fold=fold,
+        embedding_lr_exponent=embedding_lr_exponent,
     )
     with preserve_environment():
         model = call_build(build, width, depth)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from mupkit import compat
 from mupkit.errors import MupkitError
+from mupkit.scaling import scores
 from mupkit.scaling.parts import scale_columns, scale_part
 from mupkit.scaling.plan import Multiplier, Plan
 
@@ -62,6 +63,16 @@ class _RevealParameters(_Hook):
             module.__dict__.pop(part.parameter.rpartition(".")[2], None)
 
 
+class _BeginScores(_Hook):
+    def __call__(self, module: nn.Module, args: Any) -> None:
+        scores.begin(self.multiplier.factor)
+
+
+class _EndScores(_Hook):
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
+        scores.end(self.multiplier.module, has_failed=output is None)
+
+
 def apply_multiplier(module: nn.Module, multiplier: Multiplier) -> None:
     """A hook that the module has already is not added again."""
     present = compat.forward_hooks(module)
@@ -73,6 +84,9 @@ def apply_multiplier(module: nn.Module, multiplier: Multiplier) -> None:
         module.register_forward_pre_hook(_ScaleInput(multiplier))
     elif multiplier.site == "output":
         module.register_forward_hook(_ScaleOutput(multiplier))
+    elif multiplier.site == "scores":
+        module.register_forward_pre_hook(_BeginScores(multiplier))
+        module.register_forward_hook(_EndScores(multiplier), always_call=True)
     else:
         module.register_forward_pre_hook(_ShadowParameters(multiplier))
         module.register_forward_hook(_RevealParameters(multiplier), always_call=True)

@@ -4,7 +4,15 @@ from typing import Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from mupkit.scaling.rules import OPTIMIZERS, Factors, OptimizerRule, Role, Scale
+from mupkit.scaling.rules import (
+    OPTIMIZERS,
+    Factors,
+    OptimizerRule,
+    Role,
+    Scale,
+    TensorRule,
+    matrix_shape,
+)
 from mupkit.stored import Data, Versioned
 
 
@@ -34,7 +42,7 @@ class Multiplier(Data):
 
     reason: Literal["embedding", "readout", "router", "latent", "attention", "branch", "custom"]
     module: str
-    site: Literal["input", "output", "attribute", "parameters"]
+    site: Literal["input", "output", "attribute", "parameters", "scores"]
     factor: float
     attribute: str | None = None
     columns: Columns | None = None
@@ -65,6 +73,19 @@ class TensorPlan(Data):
     """It acts as `offset + w`, and that sum is what `absorbed` multiplies."""
     magnitude: bool = False
     """It holds the lengths of a weight-normed layer, so `std` is its root mean square."""
+    constant: float = 1.0
+    """Where `std` is 0: the root mean square that it starts at."""
+    in_axes: tuple[int, ...] | None = None
+    """The growing axes that its layer sums over. Version 1 did not say."""
+    stacked: bool = False
+    """Its leading axes number separate matrices, as of fused experts."""
+    m_experts: PositiveFloat = 1.0
+    """The growth in the count of modules like its own, side by side."""
+
+    @property
+    def is_stack(self) -> bool:
+        """Version 1 did not say. A convolution's last axis never grows."""
+        return self.stacked or (len(self.shape) > 2 and len(self.shape) - 1 in self.width_axes)
 
     @property
     def decay_center(self) -> float:
@@ -77,6 +98,7 @@ class Plan(Versioned):
 
     Args:
         width, base_width, depth, base_depth, depth_alpha, init_scale: As for `parametrize`.
+        embedding_lr_exponent: As for `parametrize`.
         folded: Whether the multipliers live in the weights and the optimizer's settings.
         tensors: By parameter name: its role, its ratios to the base, and its factors.
         multipliers: The constants of the forward pass.
@@ -105,6 +127,7 @@ class Plan(Versioned):
     base_depth: PositiveInt | None = None
     depth_alpha: float = 1.0
     init_scale: float = 1.0
+    embedding_lr_exponent: float = 0.0
     folded: bool = False
     tensors: dict[str, TensorPlan]
     multipliers: tuple[Multiplier, ...] = ()
@@ -114,7 +137,9 @@ class Plan(Versioned):
     def model_post_init(self, context: Any) -> None:
         """Resolve the factors that the plan lacks. Version 1 stored none."""
         for name, tensor in self.tensors.items():
-            scale = Scale(tensor.m_in, tensor.m_out, tensor.m_depth, self.depth_alpha)
+            scale = Scale(
+                tensor.m_in, tensor.m_out, tensor.m_depth, self.depth_alpha, tensor.m_experts
+            )
             rules = [rule for rule in OPTIMIZERS.values() if rule.family not in tensor.factors]
             missing = {rule.family: rule.factors(tensor.role, scale) for rule in rules}
             self.tensors[name] = tensor.model_copy(update={"factors": tensor.factors | missing})
@@ -132,11 +157,23 @@ class Plan(Versioned):
         """Return the factor on a tensor's learning rate, for an optimizer with these options."""
         tensor = self.tensors[name]
         at_base, at_target = (
-            rule.shape_factor(tensor.role, shape, options)
+            rule.shape_factor(tensor.role, matrix_shape(shape, tensor.is_stack), options)
             for shape in (tensor.base_shape, tensor.shape)
         )
         absorbed = float(tensor.absorbed**rule.absorbed_power)
-        return tensor.factors[rule.family].lr * at_base / at_target * absorbed
+        chosen = (
+            float(tensor.m_out**self.embedding_lr_exponent) if tensor.role == "embedding" else 1
+        )
+        return tensor.factors[rule.family].lr * at_base / at_target * absorbed * chosen
+
+    def tensor_rule(self, name: str, rule: OptimizerRule, options: dict[str, Any]) -> TensorRule:
+        """Return all that an optimizer with these options needs for a tensor."""
+        tensor = self.tensors[name]
+        keys = (
+            rule.group_keys(tensor.role, tensor.shape, tensor.is_stack) if rule.group_keys else {}
+        )
+        lr, eps = self.lr_factor(name, rule, options), tensor.factors[rule.family].eps
+        return TensorRule(lr, eps, rule.absorbed_power, rule.coupled_decay, keys)
 
     def factor(self, name: str, quantity: str, muon_adjust: str | None = None) -> float:
         """Look up one factor on the base model's optimizer settings.

@@ -11,7 +11,7 @@ from torch import nn
 
 from mupkit import names
 from mupkit.errors import MupkitError, describe
-from mupkit.scaling import folding, init, placement, roles, soundness
+from mupkit.scaling import experts, folding, init, placement, roles, soundness
 from mupkit.scaling.attention import AttentionPlanner
 from mupkit.scaling.drift import drifting_layers
 from mupkit.scaling.example import Example, runner
@@ -23,6 +23,7 @@ from mupkit.scaling.plan import Part, Plan, TensorPlan
 from mupkit.scaling.request import Request
 from mupkit.scaling.rules import Scale, branch_multiplier
 from mupkit.scaling.tensors import plan_tensors
+from mupkit.trace.identity import Shapes
 
 _CONFIRMING_RATIOS = (8, 4)
 _CHEAP_WEIGHTS = 1 << 27
@@ -94,11 +95,15 @@ class _Planner:
             tuned = _build_narrow(build, base_width, request.base_depth)
             self.tuned = trace_model(tuned, base_width, passes)
         self.roles = roles.classify(self.base, self.second, shapes_of(target), request.roles)
+        self.experts = experts.expert_stacks(self.base, self.second)
         self._honoured: dict[str, bool] = {}
+
+    def _layers(self, shapes: Shapes) -> Shapes:
+        return experts.outside(self.experts, shapes)
 
     def trace_target(self, target: nn.Module, width: int) -> ModelTrace:
         """The second build stands in for a target that cannot be run, or need not be."""
-        alike = self.second.shapes.keys() == shapes_of(target).keys()
+        alike = self._layers(self.second.shapes).keys() == self._layers(shapes_of(target)).keys()
         # A training pass may write to weights, as to a codebook, and these are the user's.
         spared = alike and len(self.base.passes) > 1
         if can_run(target) and width not in (self.base.width, self.second.width) and not spared:
@@ -121,6 +126,8 @@ class _Planner:
         """The plan with its multipliers in the forward pass."""
         builds = self.base, self.second, self.tuned
         tensors = plan_tensors(shapes_of(target), self.roles, *builds, request)
+        for name, m in experts.growth(self.experts, shapes_of(target), self.base.shapes).items():
+            tensors[name] = tensors[name].model_copy(update={"m_experts": m})
         forward = ForwardPlanner(self.base, wide, tensors, request.width)
         attention, zeroed = AttentionPlanner(
             self.base, wide, target, request.width, request.fold, self._honoured
@@ -130,6 +137,8 @@ class _Planner:
         multipliers += forward.on_modules(request.multipliers, "custom")
         if request.m_depth != 1:
             multipliers += forward.branches(self._branch_factor(request), request.branches)
+        if request.embedding_lr_exponent and all(t.role != "embedding" for t in tensors.values()):
+            raise MupkitError("embedding_lr_exponent needs an embedding, and none was found.")
         if request.zero_readout:
             zeroed += _zeroed_readout(tensors, wide)
         for name, growth in forward.inner_constants().items():
@@ -141,6 +150,7 @@ class _Planner:
             base_depth=request.base_depth,
             depth_alpha=request.depth_alpha,
             init_scale=request.init_scale,
+            embedding_lr_exponent=request.embedding_lr_exponent,
             tensors=tensors,
             # A module that is called twice is found twice.
             multipliers=tuple(dict.fromkeys(multipliers)),
@@ -180,9 +190,13 @@ class _Planner:
         bare = hooked
         if request.width_rule_alone() != replace(request, fold=False):
             bare = self.plan(second.model, second, request.width_rule_alone())
-        warnings = [
-            *soundness.added_layers(base.shapes, {n: t.shape for n, t in plan.tensors.items()})
-        ]
+        shapes = {name: tensor.shape for name, tensor in plan.tensors.items()}
+        warnings = [*soundness.added_layers(self._layers(base.shapes), self._layers(shapes))]
+        if plan.embedding_lr_exponent and any(t.tied_readout for t in plan.tensors.values()):
+            warnings.append(
+                "The embedding is the readout too, so embedding_lr_exponent slows the readout, "
+                "which no published rule does. Untie them, or leave it at 0."
+            )
         if plan.width != plan.base_width:
             warnings += soundness.normalized_layers(second, bare)
             unread = [*soundness.missing_readout(base, second, bare)]

@@ -30,6 +30,7 @@ class Request:
     keep_attention: Sequence[str]
     example: Any = field(compare=False)
     fold: bool
+    embedding_lr_exponent: float
 
     def __post_init__(self) -> None:
         if (self.depth is None) != (self.base_depth is None):
@@ -45,6 +46,9 @@ class Request:
         for key, value in constants.items():
             if not (isinstance(value, int | float) and 0 < value < math.inf):
                 raise MupkitError(f"{key} must be a positive number, not {value!r}.")
+        exponent = self.embedding_lr_exponent
+        if not (isinstance(exponent, int | float) and -1 <= exponent <= 0):
+            raise MupkitError(f"embedding_lr_exponent must lie in [-1, 0], not {exponent!r}.")
         if not 0.5 <= self.depth_alpha <= 1:
             raise MupkitError(f"depth_alpha must lie in [0.5, 1], not {self.depth_alpha!r}.")
 

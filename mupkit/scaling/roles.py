@@ -3,7 +3,7 @@
 import fnmatch
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import get_args
 
@@ -14,12 +14,13 @@ from mupkit.errors import MupkitError
 from mupkit.scaling.model_trace import ModelTrace, fixed_outputs
 from mupkit.scaling.rules import NARROWING, Role
 from mupkit.trace.attention import SOFTMAXES, multiplies_activations
-from mupkit.trace.flow import downstream
+from mupkit.trace.flow import downstream, upstream
 from mupkit.trace.identity import Pairing, Shapes
 from mupkit.trace.tape import MATMULS, Op
 from mupkit.trace.uses import Use, later_labels
 
 _INPUT_LAST = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase, nn.RNNCellBase)
+_COPIES = ("expand", "repeat")
 _INPUT_FIRST = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -31,6 +32,7 @@ class Classified:
     width_axes: tuple[int, ...]
     in_axes: tuple[int, ...] = ()
     tied_readout: bool = False
+    stacked: bool = False
 
 
 class _Classifier:
@@ -85,6 +87,8 @@ class _Classifier:
         for use in self._uses(name):
             if use.kind == "matmul" and use.in_axis is not None:
                 return tuple(axis for axis in axes if axis == use.in_axis)
+            if use.kind == "matmul" and (axis := self._matrix_side(name, use)) is not None:
+                return (axis,) if axis in axes else ()
             if use.kind == "matmul":
                 narrow_uses = self.narrow.uses_of(self.narrow_name[use.parameter], "matmul")
                 if narrow_uses:
@@ -138,7 +142,47 @@ class _Classifier:
             return "readout"
         raise self._unknown(name, "no forward pass reached it (example= may), to see its use")
 
+    def _matrix_side(self, name: str, use: Use) -> int | None:
+        """Which of its last two axes a layer sums over, in a tensor that has more.
+
+        einsum copies such a weight, and then only the length that is summed over tells.
+        """
+        shape = self.wide.shapes[name]
+        if len(shape) < 3 or use.kind != "matmul" or use.op.name == "convolution":
+            return None
+        sides = len(shape) - 2, len(shape) - 1
+        if use.in_axis is not None:
+            return use.in_axis if use.in_axis in sides else None
+        in_narrow = self.narrow_name[use.parameter]
+        lengths = [like.fan_in for like in self.narrow.uses_of(in_narrow, "matmul")]
+        fitting = (
+            axis
+            for axis in sides
+            if shape[axis] == use.fan_in and self.narrow.shapes[in_narrow][axis] in lengths
+        )
+        return next(fitting, None)
+
+    def _is_stack(self, name: str) -> bool:
+        """Whether its leading axes number matrices, as those of fused experts do."""
+        return any(self._matrix_side(name, use) is not None for use in self._uses(name))
+
+    def _is_one_of_each(self, name: str) -> bool:
+        """Whether its first axis numbers experts, as that of a stack beside it does."""
+        shapes, owner = self.wide.shapes, names.owner(name)
+        stacks = (n for n in shapes if names.owner(n) == owner and self._is_stack(n))
+        return any(shapes[stack][0] == shapes[name][0] for stack in stacks)
+
+    def _is_state(self, name: str) -> bool:
+        """A recurrent kernel takes its first state as a copy for each sequence."""
+        return any(
+            use.kind == "opaque" and any(op.name in _COPIES for op in upstream(use.weight))
+            for use in self._uses(name)
+        )
+
     def classify(self, name: str, given: Role | None) -> Classified:
+        return replace(self._classify(name, given), stacked=self._is_stack(name))
+
+    def _classify(self, name: str, given: Role | None) -> Classified:
         axes, shape = self.axes[name], self.wide.shapes[name]
         summed = self._summed_axes(name)
         if given:
@@ -149,11 +193,15 @@ class _Classifier:
         module = self.wide.model.get_submodule(names.owner(name))
         if not axes:
             return Classified("fixed", axes)
-        if len(axes) > 2:
+        if len(axes) > 2 and not (self._is_stack(name) and len(axes) == 3):
             raise self._unknown(name, "more than two dimensions grow")
-        if len(axes) == 2:
+        if len(axes) >= 2:
             if summed:
                 return Classified("hidden", axes, summed)
+            if self._is_stack(name):
+                return Classified("input", axes)
+            if kinds and kinds <= {"bias", "gain"} and self._is_one_of_each(name):
+                return Classified("vector", axes)
             base = self.narrow.shapes[self.narrow_name[name]]
             alike = math.isclose(*(shape[axis] / base[axis] for axis in axes))
             if alike and len(shape) == 2 and kinds <= {"opaque"}:
@@ -165,7 +213,8 @@ class _Classifier:
             return Classified(self._narrowing_role(name), axes, summed)
         if summed is not None:
             return Classified("input", axes)
-        if sum(size > 1 for size in shape) == 1 or (kinds and kinds <= {"bias", "gain"}):
+        is_elementwise = bool(kinds) and kinds <= {"bias", "gain"}
+        if sum(size > 1 for size in shape) == 1 or is_elementwise or self._is_state(name):
             return Classified("vector", axes)
         raise self._unknown(name, "it is in no known layer, and no forward pass shows its use")
 

@@ -4,11 +4,10 @@ Every rule gives a factor on the base model's own value. docs/rules.md has them 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from mupkit.errors import MupkitError
 from mupkit.stored import Data
 
 Role = Literal["embedding", "input", "vector", "hidden", "readout", "router", "latent", "fixed"]
@@ -26,6 +25,8 @@ class Scale:
     depth: float = 1.0
     """1 outside the blocks."""
     depth_alpha: float = 1.0
+    experts: float = 1.0
+    """Of like modules side by side, which share the tokens and so the gradient."""
 
 
 class Factors(Data):
@@ -34,6 +35,27 @@ class Factors(Data):
     lr: float
     eps: float | None = None
     """None where the step has no eps to scale."""
+
+
+class TensorRule(NamedTuple):
+    """What one optimizer, with one group's settings, needs for one tensor."""
+
+    lr: float
+    eps: float | None
+    absorbed_power: int
+    coupled_decay: bool
+    keys: dict[str, Any]
+    """For its group."""
+    decay: float = 1.0
+    """A further factor, where a step's decay is not plainly lr times `weight_decay`."""
+    caveat: str | None = None
+
+
+def matrix_shape(shape: Sequence[int], stacked: bool) -> tuple[int, int, int]:
+    """Count, rows and columns. Experts are a stack of matrices, and a convolution is one."""
+    if stacked:
+        return math.prod(shape[:-2]), shape[-2], shape[-1]
+    return 1, math.prod(shape[:1]), math.prod(shape[1:])
 
 
 def init_std(role: Role, scale: Scale) -> float:
@@ -55,9 +77,10 @@ def attention_multiplier(base_head_size: int, head_size: int) -> float:
 
 def _gradient(role: Role, scale: Scale) -> float:
     """The size of a gradient's entries."""
+    shared = branch_multiplier(scale) / scale.experts
     if role == "fixed":
-        return branch_multiplier(scale)
-    return branch_multiplier(scale) / (scale.fan_in if role in NARROWING else scale.fan_out)
+        return shared
+    return shared / (scale.fan_in if role in NARROWING else scale.fan_out)
 
 
 def _adam(role: Role, scale: Scale) -> Factors:
@@ -80,28 +103,28 @@ def _muon(role: Role, scale: Scale) -> Factors:
     )
 
 
-def _muon_group(name: str, role: Role, shape: Shape) -> dict[str, Any]:
-    if role == "hidden" and len(shape) != 2:
-        raise MupkitError(
-            f"Muon orthogonalizes one matrix at a time, and {name} has shape {shape} "
-            "(fused experts, or a convolution). Use AdamW for this model."
-        )
-    return {"use_muon": role == "hidden"}
+def takes_muon(role: Role, shape: Shape) -> bool:
+    return role == "hidden" and len(shape) > 1
 
 
-def _muon_shape_factor(role: Role, shape: Shape, options: dict[str, Any]) -> float:
-    """What `torch.optim.Muon` multiplies `lr` by."""
+def _muon_group(role: Role, shape: Shape, stacked: bool) -> dict[str, Any]:
+    use_muon = takes_muon(role, shape)
+    return {"use_muon": use_muon} | ({"stacked": True} if use_muon and stacked else {})
+
+
+def _muon_shape_factor(role: Role, matrices: Shape, options: dict[str, Any]) -> float:
+    """What `torch.optim.Muon` multiplies `lr` by, and sqrt(count), which `m_out` counts too."""
     if role != "hidden":
         return 1.0
-    rows, columns = shape
+    count, rows, columns = matrices
     if options.get("adjust_lr_fn") == "match_rms_adamw":
-        return 0.2 * math.sqrt(max(rows, columns))
-    return math.sqrt(max(1, rows / columns))
+        return 0.2 * math.sqrt(count * max(rows, columns))
+    return math.sqrt(count * max(1, rows / columns))
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerRule:
-    """All that mupkit knows of one optimizer."""
+    """An optimizer that has a name. Any other class is probed."""
 
     class_path: str
     family: str
@@ -112,8 +135,8 @@ class OptimizerRule:
     absorbed_power: int = 1
     """A weight that is c times larger has 1/c of the gradient, and needs c^this times the `lr`."""
     shape_factor: Callable[[Role, Shape, dict[str, Any]], float] = lambda role, shape, options: 1.0
-    """What the optimizer itself multiplies `lr` by. Its growth from the base is divided out."""
-    group_keys: Callable[[str, Role, Shape], dict[str, Any]] | None = None
+    """What the optimizer multiplies `lr` by, for a `matrix_shape`. Its growth is divided out."""
+    group_keys: Callable[[Role, Shape, bool], dict[str, Any]] | None = None
     """For an optimizer that treats tensors unlike: what it needs in a tensor's group."""
     config_options: tuple[str, ...]
     """The keywords that a config's `optimizer.params` may give it."""
@@ -149,7 +172,7 @@ OPTIMIZERS = {
         factors=_muon,
         shape_factor=_muon_shape_factor,
         group_keys=_muon_group,
-        config_options=("betas", "eps", "momentum", "adjust_lr_fn"),
+        config_options=("betas", "eps", "momentum", "adjust_lr_fn", "adam_lr", "adam_weight_decay"),
         default_lr=4e-3,
         lowest_octave=-8,
     ),

@@ -79,6 +79,9 @@ def plan_tensors(
             std=0.0 if constant else tuned_std * wanted,
             init_factor=1.0 if math.isclose(wanted, native_factor) else wanted / native_factor,
             tied_readout=kind.tied_readout,
+            in_axes=kind.in_axes,
+            stacked=kind.stacked,
+            constant=tuned.rms_of(by_depth.counterparts[base_name]) if constant else 1.0,
         )
     for name, in_narrow in in_second.items():
         if direction := second.magnitudes.get(in_narrow):

@@ -77,7 +77,9 @@ def test_deepspeed(tmp_path):
 
 
 def test_torchrun(tmp_path):
-    _run_cases("torchrun", tmp_path)
+    for results in _run_cases("torchrun", tmp_path):
+        # Newton-Schulz runs in bf16, and magnifies the rounding of a gradient's mean over ranks.
+        assert not {k: v for k, v in results.items() if k.startswith("muon") and v > 0.1}
     _assert_matches_one_process("torchrun", tmp_path, ["ddp", "fsdp2"])
     trials = pd.read_csv(tmp_path / "sweep" / "trials.csv")
     assert trials["rank"].value_counts().to_dict() == {0: 4, 1: 4}

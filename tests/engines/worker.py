@@ -15,6 +15,7 @@ from unittest import mock
 import psutil
 import safetensors.torch
 import torch
+from muon import SingleDeviceMuon
 
 import mupkit
 from mupkit.cli.main import main
@@ -26,7 +27,7 @@ from tests.helpers import FAMILIES, causes, check_patched, distance, hf, seeded,
 from zoo import cases
 from zoo.builtin import neox, text_batches
 from zoo.models import Dials, Transformer
-from zoo.plain import NanoGPT, labelled, mlp
+from zoo.plain import NanoGPT, convnet, labelled, mlp
 
 SETTINGS = {
     "adamw": {"lr": 1e-2, "weight_decay": 0.1, "eps": 1e-4},
@@ -356,7 +357,32 @@ def checks(out, launcher):
     return zeros | {"pipe": ["--pipe-stages", "2"], "pipe-tied": ["--config", f"{out}/tied.yml"]}
 
 
+def muon(strategy, build, batches, kind):
+    """The distance from one process's weights, as a fraction of how far those moved."""
+    optimizer = partial(mupkit.make_optimizer, optimizer=kind, lr=1e-2, adamw={"lr": 1e-4})
+    start, alone, model = (seeded(mupkit.parametrize, build, 64, 32) for _ in range(3))
+    train(alone, optimizer(alone), batches)
+    with closing(TorchEngine(strategy).start(model, optimizer, default_loss)) as session:
+        for batch in batches:
+            session.train(batch)
+        ours = {name: session.weight(name) for name in session.parameters}
+    off, moved = (
+        sum((other[name] - p).square().sum() for name, p in alone.named_parameters())
+        for other in (ours, start.state_dict())
+    )
+    return float((off / moved).detach().sqrt())
+
+
 def torchrun_cases(out):
+    convolutions = lambda w: convnet(w)[:3] + convnet(w)[4:]  # noqa: E731
+    for strategy in ("ddp", "fsdp2"):
+        experts = partial(hf("mixtral"), depth=1), text_batches()[:2]
+        yield f"muon: {strategy}, experts", partial(muon, strategy, *experts, "muon")
+        images = convolutions, labelled(64, 3, 8, 8)[:2]
+        yield f"muon: {strategy}, convolutions", partial(muon, strategy, *images, torch.optim.Muon)
+    for strategy in ("ddp", "fsdp2"):
+        own = mlp, labelled(256, 12)[:2], SingleDeviceMuon
+        yield f"muon: {strategy}, own class", partial(muon, strategy, *own)
     for name, flags in checks(out, "torchrun").items():
         yield f"check: {name}", partial(main, [*CHECK, *flags, "--out", f"{out}/{name}"])
         yield f"train: {name}", partial(resumed, f"{out}/train-{name}", *flags)

@@ -81,7 +81,7 @@ _BOMB = "a0: &a0 [1, 1]\n" + "".join(
         ([CLEAN, "attention_config: [[[mamba], 2]]"], "Mamba"),
         ([CLEAN, "attention_config: [[[gmlp], all]]"], "gMLP"),
         ([CLEAN, "moe_num_experts: 8"], "experts"),
-        ([CLEAN, "pos_emb: alibi"], "alibi"),
+        ([CLEAN, "pos_emb: rpe"], "rpe"),
         ([CLEAN, "mupkit_version: 2"], "newer"),
         (["a: !!python/object/apply:os.getcwd []"], "plain data"),
         ([_BOMB], "aliases expanded"),

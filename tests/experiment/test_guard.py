@@ -134,7 +134,13 @@ def test_users_own_base_rates_are_part_of_the_plan(make):
 
 def test_step_is_measured_and_not_read_off_the_groups():
     model = patched()
-    relative = mupkit.make_optimizer(model, torch.optim.Adafactor, 0.01, family="adam")
+    guarded(model, mupkit.make_optimizer(model, torch.optim.Adafactor, 0.01))
+    model = patched()
+    groups = [
+        {k: g[k] for k in ("params", "lr", "width_mult")}
+        for g in mupkit.param_groups(model, lr=0.01)
+    ]
+    relative = torch.optim.Adafactor(groups)
     with pytest.raises(mupkit.MupkitError, match="scales its steps"):
         guarded(model, relative)
 
@@ -194,8 +200,17 @@ def test_resumed_run_is_held_to_its_rates_and_not_to_its_init():
         guarded(model, resumed)
 
     resume(mupkit.make_optimizer)
+    resume(from_groups)
+
+    def at_one_rate(model):
+        made = from_groups(model)
+        made.register_load_state_dict_post_hook(
+            lambda loaded: [group.update(lr=0.05) for group in loaded.param_groups]
+        )
+        return made
+
     with pytest.raises(mupkit.MupkitError, match=HIDDEN):
-        resume(from_groups)  # the stored groups hold base rates, which this one does not divide
+        resume(at_one_rate)
 
 
 def test_bf16_weights_and_another_models_optimizer_raise_no_alarm():

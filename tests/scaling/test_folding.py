@@ -175,7 +175,7 @@ def test_check_passes_a_folded_model_and_blames_only_a_planted_fault(build):
         for group in optimizer.param_groups:
             if any(p is planted(model)[1] for p in group["params"]):
                 group["params"] = [p for p in group["params"] if p is not planted(model)[1]]
-        optimizer.add_param_group({"params": [planted(model)[1]]})
+        torch.optim.AdamW.add_param_group(optimizer, {"params": [planted(model)[1]]})
         return optimizer
 
     def planted(model):

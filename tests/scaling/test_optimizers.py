@@ -7,10 +7,10 @@ import torch
 
 import mupkit
 from mupkit import MupkitError, MupkitWarning, make_optimizer, param_groups, parametrize
-from tests.helpers import causes, distance, hf, seeded, train
+from tests.helpers import causes, distance, seeded, train
 from zoo.builtin import WIDTHS, neox, text_batches
 from zoo.cases import Writes
-from zoo.plain import labelled, mlp
+from zoo.plain import mlp
 
 
 def model():
@@ -128,17 +128,14 @@ def test_l2_decay_warns():
         make_optimizer(model(), "adam", weight_decay=0.1)
 
 
-@pytest.mark.parametrize(("family", "verdict"), [("adam", "pass"), ("sgd", "fail")])
-def test_another_class_by_its_family(family, verdict):
-    report = mupkit.coord_check(
-        lambda width: parametrize(mlp, width, 32),
-        WIDTHS,
-        data=labelled(64, 12),
-        optimizer=lambda net: make_optimizer(net, torch.optim.RMSprop, 1e-4, family=family),
-    )
-    assert report.verdict == verdict, report
-    with pytest.raises(MupkitError, match="family"):
-        make_optimizer(model(), torch.optim.RMSprop)
+@pytest.mark.filterwarnings("error::mupkit.MupkitWarning")
+@pytest.mark.parametrize("kind", [torch.optim.RMSprop, torch.optim.RAdam, torch.optim.Adagrad])
+@pytest.mark.parametrize("family", [None, "adam"])
+def test_another_class_gets_adams_groups(kind, family):
+    net = model()
+    ours, adams = make_optimizer(net, kind, family=family), make_optimizer(net, "adamw")
+    for group, like in zip(ours.param_groups, adams.param_groups, strict=True):
+        assert (group["width_mult"], group["params"]) == (like["width_mult"], like["params"])
 
 
 @pytest.mark.parametrize(
@@ -175,8 +172,3 @@ def test_muon_takes_torchs_own_steps():
         theirs, torch.optim.Muon(hidden, 0.01), after_step=lambda: (adamw.step(), adamw.zero_grad())
     )
     assert distance(train(ours, make_optimizer(ours, "muon", 0.01)), theirs) == 0
-
-
-def test_muon_refuses_fused_experts():
-    with pytest.raises(MupkitError, match="fused experts"):
-        make_optimizer(parametrize(hf("mixtral"), 64, 32), "muon")

@@ -276,9 +276,8 @@ def test_base_of_another_depth():
     assert [layer.attention.scaling for layer in model.layers] == pytest.approx([8**0.5 / 24] * 3)
 
 
-@pytest.mark.parametrize("style", ["normalized", "linear"])
-def test_attention_that_cannot_be_scaled_is_an_error(style):
-    build = partial(NanoGPT, style=style)
+def test_attention_that_cannot_be_scaled_is_an_error():
+    build = partial(NanoGPT, style="linear")
     with pytest.raises(MupkitError, match=r"attn 1/d attention.*keep_attention=\['attn'\]"):
         parametrize(build, 64, 32)
     plan = plan_of(parametrize(build, 64, 32, keep_attention=["attn"]))

@@ -51,7 +51,12 @@ def attention_scale(evidence: Evidence, layers: list[Layer]) -> tuple[Finding | 
         for x in layers
         if x.tensor.largest.scores_only and x.tensor.largest.uses[0].kind == "gain"
     )
-    excused = {x.tensor.name for x in gains if x.init_error and x.carries(x.init_error.value)}
+    excused = set()
+    for gain in gains:
+        if gain.init_error and gain.carries(gain.init_error.value):
+            with_bias = (x for x in layers if x.tensor.module == gain.tensor.module)
+            vectors = (x for x in with_bias if x is gain or x.tensor.is_vector)
+            excused |= {x.tensor.name for x in vectors if x.carries(gain.init_error.value)}
     span = math.log(evidence.sizes[-1] / evidence.sizes[0])
     for key, (scale, head_growth) in fit_attention(evidence).items():
         if scale is None:

@@ -92,6 +92,11 @@ def _widening(tensor: TensorEvidence, evidence: Evidence, damped: dict[int, floa
     moves = [sum(exponent for delay, exponent in damped.items() if delay < tensor.delay)]
     if not tensor.rescaled and tensor.behaviour.model.power == 1:
         moves.append(tensor.backward)
+    if tensor.experts > 0:
+        # Experts divide the effect among them. Under SGD, a batch that is small for their count
+        # leaves each one a few tokens, whose gradients do not average out.
+        power = tensor.behaviour.model.power
+        moves += [-tensor.experts * (power - tensor.is_fused), tensor.experts * (power - 1)]
     if any(use.kind == "lookup" for use in tensor.largest.uses):
         moves.append(evidence.embedding_lr_exponent)
     return moves

@@ -36,7 +36,14 @@ class TensorEvidence:
     readings: dict[int, TensorReading] = field(default_factory=dict)
     groups: dict[int, GroupReading] = field(default_factory=dict)
     updates: list[tuple[int, Update]] = field(default_factory=list)
+    decays: dict[int, float] = field(default_factory=dict)
     share: Fit | None = None
+    experts: float = 0.0
+    """The exponent of the count of experts that it is one of, or that it holds."""
+    is_fused: bool = False
+    """It holds them all."""
+    leverage: float = 1.0
+    """The span of all sizes over that of those that have it, which multiplies its noise."""
     is_probed: bool = True
     """False if `behaviour` is only assumed."""
     only_rounding: bool = False
@@ -78,6 +85,23 @@ class TensorEvidence:
     def is_vector(self) -> bool:
         layer = any(use.kind in ("matmul", "lookup") for use in self.largest.uses)
         return not layer and sum(length > 1 for length in self.largest.shape) < 2
+
+    @property
+    def is_stack(self) -> bool:
+        """Its first axis numbers matrices, as of fused experts."""
+        shape, uses = self.largest.shape, self.largest.uses
+        multiplies = any(use.kind == "matmul" and use.fan_in in shape[1:] for use in uses)
+        return len(shape) == 3 and min(shape) > 1 and multiplies
+
+    @property
+    def is_gain_or_bias(self) -> bool:
+        return all(use.kind in ("gain", "bias") for use in self.largest.uses)
+
+    def is_beside(self, stack: "TensorEvidence") -> bool:
+        """Whether it has a row for each matrix of a stack in the same module."""
+        shape = self.largest.shape
+        same_module = names.owner(self.name) == names.owner(stack.name)
+        return same_module and len(shape) > 1 and shape[0] == stack.largest.shape[0]
 
     @property
     def span(self) -> float:
@@ -146,6 +170,8 @@ class Evidence:
             self.tensors = self._follow(records)
             self._drop_rounding_noise()
             self._compare_backward()
+            if axis == "width":
+                self._count_experts()
             self._fit_shares()
 
     @property
@@ -188,9 +214,28 @@ class Evidence:
                 if usable:
                     tensor.names[size] = counterpart
                     tensor.readings[size] = record.structure.tensors[counterpart]
+                if counterpart in record.decays:
+                    tensor.decays[size] = record.decays[counterpart]
                 if usable and counterpart in record.updates:
                     tensor.updates.append((size, record.updates[counterpart]))
-        return {name: tensor for name, tensor in tensors.items() if len(tensor.readings) > 1}
+        followed = {name: tensor for name, tensor in tensors.items() if len(tensor.readings) > 1}
+        for tensor in followed.values():
+            tensor.leverage = math.log(self.sizes[-1] / self.sizes[0]) / tensor.span
+        return followed
+
+    def _count_experts(self) -> None:
+        smallest, largest = self.runs[0].structure.shapes, self.runs[-1].structure.shapes
+        ids = Pairing(largest, smallest).ids
+        stacks = [tensor for tensor in self.tensors.values() if tensor.is_stack]
+        for name, tensor in self.tensors.items():
+            if name in ids:
+                prefix = f"{ids[name].stack}."
+                counts = (sum(n.startswith(prefix) for n in side) for side in (smallest, largest))
+                tensor.experts = (
+                    slope(zip((self.sizes[0], self.sizes[-1]), counts, strict=True)) or 0.0
+                )
+            elif tensor.is_stack or (tensor.is_gain_or_bias and any(map(tensor.is_beside, stacks))):
+                tensor.experts, tensor.is_fused = tensor.exponent(lambda r: r.shape[0]) or 0.0, True
 
     def _drop_rounding_noise(self) -> None:
         # Behind a zero init all gradients are small, so only those of one step are compared.

@@ -13,6 +13,7 @@ from mupkit.check.diagnose.tolerance import curvature, lr_tolerance, sampling_no
 from mupkit.check.findings import Finding
 from mupkit.check.records import UseReading
 from mupkit.check.thresholds import THRESHOLDS
+from mupkit.check.update_models import ROTATED
 
 
 class Error(NamedTuple):
@@ -144,7 +145,7 @@ def _init_error(
     # A bias may start as small as it likes, and a vector in an opaque kernel may be one.
     if use.kind in ("bias", "opaque") and (error < limit or tensor.is_tiny):
         return None
-    return Error(error, max(allowed, min(limit, sampling_noise(tensor, line))))
+    return Error(error, max(allowed, min(limit * tensor.leverage, sampling_noise(tensor, line))))
 
 
 def _open_range(
@@ -154,6 +155,15 @@ def _open_range(
     if not tensor.is_probed:
         # An orthogonalized step, taken for Adam's, reads too high.
         return 0.0, fan_in / 2
+    if tensor.behaviour.update_model == ROTATED:
+        # The probe cannot see blocks, or sides too long to rotate. Both bring it nearer to Adam.
+        return -fan_in / 2, 0.0
+    if tensor.behaviour.iterates:
+        # It is read as if of full rank, and the optimizer or the batch may hold its rank fixed.
+        return -max(fan_in, fan_out) / 2, 0.0
+    if tensor.experts > 0 and tensor.behaviour.model.power == 2:
+        # An expert's gradient falls with their count, if the batch is large enough.
+        return (-tensor.experts, 0.0) if tensor.is_fused else (0.0, tensor.experts)
     few_rows = any(r.size < r.uses[at].fan_in ** 2 for r in tensor.readings.values())
     if tensor.behaviour.model.spectral and few_rows and fan_in < THRESHOLDS.exponent_tolerance:
         # While there are fewer rows than fixed columns, each row of the step has length 1.

@@ -78,6 +78,18 @@ def scheduler(evidence: Evidence, lr_faults: list[Fault]) -> Finding | None:
     )
 
 
+def _decay_growth(tensor: TensorEvidence) -> float:
+    """The exponent of lr times decay; 0 if it cannot be told."""
+    decay = slope((size, group.weight_decay) for size, group in tensor.groups.items())
+    if decay is None or tensor.lr is None:
+        return 0.0
+    if not tensor.behaviour.model.spectral:
+        return decay + tensor.lr
+    # Muon's step has a shape factor that its decay lacks, and its group may have an lr that the
+    # optimizer scales again. Each can make one of these too high.
+    return min(decay + tensor.lr, slope(tensor.decays.items()) or 0.0)
+
+
 def weight_decay(evidence: Evidence, wrong_lrs: set[str]) -> Finding | None:
     tensors = [tensor for tensor in evidence.tensors.values() if tensor.largest.trainable]
     if coupled := [tensor for tensor in tensors if tensor.behaviour.coupled_decay]:
@@ -88,12 +100,9 @@ def weight_decay(evidence: Evidence, wrong_lrs: set[str]) -> Finding | None:
             "shrink with width, so decay takes over in a wide model.",
             "Use AdamW.",
         )
-    growing = {}
-    for tensor in tensors:
-        decay = slope((size, group.weight_decay) for size, group in tensor.groups.items())
-        comparable = tensor.name not in wrong_lrs and not tensor.behaviour.model.spectral
-        if decay is not None and tensor.lr is not None and comparable:
-            growing[tensor.name] = decay + tensor.lr
+    growing = {
+        tensor.name: _decay_growth(tensor) for tensor in tensors if tensor.name not in wrong_lrs
+    }
     growing = {name: x for name, x in growing.items() if x > THRESHOLDS.max_decay_growth}
     if not growing:
         return None

@@ -30,9 +30,10 @@ def sampling_noise(tensor: TensorEvidence, line: Fit) -> float:
 
 def lr_tolerance(tensor: TensorEvidence, error: float = 0.0, drift: float = 0.0) -> float:
     """`error` and `drift` are those of the constants that the learning rate is held to."""
-    # Newton-Schulz leaves singular values between 0.7 and 1.2.
-    if tensor.lr_fit is None or tensor.behaviour.model.spectral:
-        return THRESHOLDS.exponent_tolerance
+    # Newton-Schulz leaves singular values between 0.7 and 1.2. An uneven step reads by how the
+    # gradient's entries are distributed.
+    if tensor.lr_fit is None or tensor.behaviour.model.spectral or tensor.behaviour.uneven:
+        return THRESHOLDS.exponent_tolerance * tensor.leverage
     updates = [update for _, update in tensor.moved]
     if any(update.has_momentum for update in updates):
         return THRESHOLDS.max_tolerance

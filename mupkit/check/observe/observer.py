@@ -19,6 +19,7 @@ class Observer:
         self.recorder = Recorder()
         self.meter = UpdateMeter(weights, start.groups, start.behaviours or {})
         self.activations: list[dict[str, float]] = []
+        self.decays: dict[str, float] = {}
 
     def attached(self) -> AbstractContextManager[None]:
         attention = {s.module: s.normalizer for s in self.start.structure.attention.values()}
@@ -37,6 +38,10 @@ class Observer:
 
     def record(self, losses: Sequence[float] = ()) -> RunRecord:
         fields: dict[str, Any] = {"losses": tuple(losses), "activations": tuple(self.activations)}
-        for key, items in (("updates", self.meter.updates), ("skipped", self.recorder.skipped)):
+        for key, items in (
+            ("updates", self.meter.updates),
+            ("skipped", self.recorder.skipped),
+            ("decays", self.decays),
+        ):
             fields[key] = {name: item for rank in self.gather(items) for name, item in rank.items()}
         return self.start.model_copy(update=fields)

@@ -15,5 +15,10 @@ def sample(tensor: Tensor) -> Tensor:
     return flat[::stride].to(torch.promote_types(flat.dtype, torch.float32), copy=True)
 
 
+def as_matrices(tensor: Tensor, stacked: bool) -> Tensor:
+    """A batch of matrices: one for each expert of a stack, or one alone for a convolution."""
+    return tensor.reshape(-1, *tensor.shape[-2:]) if stacked else tensor.flatten(1)[None]
+
+
 def sampled_rms(tensor: Tensor) -> float:
     return float(torch.square(sample(tensor)).mean().sqrt())

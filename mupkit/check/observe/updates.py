@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping
 import torch
 from torch import Tensor
 
-from mupkit.check.observe.samples import sample
+from mupkit.check.observe.samples import as_matrices, sample
 from mupkit.check.records import DEFAULT_BEHAVIOUR, Behaviour, GroupReading, Update
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.check.update_models import Step, UpdateModel
@@ -21,14 +21,30 @@ def clipping_to(limit: float, squared_norm: float) -> float:
     return min(1.0, limit / math.sqrt(squared_norm)) if 0 < squared_norm < math.inf else 1.0
 
 
-def _spectral_norm(matrix: Tensor) -> Tensor:
-    """By power iteration."""
-    vector = torch.randn(matrix.shape[1], generator=torch.Generator().manual_seed(0), device="cpu")
-    vector = vector.to(matrix)
+def _spectral_norm(matrices: Tensor) -> Tensor:
+    """The largest in a batch, by power iteration."""
+    noise = torch.Generator().manual_seed(0)
+    vectors = torch.randn(matrices.shape[2], 1, generator=noise, device="cpu").to(matrices)
     for _ in range(12):
-        vector = matrix.T @ (matrix @ vector)
-        vector = vector / vector.norm().clamp_min(1e-30)
-    return (matrix @ vector).norm()
+        vectors = matrices.mT @ (matrices @ vectors)
+        vectors = vectors / vectors.norm(dim=1, keepdim=True).clamp_min(1e-30)
+    return (matrices @ vectors).norm(dim=1).max()
+
+
+def _orthogonal_size(step: Tensor, behaviour: Behaviour) -> tuple[Tensor, Tensor]:
+    """A step's spectral norm as on a batch of full rank, and that over the one that it has.
+
+    A stack of n matrices counts as one that is sqrt(n) times as large, as its fan-out counts all n.
+    """
+    matrices = as_matrices(step, behaviour.stacked)
+    at_full_rank = matrices.norm(dim=(1, 2)).max() / min(matrices.shape[1:]) ** 0.5
+    stack, one = len(matrices) ** 0.5, step.new_ones(())
+    if behaviour.iterates:  # its directions have unit length, long before they are orthogonal
+        return at_full_rank * stack, one
+    norm = _spectral_norm(matrices)
+    if behaviour.fixed_norm:  # a small batch piles that norm on a few directions
+        return at_full_rank * stack, at_full_rank / norm.clamp_min(1e-30)
+    return norm * stack, one
 
 
 class UpdateMeter:
@@ -94,15 +110,11 @@ class UpdateMeter:
     def _statistics(self, name: str, before: Tensor, after: Tensor, count: int) -> Tensor:
         """Share, lr, damping, the gradient's RMS, and the fraction of the update that is blur."""
         gradient, model = self.gradients[name], self._model(name)
-        spectral_norm = gradient.new_zeros(())
+        spectral_norm, at_full_rank = gradient.new_zeros(()), gradient.new_ones(())
         if model.spectral:
             before = before.to(after.device)
             whole, before = (before - after).float(), sample(before)
-            if self.behaviours[name].fixed_norm:
-                # As on a batch of full rank. A small one would pile the norm on a few directions.
-                spectral_norm = whole.norm() / min(whole.shape) ** 0.5
-            else:
-                spectral_norm = _spectral_norm(whole)
+            spectral_norm, at_full_rank = _orthogonal_size(whole, self.behaviours[name])
         fall = before - sample(after)
         top = gradient.to(fall).abs().max().clamp_min(1e-30)
         unit = gradient.to(fall) / top
@@ -114,7 +126,7 @@ class UpdateMeter:
         step = Step(unit, top * clipping, before, fall, eps, spectral_norm.to(fall))
         lr, descent, damping = model.estimate(step)
         share = descent * top * (after.numel() / unit.numel()) / clipping ** (model.power - 1)
-        share = share / self._inherited**model.power
+        share = share * at_full_rank.to(share) / self._inherited**model.power
         rounding = torch.finfo(after.dtype).eps * (unit * before).abs().sum()
         # Under SGD, decay may move a weight far more than its gradient does.
         moved = descent.abs() if model.power == 2 else (unit * fall).abs().sum()

@@ -61,7 +61,7 @@ def copy_optimizer(
         states[stand_in] = _starting_state(optimizer.state[parameter], parameter, stand_in)
     memo: dict[int, Any] = {id(optimizer): duplicate, id(optimizer.state): states}
     memo |= {id(parameter): stand_in for parameter, stand_in in stand_ins.items()}
-    for group, members in zip(optimizer.param_groups, step.members, strict=True):
+    for group, members in zip(step.groups, step.members, strict=True):
         memo[id(group["params"])] = [stand_ins[p] for p in members if p in stand_ins]
     vars(duplicate).update(copy_attributes(compat.without_hooks(optimizer), memo))
     return duplicate, memo

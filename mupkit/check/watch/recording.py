@@ -33,6 +33,7 @@ class Recording:
         self.behaviours: dict[str, Behaviour] = {}
         self.probe_error: str | None = None
         self.meter = UpdateMeter(self.weights, self.groups, self.behaviours)
+        self.decays: dict[str, float] = {}
         self.optimizers: dict[Optimizer, list[str]] = {}
         """Those that have stepped, each with its tensors."""
         self.unjudged: set[Tensor] = set()
@@ -95,7 +96,7 @@ class Recording:
             self.behaviours.update(probe_copy(step, self.weights.names))
         except ProbeError as error:
             self.probe_error = str(error).removesuffix(".")
-        for group, names, lr in zip(step.optimizer.param_groups, members, built_lrs, strict=True):
+        for group, names, lr in zip(step.groups, members, built_lrs, strict=True):
             reading = read_group(self._group_count, group | {"lr": lr})
             self.groups.update(dict.fromkeys(names, reading))
             self._group_count += 1
@@ -138,4 +139,5 @@ class Recording:
             "activations": self.activations,
             "skipped": self._named(skipped),
             "updates": self.meter.updates,
+            "decays": self.decays,
         }

@@ -32,10 +32,11 @@ class OptimizerStep:
     """Whether loss scaling threw the step away; known once it is over."""
 
     def __post_init__(self) -> None:
-        self.lrs = [number(group.get("lr")) for group in self.optimizer.param_groups]
+        self.groups = list(self.optimizer.param_groups)
+        self.lrs = [number(group.get("lr")) for group in self.groups]
         """As the loop left them, before any hook of the optimizer's own."""
         # An optimizer that finds its own step size has None here.
-        self.is_idle = all(group.get("lr") == 0 for group in self.optimizer.param_groups)
+        self.is_idle = all(group.get("lr") == 0 for group in self.groups)
 
     @property
     def is_resumed(self) -> bool:

@@ -10,7 +10,7 @@ from torch import distributed as dist
 from torch.optim import Optimizer
 
 from mupkit import compat, limits
-from mupkit.check.observe.optimizer import number
+from mupkit.check.observe.optimizer import number, reading_decays
 from mupkit.check.records import Ending, RunRecord, Watched
 from mupkit.check.watch.gradients import loss_scale
 from mupkit.check.watch.model import find_trainee
@@ -66,8 +66,7 @@ class Watcher(StepWatch):
     def built_lrs(self, step: OptimizerStep) -> list[float]:
         """Each group's `lr` before any schedule wrote to it, so far as that is known."""
         lrs = []
-        groups = step.optimizer.param_groups
-        for group, members, lr in zip(groups, step.members, step.lrs, strict=True):
+        for group, members, lr in zip(step.groups, step.members, step.lrs, strict=True):
             built = self._built_lrs.get(id(members[0])) if members else None
             lrs.append(number(group.get("initial_lr")) or built or lr)
         return lrs
@@ -143,6 +142,9 @@ class Watcher(StepWatch):
         if step.optimizer not in recording.optimizers and not step.is_idle:
             self._resumed |= step.is_resumed and not self._rates[step.optimizer].seen
             recording.add_optimizer(step, self.built_lrs(step))
+            if step.optimizer in recording.optimizers:
+                names = recording.weights.names
+                self.hooks.enter_context(reading_decays(step.optimizer, names, recording.decays))
         if step.optimizer in recording.optimizers and not step.is_idle:
             recording.before_update(step, self._loss_scale)
 
