@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from mupkit.check.arguments import Batches, trainable_model
+from mupkit.check.observe.groups import read_groups, reading_decays
 from mupkit.check.observe.observer import Observer
-from mupkit.check.observe.optimizer import read_groups, reading_decays
 from mupkit.check.observe.schedule import MakeScheduler, Stepper, end_of_warmup, read_schedule
 from mupkit.check.observe.stale import GraphWatch, StaleGraphError
 from mupkit.check.observe.structure import read_structure

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from mupkit import limits, names
 from mupkit.check.arguments import positive
-from mupkit.check.observe.optimizer import read_group
+from mupkit.check.observe.groups import read_group
 from mupkit.check.observe.updates import UpdateMeter
 from mupkit.check.records import Behaviour, GroupReading, Update
 from mupkit.check.watch.copies import probe_copy

@@ -1,6 +1,5 @@
 """A model spec and a config: makes models and optimizers, in muP or plain."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -10,16 +9,14 @@ from typing import Any, Self
 import psutil
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
-from mupkit.check.arguments import one_optimizer
-from mupkit.check.observe.optimizer import number
 from mupkit.data.tokenizer import load_tokenizer
 from mupkit.engines.batches import Loss, default_loss
-from mupkit.errors import MupkitError, MupkitWarning
+from mupkit.errors import MupkitError
 from mupkit.experiment import unused
 from mupkit.experiment.config import RunConfig
 from mupkit.experiment.models import ModelSpec, import_function, load_model
+from mupkit.experiment.own_optimizer import LR_SCALE, largest_lr, scheduled
 from mupkit.experiment.runs import ROUNDED, Identity
 from mupkit.scaling.choice import resolve
 from mupkit.scaling.construct import Group
@@ -30,8 +27,6 @@ from mupkit.scaling.plan import Plan
 from mupkit.scaling.rules import OPTIMIZERS
 from mupkit.trace.state import forked_rng
 
-LR_SCALE = "lr_scale"
-"""A group's key for its learning rate over the schedule's, where those differ."""
 _BYTES_PER_WEIGHT = 18  # weights, gradients, two moments, and room to step
 
 
@@ -134,18 +129,13 @@ class Recipe:
     def loss(self) -> Loss:
         return import_function(spec) if (spec := self.config.mupkit_loss) else default_loss
 
-    def _own_optimizer(self, model: nn.Module) -> Optimizer:
-        return one_optimizer(import_function(self.config.mupkit_optimizer or ""))(model)
-
     @cached_property
     def _own_lr(self) -> float:
         """The largest learning rate that the user's function gives the base model."""
+        assert self.config.mupkit_optimizer
         with forked_rng():
             model = self.build(self.base_width, self.base_depth, mup=False)
-            lrs = [group.get("lr") for group in self._own_optimizer(model).param_groups]
-        if not max(map(number, lrs)) > 0:
-            raise MupkitError(f"{self.config.mupkit_optimizer} gives no group a learning rate.")
-        return max(map(number, lrs))
+            return largest_lr(self.config.mupkit_optimizer, model)
 
     def with_own_lr(self) -> Self:
         """Unless the config states a learning rate, the user's optimizer keeps its own."""
@@ -153,25 +143,10 @@ class Recipe:
             return self
         return replace(self, config=self.config.with_lr(self._own_lr))
 
-    def _scheduled_own_optimizer(self, model: nn.Module) -> Optimizer:
-        optimizer = self._own_optimizer(model)
-        for group in optimizer.param_groups:
-            group[LR_SCALE] = float(group["lr"]) / self._own_lr
-            group["lr"] = self.config.lr * group[LR_SCALE]
-        plan = plan_of(model) if is_patched(model) else None
-        is_scaled = plan and (plan.width, plan.depth) != (plan.base_width, plan.base_depth)
-        if is_scaled and not all("width_mult" in group for group in optimizer.param_groups):
-            message = (
-                f"{self.config.mupkit_optimizer} has groups that are not mupkit's. Unless it "
-                "scales their learning rates itself, this run is not in muP. Use make_optimizer."
-            )
-            warnings.warn(message, MupkitWarning, stacklevel=1)
-        return optimizer
-
     def optimizer(self, model: nn.Module) -> Any:
         """As in GPT-NeoX, biases and norm gains do not decay."""
-        if self.config.mupkit_optimizer:
-            return self._scheduled_own_optimizer(model)
+        if spec := self.config.mupkit_optimizer:
+            return scheduled(spec, model, self._own_lr, self.config.lr)
         trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         matrices = {name: p for name, p in trainable.items() if p.ndim > 1}
         vectors = {"params": [p for p in trainable.values() if p.ndim <= 1], "weight_decay": 0.0}

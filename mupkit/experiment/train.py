@@ -18,7 +18,8 @@ from mupkit.experiment.config import RunConfig
 from mupkit.experiment.data import TrainingData, load_training_data
 from mupkit.experiment.engine import EngineOptions, choose_engine, numerics, replicas
 from mupkit.experiment.export import export_run
-from mupkit.experiment.recipe import LR_SCALE, Recipe
+from mupkit.experiment.own_optimizer import LR_SCALE
+from mupkit.experiment.recipe import Recipe
 from mupkit.experiment.schedule import LENGTHS, WARMUP_STEPS, continued, learning_rate, warmup_steps
 from mupkit.trace.state import forked_rng, reseed
 

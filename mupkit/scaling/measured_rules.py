@@ -145,8 +145,18 @@ def measured_rule(probe: Probe, plan: Plan, name: str, *, decays: bool) -> Tenso
         decay_ratio = ratio if decay.follows_step else 1.0
     elif kind == "rotated":
         ratio = _by_input_side(probe, tensor)
+        if plan.zeroed and tensor.role == "hidden" and ratio != 1:
+            caveat = (
+                "a zero init leaves {} with no gradient to take its first basis from, and its steps "
+                "are too large until that is renewed. Leave out zero_readout and zero_query."
+            )
     elif kind in ("orthogonalized", "normalized"):
         ratio, eps = _by_shape(lambda shape: probe.respond(Trial(shape)).size, tensor), None
+        if kind == "orthogonalized" and tensor.m_in == 1:
+            # Inputs of a fixed size fill every direction of the step, not just the leading one.
+            shapes = tensor.base_shape, tensor.shape
+            base_rank, rank = (min(matrix_shape(shape, tensor.is_stack)[1:]) for shape in shapes)
+            ratio *= math.sqrt(base_rank / rank)
         if kind == "orthogonalized" and ratio != 1 and probe.is_grafted:
             caveat = (
                 "the step of {} keeps Adam's size whatever the gradient's rank. Its learning rate "

@@ -190,7 +190,7 @@ class Probe:
 
     @cached_property
     def is_grafted(self) -> bool:
-        """Whether an orthogonalized step is rescaled to Adam's RMS, whatever the gradient's rank."""
+        """Whether an orthogonalized step has Adam's RMS, whatever the gradient's rank."""
         usual = Trial(self.shape())
         rms, wider = (self.respond(t).rms for t in (usual, Trial(self.shape(4 * _SIDE))))
         return (

@@ -104,6 +104,23 @@ def test_own_muon_gets_its_shape_factor_divided_out(factor):
     assert not group_of(optimizer, model[0].weight)["use_muon"]
 
 
+@pytest.mark.parametrize("inputs", [4, 256])
+def test_muon_on_an_input_layer_moves_it_alike_with_few_inputs_and_many(inputs):
+    def change(width, base_width=32):
+        def build(width):
+            return nn.Sequential(nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, 200))
+
+        model, x = seeded(parametrize, build, width, base_width), torch.randn(512, inputs)
+        groups, before = [{"params": model[0].weight}], model[0](x).detach()
+        factor = SHAPE_FACTORS["spectral" if inputs > width else "none"]
+        optimizer = make_optimizer(model, Muon, groups=groups, partial=True, factor=factor)
+        train(model, optimizer, [(x, torch.randint(200, (512,)))])
+        return (model[0](x) - before).std().item()
+
+    assert change(128) == pytest.approx(change(32), rel=0.1)
+    assert change(128, base_width=128) != pytest.approx(change(32), rel=0.3)
+
+
 class Bottleneck(nn.ModuleList):
     def __init__(self, width):
         sizes = (12, width), (width, width), (width, 64), (64, width), (width, 5)
@@ -298,6 +315,11 @@ def test_soap_falls_back_on_adams_rule_where_a_side_is_too_long_to_rotate():
     model = patched(1024)
     optimizer = make_optimizer(model, pytorch_optimizer.SOAP, max_precondition_dim=16)
     assert group_of(optimizer, model[2].weight)["width_mult"] == 32
+
+
+def test_soap_behind_a_zero_init_gets_a_warning():
+    with pytest.warns(MupkitWarning, match="zero_readout"):
+        make_optimizer(patched(64, zero_readout=True), pytorch_optimizer.SOAP)
 
 
 def test_probe_leaves_the_process_as_it_was_and_guard_accepts_its_rule():

@@ -1,15 +1,13 @@
 """Find out what an optimizer does by giving it made-up gradients."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from mupkit.check.observe.samples import as_matrices
-from mupkit.check.records import Behaviour, GroupReading
+from mupkit.check.records import Behaviour
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.check.update_models import DEFAULT_UPDATE_MODEL, ROTATED, UPDATE_MODELS
 from mupkit.compat import set_optimizer_mode
@@ -21,44 +19,6 @@ Parameters = Mapping[str, Tensor]
 
 _LEAST_SIDE = 8  # of a matrix whose step can tell SOAP from Muon
 _SETTLED = 8  # RAdam steps as SGD does five times, and as Adam does afterwards
-
-
-def number(value: Any) -> float:
-    return float(value) if isinstance(value, int | float | Tensor) else 0.0
-
-
-def read_group(index: int, group: Mapping[str, Any]) -> GroupReading:
-    settings = {key: number(group.get(key)) for key in ("lr", "eps", "weight_decay")}
-    return GroupReading(index=index, **settings)
-
-
-def read_groups(model: nn.Module, optimizer: Optimizer) -> dict[str, GroupReading]:
-    name_of = {id(parameter): name for name, parameter in model.named_parameters()}
-    return {
-        name_of[id(parameter)]: read_group(index, group)
-        for index, group in enumerate(optimizer.param_groups)
-        for parameter in group["params"]
-        if id(parameter) in name_of
-    }
-
-
-@contextmanager
-def reading_decays(
-    optimizer: Optimizer, names: Mapping[Tensor, str], decays: dict[str, float]
-) -> Iterator[None]:
-    """Fill `decays` inside a step, after the optimizer's own hooks, which may scale `lr`."""
-
-    def read(stepping: Optimizer, *_: Any) -> None:
-        for group in stepping.param_groups:
-            if decay := number(group.get("lr")) * number(group.get("weight_decay")):
-                for name in filter(None, map(names.get, group["params"])):
-                    decays.setdefault(name, decay)
-
-    with ExitStack() as hooks:
-        for part in getattr(optimizer, "parts", [optimizer]):
-            if isinstance(part, Optimizer):
-                hooks.enter_context(part.register_step_pre_hook(read))
-        yield
 
 
 @torch.no_grad()

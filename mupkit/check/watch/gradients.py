@@ -7,7 +7,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from mupkit.check.observe.optimizer import number
+from mupkit.check.observe.groups import number
 from mupkit.check.observe.updates import UpdateMeter, clipping_to
 from mupkit.check.watch.steps import OptimizerStep
 

@@ -9,7 +9,7 @@ from torch import distributed as dist
 from torch.optim import Optimizer
 
 from mupkit.check.observe.activations import Recorder, Totals, add_up, logits_taken, means
-from mupkit.check.observe.optimizer import read_group
+from mupkit.check.observe.groups import read_group
 from mupkit.check.observe.structure import describe_tape
 from mupkit.check.observe.updates import UpdateMeter
 from mupkit.check.records import LOGITS, ROOT, Behaviour, GroupReading, Structure, module_of

@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
 )
 
 from mupkit import compat
-from mupkit.check.observe.optimizer import number
+from mupkit.check.observe.groups import number
 from mupkit.errors import MupkitError
 
 

@@ -10,7 +10,7 @@ from torch import distributed as dist
 from torch.optim import Optimizer
 
 from mupkit import compat, limits
-from mupkit.check.observe.optimizer import number, reading_decays
+from mupkit.check.observe.groups import number, reading_decays
 from mupkit.check.records import Ending, RunRecord, Watched
 from mupkit.check.watch.gradients import loss_scale
 from mupkit.check.watch.model import find_trainee
