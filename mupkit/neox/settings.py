@@ -1,6 +1,6 @@
 """The built-in model's settings, under NeoX's names and with its defaults."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
@@ -66,6 +66,10 @@ class Architecture(Settings):
     init_method: InitMethod = "normal"
     output_layer_init_method: InitMethod = "scaled_normal"
     init_method_std: Positive = 0.02
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state["__dict__"].setdefault("use_qk_layernorm", False)  # an earlier pickle lacks it
+        super().__setstate__(state)
 
     @model_validator(mode="after")
     def _fits_together(self) -> "Architecture":

@@ -147,8 +147,8 @@ def measured_rule(probe: Probe, plan: Plan, name: str, *, decays: bool) -> Tenso
         ratio = _by_input_side(probe, tensor)
         if plan.zeroed and tensor.role == "hidden" and ratio != 1:
             caveat = (
-                "a zero init leaves {} with no gradient to take its first basis from, and its steps "
-                "are too large until that is renewed. Leave out zero_readout and zero_query."
+                "a zero init leaves {} with no gradient to take its first basis from, and its "
+                "steps are too large until that is renewed. Leave out zero_readout and zero_query."
             )
     elif kind in ("orthogonalized", "normalized"):
         ratio, eps = _by_shape(lambda shape: probe.respond(Trial(shape)).size, tensor), None

@@ -128,6 +128,7 @@ def test_pickled_model_and_optimizer_take_the_released_step(name, tolerance):
 def test_pickled_model_keeps_its_plan_and_saves_a_plain_model(tmp_path):
     decoder, _ = torch.load(STORED / "decoder.pt", weights_only=False)
     assert mupkit.plan_of(decoder) == mupkit.Plan.load(STORED / "plan.json")
+    assert type(decoder)(decoder.config).state_dict().keys() == decoder.state_dict().keys()
     encoder, _ = torch.load(STORED / "encoder.pt", weights_only=False)
     encoder.save_pretrained(tmp_path)
     plain = models.Encoder(8)

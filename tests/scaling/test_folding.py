@@ -70,8 +70,7 @@ def assert_same_steps(build, kinds, **options):
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_takes_the_default_forms_steps(family, tied):
-    kinds = ["adamw", "sgd"] if family == "mixtral" else SETTINGS  # Muon refuses fused experts
-    assert_same_steps(hf(family, tie_word_embeddings=tied), kinds, **CONSTANTS, **DEEP)
+    assert_same_steps(hf(family, tie_word_embeddings=tied), SETTINGS, **CONSTANTS, **DEEP)
 
 
 @pytest.mark.parametrize(
