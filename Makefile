@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint wheel
+.PHONY: demo test test-all lint wheel
 
 demo: .venv/core
 	$(BIN)/python scripts/coord_check.py --widths 64 128 256 512
 
 test: .venv/dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+test-all:
+	MUPKIT_ALL_TESTS=1 $(MAKE) test
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -8,6 +8,11 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
+def pytest_collection_modifyitems(items):
+    """The launchers take longest, and would otherwise be left running alone at the end."""
+    items.sort(key=lambda item: item.path.name != "test_launchers.py")
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

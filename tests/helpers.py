@@ -2,6 +2,7 @@ import math
 import os
 import subprocess
 import sys
+from collections import defaultdict
 from itertools import product
 from pathlib import Path
 
@@ -18,6 +19,19 @@ FAMILIES = [
     "phi", "opt", "falcon", "bloom", "bert",
 ]  # fmt: skip
 TOKENS = torch.arange(24).view(2, 12) * 7 % 256
+ALL_TESTS = bool(os.environ.get("MUPKIT_ALL_TESTS"))
+
+
+def one_each(pairs):
+    """Each case with one of its variants, taken in turn. `make test-all` runs every pair."""
+    variants = defaultdict(list)
+    for case, variant in pairs:
+        variants[case].append(variant)
+    return [
+        (case, variant)
+        for index, (case, own) in enumerate(variants.items())
+        for variant in (own if ALL_TESTS else [own[index % len(own)]])
+    ]
 
 
 def hf(family, head_size=None, attention=None, **settings):

@@ -1,4 +1,5 @@
 from contextlib import nullcontext
+from itertools import product
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tests.helpers import (
     check_plain,
     distance,
     hf,
+    one_each,
     perturb,
     python,
     seeded,
@@ -26,9 +28,9 @@ pytestmark = pytest.mark.filterwarnings("error::mupkit.MupkitWarning")
 DATA = [{"input_ids": x, "labels": x} for x, _ in text_batches()]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("head_size", "attention"), [(None, "sdpa"), (16, "eager")])
-def test_family_passes_and_its_control_fails(family, head_size, attention):
+@pytest.mark.parametrize(("family", "attention"), one_each(product(FAMILIES, ["sdpa", "eager"])))
+def test_family_passes_and_its_control_fails(family, attention):
+    head_size = 16 if attention == "eager" else None
     build = hf(family, head_size, "eager" if family in EAGER_ONLY else attention)
     report = check_patched(build, widths=[64, 128, 256], data=DATA, steps=2)
     assert report.verdict == "pass", report

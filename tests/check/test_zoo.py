@@ -5,14 +5,14 @@ import torch
 
 import mupkit
 from mupkit.testing import assert_mup
-from tests.helpers import causes
+from tests.helpers import causes, one_each
 from zoo import cases, deep, fixes
 from zoo.builtin import WIDTHS, text_batches
 from zoo.megatron import Megatron
 from zoo.models import MLP, Dials, Transformer, optimizer_for
 
 
-@pytest.mark.parametrize(("name", "architecture"), list(cases.pairs(cases.FAULTS)))
+@pytest.mark.parametrize(("name", "architecture"), one_each(cases.pairs(cases.FAULTS)))
 def test_fault_is_named_and_the_stated_fix_passes(name, architecture):
     case = cases.FAULTS[name]
     report = cases.check(architecture, case.dials)
@@ -23,13 +23,13 @@ def test_fault_is_named_and_the_stated_fix_passes(name, architecture):
     assert fixed.verdict == "pass", f"{report}\n{fixed}"
 
 
-@pytest.mark.parametrize(("name", "architecture"), list(cases.pairs(cases.CORRECT)))
+@pytest.mark.parametrize(("name", "architecture"), one_each(cases.pairs(cases.CORRECT)))
 def test_correct_model_passes(name, architecture):
     report = cases.check(architecture, cases.CORRECT[name].dials)
     assert report.verdict == "pass", report
 
 
-@pytest.mark.parametrize(("name", "layout"), deep.pairs(deep.FAULTS))
+@pytest.mark.parametrize(("name", "layout"), one_each(deep.pairs(deep.FAULTS)))
 def test_fault_across_depth_is_named_and_the_stated_fix_passes(name, layout):
     report = deep.check(layout, deep.FAULTS[name].dials, seeds=2)
     assert deep.leads_rightly(report, deep.FAULTS[name], layout), report
@@ -38,7 +38,7 @@ def test_fault_across_depth_is_named_and_the_stated_fix_passes(name, layout):
     assert fixed.verdict == "pass", f"{report}\n{fixed}"
 
 
-@pytest.mark.parametrize(("name", "layout"), deep.pairs(deep.CORRECT))
+@pytest.mark.parametrize(("name", "layout"), one_each(deep.pairs(deep.CORRECT)))
 def test_correct_depth_scaling_passes(name, layout):
     report = deep.check(layout, deep.CORRECT[name].dials)
     assert report.verdict == "pass", report

@@ -23,7 +23,7 @@ from mupkit.engines import DeepSpeedEngine, TorchEngine, world
 from mupkit.engines.batches import default_loss, micro_batch
 from mupkit.engines.deepspeed import start_deepspeed
 from mupkit.neox.pipeline import as_pipeline
-from tests.helpers import FAMILIES, causes, check_patched, distance, hf, seeded, train
+from tests.helpers import ALL_TESTS, FAMILIES, causes, check_patched, distance, hf, seeded, train
 from zoo import cases
 from zoo.builtin import neox, text_batches
 from zoo.models import Dials, Transformer
@@ -41,7 +41,7 @@ SCHEDULERS = {
     "LRRangeTest": {"lr_range_test_min_lr": 5e-3, "lr_range_test_step_size": 2},
 }
 TUNED = {"depth": 2, "base_depth": 1, "output_mult": 3.0, "embedding_mult": 2.0}
-FOLDED = list(zip(FAMILIES, cycle(SETTINGS)))
+FOLDED = list(zip(FAMILIES, cycle(SETTINGS)))[:: 1 if ALL_TESTS else 5]
 BUILDS = {"untied": neox(), "tied": neox(no_weight_tying=False), "nanogpt": NanoGPT}
 CHECK = ["check", "--widths", "32", "64", "128", "--seeds", "1"]
 TRAIN = shlex.split("train --width 64 --base-width 32 --steps 4 --optimizer sgd --save-every 2")

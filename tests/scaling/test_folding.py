@@ -1,6 +1,7 @@
 import copy
 import pickle
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.nn import functional as F
 import mupkit
 from mupkit import MupkitError, MupkitWarning, parametrize, plan_of
 from mupkit.engines.batches import default_loss, logits_of
-from tests.helpers import FAMILIES, TOKENS, causes, check_patched, hf, seeded, train
+from tests.helpers import FAMILIES, TOKENS, causes, check_patched, hf, one_each, seeded, train
 from zoo.builtin import neox, text_batches
 from zoo.megatron import Megatron
 from zoo.plain import NanoGPT, StockEncoder
@@ -67,8 +68,7 @@ def assert_same_steps(build, kinds, **options):
         assert gap(broken, reference, default) > 0.1, kind
 
 
-@pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "tied"), one_each(product(FAMILIES, [False, True])))
 def test_family_takes_the_default_forms_steps(family, tied):
     assert_same_steps(hf(family, tie_word_embeddings=tied), SETTINGS, **CONSTANTS, **DEEP)
 
