@@ -22,6 +22,11 @@ TOKENS = torch.arange(24).view(2, 12) * 7 % 256
 ALL_TESTS = bool(os.environ.get("MUPKIT_ALL_TESTS"))
 
 
+def every(step, cases):
+    """`make test-all` runs the others too."""
+    return list(cases)[:: 1 if ALL_TESTS else step]
+
+
 def one_each(pairs):
     """Each case with one of its variants, taken in turn. `make test-all` runs every pair."""
     variants = defaultdict(list)
