@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -11,6 +12,20 @@ torch.set_num_threads(1)
 def pytest_collection_modifyitems(items):
     """The launchers take longest, and would otherwise be left running alone at the end."""
     items.sort(key=lambda item: item.path.name != "test_launchers.py")
+
+
+def pytest_collection_finish():
+    """Each full garbage collection would otherwise walk all that was imported."""
+    gc.freeze()
+
+
+@pytest.fixture
+def gc_freeze():
+    """For a test that calls it, as a user's script may."""
+    yield gc.freeze
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

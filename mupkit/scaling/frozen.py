@@ -4,7 +4,6 @@ Schedulers and stored states count the groups, so a frozen tensor gets none of i
 at the end of a trainable group, its host, and is taken into a group apart for the length of a step.
 """
 
-import gc
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 
@@ -13,6 +12,7 @@ from torch.optim import Optimizer
 
 from mupkit.errors import MupkitWarning
 from mupkit.scaling.construct import Group
+from mupkit.trace.heap import instances
 
 FROZEN = "frozen"
 """A host's key: for each frozen tensor at its end, the settings in which that one differs."""
@@ -81,12 +81,11 @@ def own_groups(host: Group, *, without: Collection[Tensor] = ()) -> Iterator[Gro
 def held_elsewhere(optimizer: Optimizer, tensors: Collection[Tensor]) -> set[Tensor]:
     """Freezing is also how a model is divided between two optimizers."""
     own, held = set(map(id, optimizer.param_groups)), set()
-    for other in gc.get_objects():
-        if issubclass(type(other), Optimizer):
-            for group in vars(other).get("param_groups", ()):
-                if id(group) not in own:
-                    members = group["params"][: group.get("trainable")]
-                    held |= {tensor for tensor in members if tensor in tensors}
+    for other in instances(Optimizer, beside=optimizer):
+        for group in vars(other).get("param_groups", ()):
+            if id(group) not in own:
+                members = group["params"][: group.get("trainable")]
+                held |= {tensor for tensor in members if tensor in tensors}
     if held:
         message = (
             f"{len(held)} tensors were frozen when this optimizer was made, and another optimizer "

@@ -165,11 +165,14 @@ def test_layer_unfrozen_later_steps_as_if_it_had_had_no_gradient(kind, added):
     assert distance(late[2], patched()[2]) > 1e-4
 
 
-def test_frozen_tensor_that_another_optimizer_steps_is_left_to_it():
+@pytest.mark.parametrize("hidden_from_gc", [False, True])
+def test_frozen_tensor_that_another_optimizer_steps_is_left_to_it(hidden_from_gc, gc_freeze):
     model = patched()
     model[2].requires_grad_(False)
     optimizer = adam(model)
     other = torch.optim.SGD(model[2].requires_grad_(True).parameters())
+    if hidden_from_gc:
+        gc_freeze()
     with pytest.warns(MupkitWarning, match="another optimizer"):
         assert steps(model, optimizer) == [0.01, 0]
     assert other.param_groups[0]["params"][0] is model[2].weight

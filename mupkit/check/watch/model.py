@@ -1,6 +1,5 @@
 """Tell which of a process's modules are the model in training, and name them."""
 
-import gc
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from mupkit.check.records import ROOT
 from mupkit.engines.deepspeed import full_gradient, master_weight
 from mupkit.engines.local import Weights
 from mupkit.errors import MupkitError
+from mupkit.trace.heap import instances
 from mupkit.trace.live import LiveTape
 from mupkit.trace.tape import Op
 
@@ -52,13 +52,8 @@ class Trainee(NamedTuple):
     """The model's modules, as a record names their outputs."""
 
 
-def instances(kind: type) -> list[Any]:
-    """A loop tells nobody of its optimizers, and a model's root may never be called."""
-    return [item for item in gc.get_objects() if issubclass(type(item), kind)]
-
-
-def _optimized(engines: list[Any]) -> set[Tensor]:
-    groups = [g["params"] for o in instances(Optimizer) for g in vars(o).get("param_groups", ())]
+def _optimized(optimizers: list[Optimizer], engines: list[Any]) -> set[Tensor]:
+    groups = [g["params"] for o in optimizers for g in vars(o).get("param_groups", ())]
     for engine in engines:
         groups += compat.engine_groups(engine)[1]
     return {parameter for group in groups for parameter in group if parameter.requires_grad}
@@ -98,9 +93,9 @@ def _holding(modules: list[nn.Module], parameters: set[Tensor]) -> list[nn.Modul
     return [m for m in modules if compat.is_built(m) and parameters <= set(m.parameters())]
 
 
-def _root(called: list[nn.Module], used: set[Tensor]) -> nn.Module:
+def _root(called: list[nn.Module], used: set[Tensor], beside: object) -> nn.Module:
     """The module that was called, or the smallest around those that were, or else a new one."""
-    if holders := _holding(called, used) or _holding(instances(nn.Module), used):
+    if holders := _holding(called, used) or _holding(instances(nn.Module, beside), used):
         return _unwrapped(min(holders, key=lambda module: len(list(module.modules()))))
     root, count = nn.Module(), Counter[str]()
     for module in map(_unwrapped, called):
@@ -121,18 +116,22 @@ def _labels(module: nn.Module, name: str, kept: Collection[Tensor]) -> Iterator[
 
 def find_trainee(tape: LiveTape) -> Trainee | None:
     """None if no optimizer holds a parameter of this pass."""
-    kind = compat.engine_class()
-    engines = [e for e in instances(kind) if vars(e).get("optimizer")] if kind else []
-    optimized = _optimized(engines)
     behind = (tape.parameter_behind(value.tensor) for op in tape.ops for value in op.inputs)
-    trained = list(dict.fromkeys(p for p in behind if p is not None and p in optimized))
+    run = list(dict.fromkeys(parameter for parameter in behind if parameter is not None))
+    if not run:
+        return None
+    # A loop tells nobody of its optimizers, and a model's root may never be called.
+    kind = compat.engine_class()
+    engines = [e for e in instances(kind, run[0]) if vars(e).get("optimizer")] if kind else []
+    optimized = _optimized(instances(Optimizer, run[0]), engines)
+    trained = [parameter for parameter in run if parameter in optimized]
     if not trained:
         return None
     if any(compat.flattens_parameters(call.module) for call in tape.calls):
         raise MupkitError("FSDP's flat parameters cannot be read. Check under FSDP2, ZeRO or DDP.")
     used = _with_frozen_layers(tape, set(trained))
     outermost = (call.module for call in tape.calls if call.parent and not call.parent.parent)
-    root = _root(list(dict.fromkeys(outermost)), used)
+    root = _root(list(dict.fromkeys(outermost)), used, run[0])
     # An expert that got no token is the model's. An EMA copy, which no optimizer holds, is not.
     kept = used | optimized
     parameters = {compat.unwrap(name): p for name, p in root.named_parameters() if p in kept}

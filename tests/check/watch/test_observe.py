@@ -1,6 +1,7 @@
 """`mupkit.observe` around loops as people write them."""
 
 import copy
+import gc
 from itertools import cycle, islice
 
 import pytest
@@ -269,6 +270,19 @@ def test_rerun_warns_and_replaces_only_a_record(tmp_path):
     with pytest.raises(mupkit.MupkitError, match="is not mupkit's"):
         run(1)
     assert len(load_records(tmp_path)) == 1
+
+
+@pytest.mark.parametrize(("scaled", "found"), [(True, []), (False, ["learning-rate"])])
+def test_loop_that_freezes_the_garbage_collector(scaled, found, tmp_path, gc_freeze):
+    def run(width):
+        model = mupkit.parametrize(mlp, width, 32)
+        groups = mupkit.param_groups(model, lr=1e-2) if scaled else model.parameters()
+        optimizer = torch.optim.AdamW(groups, lr=1e-2, weight_decay=0.0)
+        gc_freeze()
+        train(model, optimizer, labelled(32, 12))
+        assert not any(item is optimizer for item in gc.get_objects())
+
+    assert causes(observed(tmp_path, run, (32, 128), seeds=1)) == found
 
 
 def by_hand(model, optimizer, x):
