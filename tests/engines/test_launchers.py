@@ -69,7 +69,7 @@ def test_deepspeed(tmp_path):
             assert results[f"fp16: zero{stage}"] == ["pass", pytest.approx(0, abs=0.01)]
         assert results["naive"] > 1
         assert results["folded zero.Init"] < 0.05
-        for megabytes, descriptors in (v for k, v in results.items() if k.startswith("growth")):
+        for megabytes, descriptors in (results["growth: zero"], results["growth: pipeline"]):
             assert megabytes < 60  # 50 engines that stayed alive would hold over 200
             assert descriptors < 5
     _assert_matches_one_process("deepspeed", tmp_path, ["zero3", "pipe"])

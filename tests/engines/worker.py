@@ -23,17 +23,7 @@ from mupkit.engines import DeepSpeedEngine, TorchEngine, world
 from mupkit.engines.batches import default_loss, micro_batch
 from mupkit.engines.deepspeed import start_deepspeed
 from mupkit.neox.pipeline import as_pipeline
-from tests.helpers import (
-    ALL_TESTS,
-    FAMILIES,
-    causes,
-    check_patched,
-    distance,
-    every,
-    hf,
-    seeded,
-    train,
-)
+from tests.helpers import ALL_TESTS, FAMILIES, causes, check_patched, distance, hf, seeded, train
 from zoo import cases
 from zoo.builtin import neox, text_batches
 from zoo.models import Dials, Transformer
@@ -51,7 +41,7 @@ SCHEDULERS = {
     "LRRangeTest": {"lr_range_test_min_lr": 5e-3, "lr_range_test_step_size": 2},
 }
 TUNED = {"depth": 2, "base_depth": 1, "output_mult": 3.0, "embedding_mult": 2.0}
-FOLDED = every(5, zip(FAMILIES, cycle(SETTINGS)))
+FOLDED = list(zip(FAMILIES, cycle(SETTINGS)))[:: 1 if ALL_TESTS else 5]
 BUILDS = {"untied": neox(), "tied": neox(no_weight_tying=False), "nanogpt": NanoGPT}
 CHECK = ["check", "--widths", "32", "64", "128", "--seeds", "1"]
 TRAIN = shlex.split("train --width 64 --base-width 32 --steps 4 --optimizer sgd --save-every 2")
@@ -323,16 +313,16 @@ def deepspeed_cases(out):
     }
     exact |= {f"folded zero3 {f}": partial(folded, partial(zero, 3), f, k) for f, k in FOLDED}
     exact["pipeline of its own"] = partial(pipeline_weights, mlp, 1, own_pipeline, labelled(4, 12))
-    yield from ((f"exact: {name}", case) for name, case in every(3, exact.items()))
+    yield from ((f"exact: {name}", case) for name, case in exact.items())
     for stage, kind in ((0, "adamw"), (1, "sgd"), (2, "sgd"), (3, "adamw")):
         yield f"bf16: zero{stage}", partial(weights, stage, kind, bf16=True, named=not stage)
     yield from ((f"fp16: zero{stage}", partial(fp16, stage)) for stage in (1, 2, 3))
     yield "folded zero.Init", folded_under_zero_init
     yield "naive", partial(weights, 1, "adamw", scheduler="WarmupLR", naive=True)
     yield "planted", partial(planted, partial(zero, 3))
-    if ALL_TESTS:
-        for kind in ("zero", "pipeline"):
-            yield f"growth: {kind}", partial(growth, kind == "pipeline")
+    yield from (
+        (f"growth: {kind}", partial(growth, kind == "pipeline")) for kind in ("zero", "pipeline")
+    )
     for name, flags in checks(out, "deepspeed").items():
         yield f"check: {name}", partial(main, [*CHECK, *flags, "--out", f"{out}/{name}"])
     yield (
@@ -416,4 +406,7 @@ if __name__ == "__main__":
                 results[name] = case()
             except Exception:
                 results[name] = traceback.format_exc()
+            # Each ZeRO 3 or pipeline engine starts with a full collection: spare it the imports.
+            gc.collect()
+            gc.freeze()
             Path(out, f"rank{rank}.json").write_text(json.dumps(results, indent=1))

@@ -7,7 +7,7 @@ import torch
 import mupkit
 from mupkit import MupkitError, parametrize, plan_of
 from mupkit.engines.batches import logits_of
-from tests.helpers import TOKENS, causes, distance, every, hf, perturb, seeded
+from tests.helpers import TOKENS, causes, distance, hf, perturb, seeded
 from zoo import deep
 from zoo.builtin import neox, text_batches
 from zoo.megatron import Megatron
@@ -29,16 +29,13 @@ def check(build, kind="adamw", lr=2e-3):
 
 @pytest.mark.parametrize(
     ("build", "alpha", "kind", "lr"),
-    every(
-        2,
-        [
-            (neox(), 1, "adamw", 2e-3),
-            (WANG, 1, "adamw", 2e-3),
-            (WANG, 0.5, "adamw", 2e-3),
-            (neox(), 1, "sgd", 0.05),
-            (hf("llama"), 1, "adamw", 2e-3),
-        ],
-    ),
+    [
+        (neox(), 1, "adamw", 2e-3),
+        (WANG, 1, "adamw", 2e-3),
+        (WANG, 0.5, "adamw", 2e-3),
+        (neox(), 1, "sgd", 0.05),
+        (hf("llama"), 1, "adamw", 2e-3),
+    ],
 )
 def test_depth_rule_passes_and_its_absence_is_named(build, alpha, kind, lr):
     report = check(

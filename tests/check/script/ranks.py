@@ -1,5 +1,6 @@
 """On two ranks: `observe` and `guard` under each way of sharding. `ranks.py FOLDER`."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -30,6 +31,7 @@ def guarded(stage, make_optimizer, **settings):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[-1])
+    gc.freeze()  # each ZeRO 3 engine starts with a full collection
     for sharding in SHARDINGS:
         for case in CASES:
             for width in WIDTHS:

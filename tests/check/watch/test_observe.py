@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import mupkit
 from mupkit.check.record_files import load_records
 from tests.check.watch.helpers import hooks, judge_folder, observed
-from tests.helpers import causes, distance, every, hf, seeded, train
+from tests.helpers import causes, distance, hf, seeded, train
 from zoo import cases, deep, script
 from zoo.builtin import text_batches
 from zoo.models import MLP, Dials, Transformer, optimizer_for
@@ -33,13 +33,13 @@ def architecture_of(case):
     return "Transformer" if case.attention else "MLP"
 
 
-@pytest.mark.parametrize("name", every(2, FAULTS))
+@pytest.mark.parametrize("name", FAULTS)
 def test_fault_is_named_as_in_mupkits_own_loop(name, tmp_path):
     report = observed(tmp_path, zoo_loop(name, architecture_of(FAULTS[name])), (32, 128), seeds=1)
     assert cases.leads_rightly(report, FAULTS[name], None), report
 
 
-@pytest.mark.parametrize("name", every(2, CORRECT))
+@pytest.mark.parametrize("name", CORRECT)
 def test_correct_model_passes(name, tmp_path):
     report = observed(tmp_path, zoo_loop(name, architecture_of(cases.CORRECT[name])))
     assert report.verdict == "pass", report
