@@ -109,12 +109,14 @@ class _Job:
         self.leader.poll()
 
     def runs_torch_unwatched(self) -> bool:
-        if (self.folder / protocol.STARTED).exists():
+        started = self.folder / protocol.STARTED
+        if started.exists():
             return False
         for process in self.members():
             with suppress(psutil.Error, AttributeError):  # macOS has no memory maps
                 if any("libtorch" in region.path for region in process.memory_maps()):
-                    return True
+                    # A watched script may have reached its import during this search.
+                    return not started.exists()
         return False
 
     def wait(self, timeout: float) -> str | None:

@@ -145,6 +145,22 @@ def test_script_that_escapes_the_watcher_is_stopped_before_it_trains(here, capsy
     assert "PYTHONPATH=src:$PYTHONPATH" in error
 
 
+def test_script_that_imports_torch_while_mupkit_is_held_up_counts_as_watched(
+    here, capsys, monkeypatch
+):
+    list_processes = psutil.process_iter
+
+    def after_the_import():
+        deadline = time.monotonic() + 120
+        while not Path("imported").exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return list_processes()
+
+    monkeypatch.setattr(psutil, "process_iter", after_the_import)
+    command = write("import torch; open('imported', 'w'); time.sleep(1); sys.exit(7)")
+    assert "crashed with exit status 7" in check(capsys, command)[2]
+
+
 def test_environments_own_sitecustomize_still_runs(here, capsys, monkeypatch):
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text("print('the site has a say')")
