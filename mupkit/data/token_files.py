@@ -92,7 +92,7 @@ def _npy(path: Path) -> TokenFile:
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except (ValueError, EOFError) as error:
-        raise MupkitError(f"{path} is cut off, or is no array: {describe(error)}") from error
+        raise MupkitError(f"{path} is cut off, or not an array: {describe(error)}") from error
     if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
         raise MupkitError(f"{path} must hold integers, row after row; it has {array.dtype}.")
     return TokenFile.of(path, array.dtype.str, array.offset, array.size)

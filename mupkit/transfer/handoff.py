@@ -100,7 +100,7 @@ def _clipping_notes(proxy: Proxy, plan: Plan) -> list[str]:
     absorbs = any(tensor.absorbed != 1 for tensor in plan.tensors.values())
     if config and config.gradient_clipping and not config.mup_fold and absorbs:
         notes.append(
-            "Folding changes the gradient's norm, so clipping acts unlike in the sweep. A sweep "
+            "Folding changes the gradient's norm, so clipping differs from the sweep's. A sweep "
             "with --fold clips as the target will."
         )
     return notes

@@ -45,5 +45,5 @@ def notes(evidence: Evidence, findings: list[Finding]) -> Iterator[str]:
         yield (
             f"The gradients of {names.summarize(wrong, evidence.tensors)} are not those of the "
             "forward pass, as with a detach, a straight-through estimator or unit scaling. That is "
-            "allowed for, and is no fault of scaling. If it is not meant, run the doctor."
+            "allowed for, and is not a scaling fault. If it is not meant, run the doctor."
         )

@@ -41,8 +41,8 @@ def subjects(records: Sequence[RunRecord], evidence: Evidence) -> Iterator[tuple
 
     schedules = evidence.schedules.values()
     if seen := [schedule.steps + 1 for schedule in schedules if not schedule.audited]:
-        unforetold = f"after step {min(seen)}, which no scheduler object could foretell"
-        yield f"the learning-rate schedule {unforetold}", False
+        unseen = f"after step {min(seen)}, which no scheduler object could predict"
+        yield f"the learning-rate schedule {unseen}", False
     else:
         yield "the learning-rate schedule", len(schedules) > 1
     if evidence.in_warmup:

@@ -50,7 +50,7 @@ def _wrong_inits(evidence: Evidence, wrong: dict[TensorEvidence, float]) -> Find
     faults = [Fault("init", tensor, tensor.module, b, b, limit) for tensor, b in wrong.items()]
     # Blocks that differ from the shallowest model's do so by any factor, and not by a power.
     least = evidence.sizes[0]
-    fix = f"The branch multiplier answers for the depth, so give each its std at depth {least}."
+    fix = f"The branch multiplier accounts for depth, so give each its std at depth {least}."
     return replace(describe_faults(faults, evidence), mend=fix, corrections=())
 
 

@@ -111,7 +111,7 @@ def weight_decay(evidence: Evidence, wrong_lrs: set[str]) -> Finding | None:
         "weight-decay",
         [evidence.tensors[name] for name in growing],
         f"learning rate times decay of {{}} grows as {power(evidence.axis, worst)}.",
-        f"Keep that product fixed: take the decay and {correction(evidence.axis, worst)}.",
+        f"Keep lr times decay fixed: take the decay and {correction(evidence.axis, worst)}.",
         worst,
         0.0,
     )

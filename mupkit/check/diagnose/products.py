@@ -63,8 +63,8 @@ def product_scale(evidence: Evidence, layers: list[Layer]) -> tuple[Finding | No
     finding = Finding(
         "attention-scale" if first.weighs_values else "multiplier",
         tuple(modules),
-        f"{names.summarize(modules)} sums products of activations over a size that grows. As "
-        f"training aligns them, the sum grows as {power('width', growth, limit)}.",
+        f"{names.summarize(modules)} has a matmul of two activations over a size that grows. "
+        f"As training aligns them, the sum grows as {power('width', growth, limit)}.",
         f"Take the mean in place of the sum, as 1/d attention does: "
         f"{correction('width', growth, limit)}.",
         measured=growth,

@@ -130,6 +130,7 @@ class Weighing:
     def notes(self) -> Iterator[str]:
         if clear := [s.tensor for s in self.overruled if s.excess > s.error]:
             yield (
-                f"The share of {names.summarize(clear, self.shares)} lies outside its band, but "
-                "too little speaks against constants and learning rates that are right."
+                f"The share of the loss change due to {names.summarize(clear, self.shares)} lies "
+                "outside its band, but not clearly enough to outweigh multipliers, inits and "
+                "learning rates that are right."
             )

@@ -19,7 +19,7 @@ def doubts(evidence: Evidence) -> Iterator[str]:
     if not evidence.watched:
         return
     if any(run.resumed for run in evidence.watched):
-        yield "The optimizer had stepped before, so these are no first steps. Start from scratch."
+        yield "The optimizer had stepped before, so these are later steps. Start from scratch."
     if unjudged := max(run.unjudged for run in evidence.watched):
         yield (
             f"The loop also trains {unjudged} matrices that its first pass did not use, and they "

@@ -40,7 +40,7 @@ def observe(
     The loop is neither changed nor stopped. Once the record is written, every hook is gone.
 
     Args:
-        folder: Where the record goes. Runs at other sizes and seeds may share it.
+        folder: Where the record goes. Runs at other sizes and seeds may use the same one.
         width: The model's width.
         depth: The model's depth, for a check across depths.
         seed: Tells runs of one size apart. By default, the seed that torch was last given.

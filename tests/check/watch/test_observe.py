@@ -209,7 +209,7 @@ def test_pass_says_what_was_not_examined(tmp_path):
     assert by_hand.verdict == "pass"
     assert (
         "Not examined: the learning-rate schedule after step 4, which no scheduler object could "
-        "foretell; whether the learning rate is large enough; the backward pass; scaling with "
+        "predict; whether the learning rate is large enough; the backward pass; scaling with "
         "depth; training after step 4."
     ) in by_hand.notes
     audited = observed(tmp_path / "b", zoo_loop("scheduler that divides", "MLP"), seeds=1)
@@ -225,7 +225,7 @@ def test_scheduler_that_the_loop_overrules_is_not_audited(tmp_path):
 
     report = observed(tmp_path, run, seeds=1)
     assert report.verdict == "pass", report
-    assert "could foretell" in str(report)
+    assert "could predict" in str(report)
 
 
 @pytest.mark.parametrize("name", ["dropout", "scheduler that divides", "table 8 under SGD"])
