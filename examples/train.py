@@ -1,6 +1,6 @@
 """A small transformer with muP written by hand, and one mistake in it. To find the mistake:
 
-mupkit check --widths 64 128 256 -- python examples/train.py --width={width} --seed={seed}
+mupkit check --widths 64 256 --seeds 1 -- python examples/train.py --width={width}
 """
 
 import argparse
