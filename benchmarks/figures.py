@@ -1,7 +1,13 @@
-"""Redraw the checks that the docs show: `python -m benchmarks.figures`."""
+"""Redraw the checks that the docs show: `python -m benchmarks.figures`.
+
+The screenshot needs `chromium` on the PATH.
+"""
 
 import shutil
 import tempfile
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
 
 from mupkit.cli.main import main
 from zoo import cases
@@ -12,9 +18,25 @@ CHECKS = {
     "depth_check": ["--depths", "2", "4", "8", "16"],
 }
 
+
+def screenshot(page_file: Path, picture: str) -> None:
+    """The top of a failing check's page, with the curve at fault chosen."""
+    with sync_playwright() as playwright:
+        flags = ["--disable-gpu", "--disable-background-networking"]
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        page = browser.new_page(viewport={"width": 1200, "height": 1080})
+        page.goto(page_file.as_uri())
+        page.locator("#curves-width figure > svg").last.press("ArrowUp")
+        page.evaluate("document.activeElement.blur()")
+        page.screenshot(path=picture)
+
+
 if __name__ == "__main__":
     for name, flags in CHECKS.items():
         with tempfile.TemporaryDirectory() as folder:
             assert main(["check", *flags, "--out", folder]) == 0
             shutil.copy(f"{folder}/coord_check.png", f"plots/{name}.png")
-    cases.check(Transformer, Dials(one_matrix_rate=0)).plot().savefig("plots/failed_check.png")
+    with tempfile.TemporaryDirectory() as folder:
+        cases.check(Transformer, Dials(one_matrix_rate=0)).save(folder)
+        shutil.copy(f"{folder}/coord_check.png", "plots/failed_check.png")
+        screenshot(Path(folder, "coord_check.html"), "plots/html_report.png")

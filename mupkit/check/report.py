@@ -1,6 +1,5 @@
 """The result of a check, and its stored form."""
 
-import io
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _REPORT, _TABLE, _PICTURE = "report.json", "coords.csv", "coord_check.png"
+PAGE = "coord_check.html"
 _SAVE_WAIT = 60
 """Seconds. Every rank of a job may save its copy of a report."""
 
@@ -68,7 +68,17 @@ def require_room(folder: files.PathLike) -> None:
     record: folders.Record = {}
     with suppress(MupkitError):
         record = _ReportFile.load(Path(folder) / _REPORT).record
-    folders.require_ours(Path(folder), (_REPORT, _TABLE, _PICTURE), record)
+    folders.require_ours(Path(folder), (_REPORT, _TABLE, _PICTURE, PAGE), record)
+
+
+def _warn_of_damage(folder: Path, name: str, record: folders.Record) -> None:
+    """The picture and the page follow from the other files, so their damage stops nothing."""
+    try:
+        fault = folders.obstacle(folder, name, record) if name in record else None
+    except MupkitError:
+        fault = f"its {name} cannot be read"
+    if fault:
+        warnings.warn(f"The report in {folder} is whole, but {fault}.", MupkitWarning, 3)
 
 
 def provenance() -> dict[str, Any]:
@@ -79,6 +89,8 @@ def provenance() -> dict[str, Any]:
 @dataclass(repr=False, eq=False)
 class Report:
     """What `coord_check` or `doctor` found. Printing it gives the verdict and the reasons.
+
+    A notebook shows it as tables, and `save` writes it as a page for a browser.
 
     Args:
         findings: One for each cause, the root cause first.
@@ -132,6 +144,11 @@ class Report:
             [f"Verdict: {self.verdict}", *(f"- {line}" for line in reasons + self.notes)]
         )
 
+    def _repr_html_(self) -> str:
+        from mupkit.check.render.page import as_cell
+
+        return as_cell(self)
+
     def plot(self) -> "Figure":
         """Return a figure of the curves, and of each tensor's exponent against its band."""
         from mupkit.check.render.figure import draw
@@ -141,13 +158,16 @@ class Report:
         return draw(self)
 
     def save(self, folder: files.PathLike) -> None:
-        """Write `report.json`, `coords.csv` and `coord_check.png`: all of them, or none."""
+        """Write `report.json`, `coords.csv`, `coord_check.html` and `.png`: all, or none."""
+        from mupkit.check.render.page import as_page
+
         parts = {"mup": self.frame} | ({"sp": self.control.frame} if self.control else {})
         table = pd.concat(parts, names=["parametrization"]).reset_index(level=0)
-        contents = {_TABLE: files.to_csv(table)}
+        contents = {_TABLE: files.to_csv(table), PAGE: as_page(self)}
         if not self.frame.empty:
-            self.plot().savefig(picture := io.BytesIO(), format="png")
-            contents[_PICTURE] = picture.getvalue()
+            from mupkit.view.pictures import as_png
+
+            contents[_PICTURE] = as_png(self.plot())
         checksums = {name: folders.content_checksum(name, c) for name, c in contents.items()}
         stored = _ReportFile.model_validate(self).model_copy(update={"checksums": checksums})
         with folders.locked(files.prepare_folder(folder), "report", _SAVE_WAIT):
@@ -170,8 +190,8 @@ class Report:
         record = content.record
         if _TABLE in record and (fault := folders.obstacle(Path(folder), _TABLE, record)):
             raise MupkitError(f"The report in {folder} fails its checksum: {fault}.")
-        if _PICTURE in record and (fault := folders.obstacle(Path(folder), _PICTURE, record)):
-            warnings.warn(f"The report in {folder} is whole, but {fault}.", MupkitWarning, 2)
+        for name in (_PICTURE, PAGE):
+            _warn_of_damage(Path(folder), name, record)
         try:
             table = files.from_csv(files.read_text(Path(folder) / _TABLE), text=("module",))
             return cls._from_content(content, table, "mup")

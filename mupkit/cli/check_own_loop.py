@@ -42,7 +42,7 @@ def _ending_as_on_ctrl_c() -> Iterator[None]:
 def _conclude(report: Report, folder: Path) -> int:
     terminal.show_check(report)
     report.save(folder)
-    terminal.say(f"Results: {folder}")
+    terminal.show_saved(folder)
     return INTERRUPTED if report.settings["interrupted"] else STATUS[report.verdict]
 
 

@@ -1,6 +1,7 @@
 """`mupkit doctor`."""
 
 from argparse import Namespace
+from pathlib import Path
 
 from mupkit.check.report import require_room
 from mupkit.cli import options, terminal
@@ -15,4 +16,5 @@ def run(args: Namespace) -> int:
     terminal.show_verdict(report)
     if args.out:
         report.save(args.out)
+        terminal.show_saved(Path(args.out))
     return STATUS[report.verdict]

@@ -17,18 +17,17 @@ from mupkit.experiment.recipe import Recipe, plan_on_meta
 from mupkit.folders import require_ours
 from mupkit.scaling.patch import plan_of
 from mupkit.scaling.plan import Plan
+from mupkit.scaling.plan_table import local_multipliers
 
 
-def _multiplier(plan: Plan, name: str) -> str:
-    """The factors at this tensor's module; a tied table shows its readout's too."""
-    tied = plan.tensors[name].tied_readout
-    local = [m for m in plan.in_forward if m.module == names.owner(name)]
-    local = [m for m in local if m.site != "input" or len(plan.tensors[name].shape) > 1]
-    text = f"{math.prod(m.factor for m in local):.3g}"
+def _multiplier(plan: Plan, name: str, local: float) -> str:
+    """The factor at this tensor's module; a tied table shows its readout's too."""
+    if not plan.tensors[name].tied_readout:
+        return f"{local:.3g}"
     readout = math.prod(
         m.factor for m in plan.in_forward if m.reason == "readout" and m.site != "parameters"
     )
-    return f"{text}, {readout:.3g}" if tied else text
+    return f"{local:.3g}, {readout:.3g}"
 
 
 def _rows(model: nn.Module, recipe: Recipe) -> list[list[str]]:
@@ -37,6 +36,7 @@ def _rows(model: nn.Module, recipe: Recipe) -> list[list[str]]:
         id(p): group for group in recipe.optimizer(model).param_groups for p in group["params"]
     }
     zeroed = {part.parameter for part in plan.zeroed if part.columns is None}
+    multipliers = local_multipliers(plan)
     stds: dict[tuple[str, tuple[int, ...]], float] = {}
     rows: Counter[tuple[str, ...]] = Counter()
     for name, parameter in model.named_parameters():
@@ -55,7 +55,8 @@ def _rows(model: nn.Module, recipe: Recipe) -> list[list[str]]:
         std = "0" if name in zeroed else f"{value:.2g}" if value else constant
         role = tensor.role + ("+readout" if tensor.tied_readout else "")
         shape = "x".join(map(str, tensor.shape))
-        rows[names.abbreviate(name), role, shape, std, _multiplier(plan, name), *training] += 1
+        multiplier = _multiplier(plan, name, multipliers[name])
+        rows[names.abbreviate(name), role, shape, std, multiplier, *training] += 1
     return [[row[0] + (f" (x{n})" if n > 1 else ""), *row[1:]] for row, n in rows.items()]
 
 

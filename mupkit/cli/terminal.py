@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -10,8 +11,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from mupkit.check.records import Axis
-from mupkit.check.render.table import axes_in, steepest_slope
-from mupkit.check.report import Report
+from mupkit.check.render.table import axes_in, steepest_slopes
+from mupkit.check.report import PAGE, Report
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
 
@@ -69,12 +70,13 @@ def show_verdict(report: Report) -> None:
 def _show_slopes(report: Report, axis: Axis) -> None:
     steps = report.settings["steps"]
     reports = {"muP": report, "control": report.control} if report.control else {"model": report}
-    columns = [(name, shown, t) for name, shown in reports.items() for t in sorted({1, steps})]
+    steepest = {name: steepest_slopes(shown.frame, axis) for name, shown in reports.items()}
+    columns = [(name, t) for name in reports for t in sorted({1, steps})]
     rows = []
     for kind in report.frame["kind"].unique():
-        slopes = (steepest_slope(shown.frame, axis, kind, t) for _, shown, t in columns)
+        slopes = (steepest[name].get((kind, t)) for name, t in columns)
         rows.append([kind, *("-" if slope is None else f"{slope:+.2f}" for slope in slopes)])
-    header = ["layers", *(f"{name}, t={t}" for name, _, t in columns)]
+    header = ["layers", *(f"{name}, t={t}" for name, t in columns)]
     table(header, rows, f"Steepest slope of mean |activation| against {axis}")
 
 
@@ -88,3 +90,8 @@ def show_check(report: Report) -> None:
         causes = ", ".join(finding.cause for finding in report.control.findings)
         say(f"Control: {report.control.verdict}" + (f" ({causes})" if causes else ""))
     show_verdict(report)
+
+
+def show_saved(folder: Path) -> None:
+    """Say where a report was saved."""
+    say(f"Results: {folder}", f"Open in a browser: {folder / PAGE}")

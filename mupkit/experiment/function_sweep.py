@@ -15,11 +15,12 @@ from mupkit.engines import world
 from mupkit.errors import MupkitError, MupkitWarning, require
 from mupkit.experiment import runs
 from mupkit.experiment.model_checksum import function_checksum
-from mupkit.experiment.sweep_folder import SweepFolder
+from mupkit.experiment.sweep_folder import PAGE, SweepFolder
 from mupkit.experiment.sweep_runner import FolderRunner
 from mupkit.experiment.user_function import UserFunction
 from mupkit.tuning import space as arguments
 from mupkit.tuning.design import CONFIRMING_SEEDS, Design, Grid
+from mupkit.tuning.page import as_page
 from mupkit.tuning.picture import as_png
 from mupkit.tuning.result import SweepResult, as_tuned
 from mupkit.tuning.stages import run_stages
@@ -90,6 +91,7 @@ def _run(function: UserFunction, base_width: int | None, out: files.PathLike | N
         result = SweepResult(found, function.objects)
         if out and rank == 0:
             contents = {"trials.csv": files.to_csv(result.frame), "sweep.png": as_png(found)}
+            contents[PAGE] = as_page(found, runner.folder.next_commands())
             if found.best:
                 contents["tuned.json"] = as_tuned(found, base_width).to_json()
             runner.folder.write_summary(contents)
@@ -124,7 +126,8 @@ def sweep(
             In a process group, every rank runs every trial.
         widths: Settings are tuned at the narrowest. The others show whether they transfer.
         space: The values of each setting. Floats are fitted; anything else is chosen from.
-        out: A folder for the results. The same call then resumes, and a larger grid adds trials.
+        out: A folder for the results, among them `sweep.html` for a browser. The same call then
+            resumes, and a larger grid adds trials.
         seeds: The number of seeds at each point. From two on, the intervals come from their noise.
         depths: Vary `depth`, at one width.
         base_width: The one that `train` gives `parametrize`, if it is not the narrowest.

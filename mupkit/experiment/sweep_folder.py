@@ -1,5 +1,6 @@
 """A sweep's folder: one file a trial, so that ranks never write to the same one."""
 
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,8 @@ from mupkit.tuning.design import Grid
 from mupkit.tuning.trials import TrialResult
 
 _FIRST_SUMMARY = ("trials.csv", "sweep.png", "summary.json", "target.yml")
-_SUMMARY = (*_FIRST_SUMMARY, "followups.csv", "tuned.json")
+PAGE = "sweep.html"
+_SUMMARY = (*_FIRST_SUMMARY, "followups.csv", "tuned.json", PAGE)
 _FLAT = ("lr", "mup_init_scale", "mup_embedding_mult", "mup_attn_temp", "mup_output_temp")
 """The settings that have a key of their own in a trial's file."""
 _GRID_KEYS = (*Grid.model_fields, "lrs")
@@ -27,6 +29,11 @@ def _stored_grid(grid: Grid) -> dict[str, Any]:
     if grid.control:
         content["lrs"] = content.pop("space")["lr"]
     return content
+
+
+def _command(*words: str, path: Path) -> str:
+    """For a shell. A path that starts with a dash would pass for a flag."""
+    return shlex.join(["mupkit", *words, f"./{path}" if str(path).startswith("-") else str(path)])
 
 
 class _SweepFile(Versioned):
@@ -84,6 +91,15 @@ class SweepFolder:
     @property
     def base_width(self) -> int | None:
         return self.stored.settings.get("base_width") if self.stored else None
+
+    def next_commands(self, target_width: int | None = None) -> dict[str, str]:
+        """By purpose, the commands that use the best settings. `target.yml` has that width."""
+        commands = {}
+        if target_width:
+            train = _command("train", "--config", path=self.path / "target.yml")
+            commands[f"Train width {target_width} with"] = train
+        transfer = _command("transfer", "--tuned", path=self.path)
+        return commands | {"For your own trainer": f"{transfer} --config YOUR.yml --out DIR"}
 
     def _trial(self, key: str) -> Path:
         return self.path / "trials" / f"{key}.json"

@@ -1,9 +1,11 @@
 """The plan: every scaling fact about one model, as plain data keyed by name."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
+from mupkit.errors import MupkitError
+from mupkit.scaling import plan_table
 from mupkit.scaling.rules import (
     OPTIMIZERS,
     Factors,
@@ -14,6 +16,9 @@ from mupkit.scaling.rules import (
     matrix_shape,
 )
 from mupkit.stored import Data, Versioned
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Columns(Data):
@@ -96,6 +101,8 @@ class TensorPlan(Data):
 class Plan(Versioned):
     """How one model is scaled from its base. `plan_of` returns it, and `Plan.load` reads it.
 
+    A notebook shows it as tables, and `to_frame` gives a row for each tensor.
+
     Args:
         width, base_width, depth, base_depth, depth_alpha, init_scale: As for `parametrize`.
         embedding_lr_exponent: As for `parametrize`.
@@ -106,7 +113,8 @@ class Plan(Versioned):
         notes: What a reader should know, such as dimensions that stayed fixed.
 
     Raises:
-        MupkitError: From `load` and `from_dict`, if the plan is damaged or from a newer mupkit.
+        MupkitError: From `load` and `from_dict`, if the plan is damaged or from a newer mupkit;
+            from `to_frame`, if the optimizer's name is unknown.
 
     Example:
         >>> import mupkit
@@ -116,6 +124,10 @@ class Plan(Versioned):
         >>> plan.save("plan.json")
         >>> mupkit.Plan.load("plan.json").factor("1.weight", "adam")
         0.25
+        >>> plan
+        Plan(width=128, base_width=32, tensors=6, multipliers=1)
+        >>> plan.to_frame().query("role == 'hidden'")[["tensor", "lr_factor"]].values.tolist()
+        [['1.weight', 0.25]]
     """
 
     FORMAT = "plan"
@@ -147,6 +159,42 @@ class Plan(Versioned):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.model_post_init(None)
+
+    def __repr__(self) -> str:
+        facts: dict[str, Any] = {"width": self.width, "base_width": self.base_width}
+        for key in ("depth", "base_depth", "folded"):
+            if value := getattr(self, key):
+                facts[key] = value
+        facts |= {"tensors": len(self.tensors), "multipliers": len(self.multipliers)}
+        return f"Plan({', '.join(f'{key}={value}' for key, value in facts.items())})"
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        return plan_table.as_cell(self)
+
+    def to_frame(self, optimizer: str = "adamw") -> "pd.DataFrame":
+        """Return a table with one row for each tensor.
+
+        Args:
+            optimizer: The one whose factors to give: "adamw", "adam", "sgd" or "muon".
+
+        Returns:
+            The columns `tensor`, `role`, `shape` and `base_shape`; the `std` that it starts at,
+            which is NaN for a constant; the forward `multiplier` at its module; and `lr_factor`,
+            `decay_factor` and `eps_factor`, which multiply the base model's settings.
+        """
+        import pandas as pd
+
+        if optimizer not in OPTIMIZERS:
+            raise MupkitError(f"optimizer is one of {', '.join(OPTIMIZERS)}, not {optimizer!r}.")
+        rows = plan_table.tensor_rows(self, OPTIMIZERS[optimizer])
+        return pd.DataFrame(rows, columns=plan_table.TensorRow._fields)
+
+    @property
+    def frame(self) -> "pd.DataFrame":
+        """One row for each tensor, with AdamW's factors: `to_frame()`."""
+        return self.to_frame()
 
     @property
     def in_forward(self) -> tuple[Multiplier, ...]:

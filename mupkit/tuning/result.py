@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from mupkit import files
 from mupkit.errors import MupkitError
+from mupkit.tuning.page import as_cell
 from mupkit.tuning.picture import draw
 from mupkit.tuning.stages import Findings
 from mupkit.tuning.trials import Value
@@ -32,7 +33,7 @@ def as_tuned(found: Findings, base_width: int) -> Tuned:
 
 
 class SweepResult:
-    """The trials of `mupkit.sweep`, and what was fitted to them.
+    """The trials of `mupkit.sweep`, and what was fitted to them. A notebook shows it as tables.
 
     Args:
         found, objects: From `mupkit.sweep`, which alone makes these.
@@ -99,6 +100,9 @@ class SweepResult:
             with files.writing(path):
                 figure.savefig(path)
         return figure
+
+    def _repr_html_(self) -> str:
+        return as_cell(self._found)
 
     def __repr__(self) -> str:
         best = self.best if self._found.best else None

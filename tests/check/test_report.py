@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pandas as pd
 import pytest
@@ -7,7 +8,8 @@ from torch import nn
 import mupkit
 from mupkit import MupkitError, Report
 from mupkit.check.thresholds import THRESHOLDS
-from tests.helpers import check_plain
+from tests.cli.helpers import contents
+from tests.helpers import ROOT, check_plain
 from zoo import cases
 from zoo.models import MLP, Dials
 from zoo.plain import labelled, mlp
@@ -34,14 +36,6 @@ def test_report_round_trips_and_keeps_names_as_text(tmp_path):
     (tmp_path / "report.json").write_text(json.dumps(stored | {"version": 3}))
     with pytest.raises(MupkitError, match="newer"):
         Report.load(tmp_path)
-
-
-def test_picture_marks_the_offending_curve():
-    def marked(dials):
-        collections = cases.check(MLP, dials).plot().axes[0].collections
-        return sum(len(c.get_paths()) for c in collections if c.get_alpha() == 0.45)
-
-    assert (marked(Dials(one_matrix_rate=0)), marked(Dials())) == (1, 0)
 
 
 def test_report_keeps_its_evidence_thresholds_and_version(tmp_path):
@@ -89,9 +83,36 @@ def test_cut_table_fails_its_checksum_and_a_resaved_one_does_not(saved):
 
 def test_report_replaces_an_earlier_report_and_nothing_else(saved):
     Report([]).save(saved)
-    assert sorted(path.name for path in saved.iterdir()) == ["coords.csv", "report.json"]
+    assert sorted(contents(saved)) == ["coord_check.html", "coords.csv", "report.json"]
     for name in ("coord_check.png", "coords.csv", "report.json"):
         (saved / name).write_text("mine")
         with pytest.raises(MupkitError, match=name):
             Report([]).save(saved)
         assert (saved / name).read_text() == "mine"
+
+
+def test_page_is_on_record_and_its_loss_or_change_stops_no_load(saved):
+    page, findings = saved / "coord_check.html", Report.load(saved).findings
+    assert findings[0].mend in page.read_text()
+    page.write_text("mine")
+    with pytest.warns(mupkit.MupkitWarning, match="coord_check.html was edited"):
+        assert Report.load(saved).findings == findings
+    before = contents(saved)
+    with pytest.raises(MupkitError, match=r"coord_check\.html was edited"):
+        Report([]).save(saved)
+    assert contents(saved) == before
+    page.unlink()
+    Report.load(saved).save(saved)
+    assert page.exists()
+
+
+def test_folder_from_before_the_page_is_saved_over_unless_it_has_another_page(tmp_path):
+    shutil.copytree(ROOT / "tests/release/572a90d/report", tmp_path, dirs_exist_ok=True)
+    page = tmp_path / "coord_check.html"
+    page.write_text("mine")
+    report = Report.load(tmp_path)
+    with pytest.raises(MupkitError, match=r"no record of writing its coord_check\.html"):
+        report.save(tmp_path)
+    page.unlink()
+    report.save(tmp_path)
+    assert "Coordinate check: pass" in page.read_text()

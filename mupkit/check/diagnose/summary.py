@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from mupkit import names
+from mupkit.check.diagnose import expected
 from mupkit.check.diagnose.attention import fit_attention
 from mupkit.check.diagnose.depth import fit_branches
 from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
+from mupkit.check.diagnose.expected import ByModule
 from mupkit.check.diagnose.fit import Fit, fit
 from mupkit.check.diagnose.wording import power
 from mupkit.check.records import RunRecord
@@ -27,6 +29,8 @@ class TensorFits(Data):
     update_model: str
     groups: dict[int, int]
     """By size, the index of its parameter group."""
+    expected: ByModule | None = None
+    """By the module that uses it, the exponents that muP asks for. Earlier reports have none."""
 
 
 class Summary(Data):
@@ -37,9 +41,11 @@ class Summary(Data):
     """By size and step, each group's learning rate. The steps are a sample of those audited."""
     across_depths: "Summary | None" = None
     """In a check across widths and depths together, where the rest is across widths."""
+    expected_attention: dict[str, float] | None = None
+    expected_branches: float | None = None
 
 
-def _tensor_fits(tensor: TensorEvidence) -> TensorFits:
+def _tensor_fits(tensor: TensorEvidence, wanted: ByModule) -> TensorFits:
     uses = [(size, use) for size, reading in tensor.readings.items() for use in reading.uses]
     multipliers = {}
     for use in tensor.largest.uses:
@@ -52,6 +58,7 @@ def _tensor_fits(tensor: TensorEvidence) -> TensorFits:
         share=tensor.share,
         update_model=tensor.behaviour.update_model,
         groups={size: group.index for size, group in tensor.groups.items()},
+        expected=wanted,
     )
 
 
@@ -62,11 +69,18 @@ def summarize(evidence: Evidence) -> Summary:
         span = 1, audit.steps, _SCHEDULE_POINTS
         steps = sorted({0, *map(round, np.geomspace(*span)), *map(round, np.linspace(*span))})
         schedule[size] = {step: [series[step] for series in audit.lrs] for step in steps}
+    if evidence.axis == "width":
+        wanted, branches = expected.across_widths(evidence), None
+    else:
+        wanted, branches = expected.across_depths(evidence)
+    attention = fit_attention(evidence)
     return Summary(
-        tensors={name: _tensor_fits(tensor) for name, tensor in evidence.tensors.items()},
-        attention={key: scale for key, (scale, _) in fit_attention(evidence).items()},
+        tensors={n: _tensor_fits(t, wanted.get(n, {})) for n, t in evidence.tensors.items()},
+        attention={key: scale for key, (scale, _) in attention.items()},
         branches=fit_branches(evidence),
         schedule=schedule,
+        expected_attention={key: -head_growth for key, (_, head_growth) in attention.items()},
+        expected_branches=branches,
     )
 
 

@@ -1,1 +1,1 @@
-"""A report as a table and as a figure."""
+"""A report as a table, a figure, a page and a notebook's cell."""

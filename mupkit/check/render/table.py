@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from mupkit.check.diagnose.fit import slope
 from mupkit.check.records import LOGITS, Axis, RunRecord, Structure, module_of
 from mupkit.check.sizes import OTHER_AXIS, ladders
 
@@ -46,7 +46,8 @@ def curves(records: Sequence[RunRecord], axes: Sequence[Axis]) -> pd.DataFrame:
 
 
 def axes_in(settings: dict[str, Any]) -> list[Axis]:
-    axes: list[Axis] = settings["axis"].split(" and ")
+    """Empty for the doctor's report."""
+    axes: list[Axis] = settings["axis"].split(" and ") if "axis" in settings else []
     return axes
 
 
@@ -58,8 +59,15 @@ def along(frame: pd.DataFrame, axis: Axis) -> pd.DataFrame:
     return frame[frame[other] == frame.groupby(other)[axis].nunique().idxmax()]
 
 
-def steepest_slope(frame: pd.DataFrame, axis: Axis, kind: str, t: int) -> float | None:
+def steepest_slopes(frame: pd.DataFrame, axis: Axis) -> dict[Any, float]:
+    """By kind of layer and step, the log-log slope that is furthest from 0."""
     rows = along(frame, axis)
-    rows = rows[(rows["kind"] == kind) & (rows["t"] == t)]
-    slopes = [slope(zip(g[axis], g["l1"], strict=True)) for _, g in rows.groupby("module")]
-    return max((value for value in slopes if value is not None), key=abs, default=None)
+    if rows.empty:
+        return {}
+    rows = rows[np.isfinite(rows["l1"]) & (rows["l1"] > 0)]
+    x, y = np.log(rows[axis]), np.log(rows["l1"])
+    terms = rows[["kind", "t", "module"]].assign(x=x, y=y, xx=x * x, xy=x * y)
+    by_curve = terms.groupby(["kind", "t", "module"])
+    means = by_curve.mean()[by_curve["x"].nunique() > 1]
+    slopes = (means["xy"] - means["x"] * means["y"]) / (means["xx"] - means["x"] ** 2)
+    return {key: max(group, key=abs) for key, group in slopes.groupby(level=["kind", "t"])}

@@ -1,0 +1,196 @@
+"""Each tensor's measured exponents beside the expected ones, as the rows of a table."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from mupkit.check.diagnose.bands import Share
+from mupkit.check.diagnose.expected import Expected
+from mupkit.check.diagnose.fit import Fit
+from mupkit.check.diagnose.summary import Summary, TensorFits
+from mupkit.check.records import ROOT, Axis
+from mupkit.check.render.curves import over_blocks
+from mupkit.check.render.table import axes_in
+from mupkit.check.thresholds import THRESHOLDS
+from mupkit.check.update_models import UPDATE_MODELS
+from mupkit.view.tables import FEW_ROWS, common_name, group_repeats, span
+
+if TYPE_CHECKING:
+    from mupkit.check.report import Report
+
+COLUMNS = ("multiplier", "init std", "learning rate", "share")
+State = Literal["right", "wrong", "unblamed", "unjudged"]
+"""An unblamed exponent is not the expected one, and no finding names it."""
+Corrections = dict[tuple[str, str], float]
+"""By cause and name."""
+_CAUSES = ("multiplier", "init", "learning-rate")
+_UNKNOWN = Expected(multiplier=None, init=None, lr=None)
+
+
+def signed(exponent: float) -> str:
+    return f"{exponent:+.2f}" if round(exponent, 2) else "0.00"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One exponent: of one tensor, or of each in a group."""
+
+    values: tuple[float, ...]
+    expected: str
+    state: State
+
+    @property
+    def measured(self) -> str:
+        return span(self.values, signed)
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    cells: tuple[tuple[Reading, ...], ...]
+    """By column. A tied table has two multipliers, and what was not measured has no reading."""
+    causes: tuple[str, ...]
+    """Of the findings that name it."""
+    members: tuple["Row", ...] = ()
+
+
+def _reading(fit: Fit | None, expected: float | None, blamed: bool) -> tuple[Reading, ...]:
+    if fit is None:
+        return ()
+    if expected is None:
+        return (Reading((fit.exponent,), "", "wrong" if blamed else "unjudged"),)
+    gap = abs(fit.exponent - expected)
+    state: State = "unblamed" if gap > THRESHOLDS.exponent_tolerance else "right"
+    if blamed and gap > THRESHOLDS.min_tolerance:
+        state = "wrong"
+    return (Reading((fit.exponent,), signed(expected), state),)
+
+
+def _is_wrong(cell: Sequence[Reading]) -> bool:
+    return any(reading.state == "wrong" for reading in cell)
+
+
+def _corrected(fit: Fit | None, expected: float | None, correction: float | None) -> float | None:
+    """A finding weighs the other layers too, so its correction has the last word."""
+    if fit is None or correction is None:
+        return expected
+    advised = fit.exponent + correction
+    if expected is not None and abs(advised - expected) < THRESHOLDS.max_tolerance:
+        return expected  # the advice is rounded, and the measurement has noise
+    return advised
+
+
+def _constants(
+    name: str, fits: TensorFits, causes: Sequence[str], corrections: Corrections
+) -> list[tuple[Reading, ...]]:
+    """The cells of the multiplier, the init and the learning rate."""
+    multipliers: tuple[Reading, ...] = ()
+    inits, lrs = [], []
+    for module in fits.multiplier | (fits.expected or {}):
+        fit, wanted = fits.multiplier.get(module), (fits.expected or {}).get(module, _UNKNOWN)
+        # A tied table's second use is corrected under its module's name.
+        key = name if len(fits.multiplier) == 1 or name.startswith(f"{module}.") else module
+        correction = corrections.get(("multiplier", key))
+        is_settled = any((cause, name) in corrections for cause in _CAUSES)
+        expected, shift = wanted.multiplier, 0.0
+        if correction is not None or (is_settled and expected is not None):
+            expected = _corrected(fit, expected, correction or 0.0)
+        if expected is not None and wanted.multiplier is not None:
+            shift = wanted.multiplier - expected
+        multipliers += _reading(fit, expected, "multiplier" in causes)
+        if wanted.init is not None:
+            inits.append(wanted.init + shift)
+        if wanted.lr is not None:
+            lrs.append(wanted.lr + shift * UPDATE_MODELS[fits.update_model].power)
+    init = _corrected(fits.init, next(iter(inits), None), corrections.get(("init", name)))
+    lr = _corrected(fits.lr, next(iter(lrs), None), corrections.get(("learning-rate", name)))
+    return [
+        multipliers,
+        _reading(fits.init, init, "init" in causes),
+        _reading(fits.lr, lr, "learning-rate" in causes or "scheduler" in causes),
+    ]
+
+
+def _share(share: Share | None, blamed: bool) -> tuple[Reading, ...]:
+    if share is None:
+        return ()
+    state: State = "unblamed" if share.excess > share.error else "right"
+    if blamed and share.excess > 0:
+        state = "wrong"
+    return (Reading((share.exponent,), span([share.low, share.high], signed), state),)
+
+
+def shares_along(report: "Report", axis: Axis) -> list[Share]:
+    return [share for share in report.shares if share.axis in (axis, None)]
+
+
+def summary_along(report: "Report", axis: Axis) -> Summary | None:
+    if report.evidence and axis != axes_in(report.settings)[0]:
+        return report.evidence.across_depths
+    return report.evidence
+
+
+def tensor_rows(report: "Report", axis: Axis) -> list[Row]:
+    """One for each tensor. A report of version 1 has only their shares."""
+    summary, findings = summary_along(report, axis), report.findings
+    advice: Corrections = {(f.cause, name): x for f in findings for name, x in f.corrections}
+    named = [(finding.cause, set(finding.tensors)) for finding in findings]
+    shares, rename = {s.tensor: s for s in shares_along(report, axis)}, over_blocks(report, axis)
+    # A finding does not say along which axis it lies, so with two the exponents must show that.
+    if has_both_axes := len(axes_in(report.settings)) > 1:
+        advice = {}
+    rows = []
+    for name in summary.tensors if summary else shares:
+        causes = [cause for cause, tensors in named if name in tensors]
+        cells: list[tuple[Reading, ...]] = [(), (), ()]
+        if summary:
+            cells = _constants(name, summary.tensors[name], causes, advice)
+        if has_both_axes:
+            right = [c for c, cell in zip(_CAUSES, cells, strict=True) if not _is_wrong(cell)]
+            causes = [cause for cause in causes if cause not in right]
+        cells.append(_share(shares.get(name) or shares.get(rename(name)), bool(causes)))
+        rows.append(Row(name, tuple(cells), tuple(dict.fromkeys(causes))))
+    return rows
+
+
+def scale_rows(report: "Report", axis: Axis) -> list[Row]:
+    """The constants that belong to no tensor: attention scales, or the branches' multiplier."""
+    if not (summary := summary_along(report, axis)):
+        return []
+
+    def row(name: str, fit: Fit | None, expected: float | None, cause: str, blamed: bool) -> Row:
+        cell = _reading(fit, expected, blamed)
+        return Row(name, (cell,), (cause,) if _is_wrong(cell) else ())
+
+    if axis == "depth":
+        expected = summary.expected_branches
+        blamed = expected is not None and any(f.cause == "multiplier" for f in report.findings)
+        return [row("residual branches", summary.branches, expected, "multiplier", blamed)]
+    wrong = any(finding.cause == "attention-scale" for finding in report.findings)
+    wanted = summary.expected_attention or {}
+    return [
+        row(f"attention scale of {key or ROOT}", fit, wanted.get(key), "attention-scale", wrong)
+        for key, fit in summary.attention.items()
+    ]
+
+
+def _merged(rows: Sequence[Row]) -> Row:
+    def merge(readings: Sequence[Reading]) -> Reading:
+        values = tuple(value for reading in readings for value in reading.values)
+        return Reading(values, readings[0].expected, readings[0].state)
+
+    columns = zip(*(row.cells for row in rows), strict=True)
+    cells = tuple(tuple(map(merge, zip(*column, strict=True))) for column in columns)
+    return Row(common_name([row.name for row in rows]), cells, rows[0].causes, tuple(rows))
+
+
+def grouped(rows: Sequence[Row]) -> list[Row]:
+    """Those at fault first, with one row for like tensors of repeated blocks."""
+
+    def facts(row: Row) -> tuple[object, ...]:
+        return row.causes, *(tuple((r.expected, r.state) for r in cell) for cell in row.cells)
+
+    if len(rows) > FEW_ROWS:
+        groups = group_repeats(rows, lambda row: row.name, facts)
+        rows = [_merged(group) if len(group) > 1 else group[0] for group in groups]
+    return sorted(rows, key=lambda row: not row.causes)

@@ -1,0 +1,109 @@
+"""A report as one HTML page, and as a notebook's cell."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from mupkit.check.records import Axis
+from mupkit.check.render import exponents
+from mupkit.check.render.charts import MOST_STEPS, curves_chart, schedule_chart, undrawn
+from mupkit.check.render.curves import read_curves
+from mupkit.check.render.exponents import Reading, Row
+from mupkit.check.render.table import axes_in
+from mupkit.view import html
+from mupkit.view.charts import Chart
+from mupkit.view.tables import Table, common_name, counted, group_repeats
+
+if TYPE_CHECKING:
+    from mupkit.check.report import Report
+
+_EXAMINED, _NOT_EXAMINED = "Examined: ", "Not examined: "
+
+
+@dataclass(frozen=True)
+class _Part:
+    """What one axis gave."""
+
+    axis: Axis
+    curves: Chart | None
+    shows_fault: bool
+    undrawn: str
+    tensors: list[Row]
+    scales: list[Row]
+    schedule: Chart | None
+    schedule_table: Table | None
+
+
+def _part(report: "Report", axis: Axis) -> _Part:
+    models = read_curves(report, axis, MOST_STEPS)
+    schedule, table = schedule_chart(exponents.summary_along(report, axis), axis)
+    return _Part(
+        axis=axis,
+        curves=curves_chart(models, axis) if models else None,
+        shows_fault=any(m.shows_fault.any() or m.broken.any() for m in models[:1]),
+        undrawn=undrawn(models[0]) if models else "",
+        tensors=exponents.grouped(exponents.tensor_rows(report, axis)),
+        scales=exponents.grouped(exponents.scale_rows(report, axis)),
+        schedule=schedule,
+        schedule_table=table,
+    )
+
+
+def _subjects(notes: Sequence[str], opening: str) -> list[str]:
+    """The items of one of the two notes that end a report."""
+    lists = (n.removeprefix(opening).removesuffix(".") for n in notes if n.startswith(opening))
+    return [subject for text in lists for subject in text.split("; ")]
+
+
+def _settings(report: "Report") -> Table:
+    def text(value: Any) -> str:
+        return ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+    rows = [(key, text(value)) for key, value in report.settings.items() if value is not None]
+    return Table("", ("setting", "value"), rows)
+
+
+def _skipped(report: "Report") -> Table:
+    groups = group_repeats(report.skipped, str, report.skipped.get)
+    rows = [(counted(common_name(group), len(group)), report.skipped[group[0]]) for group in groups]
+    return Table("Outputs that were not measured", ("output", "reason"), rows)
+
+
+def as_page(report: "Report") -> bytes:
+    return html.page(
+        "check.html",
+        report=report,
+        parts=[_part(report, axis) for axis in axes_in(report.settings)],
+        columns=exponents.COLUMNS,
+        most_steps=MOST_STEPS,
+        examined=_subjects(report.notes, _EXAMINED),
+        not_examined=_subjects(report.notes, _NOT_EXAMINED),
+        notes=[note for note in report.notes if not note.startswith((_EXAMINED, _NOT_EXAMINED))],
+        skipped=_skipped(report),
+        settings=_settings(report),
+    )
+
+
+def _cell_text(readings: Sequence[Reading]) -> str:
+    texts = (f"{r.measured} ({r.expected})" if r.expected else r.measured for r in readings)
+    return ", ".join(texts) or "-"
+
+
+def _as_table(caption: str, columns: Sequence[str], rows: Sequence[Row]) -> Table:
+    cells = [
+        (counted(row.name, len(row.members)), *map(_cell_text, row.cells), ", ".join(row.causes))
+        for row in exponents.grouped(rows)
+    ]
+    return Table(caption, (*columns, "finding"), cells)
+
+
+def as_cell(report: "Report") -> str:
+    findings = [(finding.cause, finding.symptom, finding.mend) for finding in report.findings]
+    tables = [Table("", ("cause", "symptom", "fix"), findings)]
+    for axis in axes_in(report.settings):
+        caption = f"Exponents against {axis}: measured (expected)"
+        tensors = exponents.tensor_rows(report, axis)
+        tables.append(_as_table(caption, ("tensor", *exponents.COLUMNS), tensors))
+        tables.append(_as_table("", ("constant", "exponent"), exponents.scale_rows(report, axis)))
+    doubts = [] if report.findings else report.doubts
+    return html.cell(f"Verdict: {report.verdict}", doubts, tables, report.notes)

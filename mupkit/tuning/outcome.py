@@ -1,0 +1,66 @@
+"""Whether a sweep's best settings hold from size to size, in words."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from mupkit.tuning import doubts
+from mupkit.tuning.fits import Fit, is_continuous
+from mupkit.tuning.panels import varied_settings
+from mupkit.tuning.stages import Findings
+
+_MOST_DRIFT = 1.0
+"""In octaves: the drift of a learning rate above which a sweep warns."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: Literal["pass", "fail", "inconclusive"]
+    headline: str
+    reasons: list[str]
+
+
+def _compare(found: Findings, fits: Mapping[int, Fit], name: str) -> tuple[bool, str]:
+    """Whether one setting's optimum stays in place, and the words for what it does."""
+    grid = found.design.grid
+    sizes = f"from {grid.axis} {min(fits)} to {max(fits)}"
+    octaves = math.nan
+    if name not in grid.space or is_continuous(grid.space[name]):
+        octaves = doubts.drift(fits, name)
+    if not math.isnan(octaves):
+        return octaves <= _MOST_DRIFT, f"best {name} drifts {octaves:.2f} octaves {sizes}."
+    is_same = len({fit.estimates[name].value for fit in fits.values()}) == 1
+    return is_same, f"best {name} {'stays the same' if is_same else 'changes'} {sizes}."
+
+
+def _trained(fits: Mapping[int, Fit]) -> dict[int, Fit]:
+    return {size: fit for size, fit in fits.items() if math.isfinite(fit.loss)}
+
+
+def _comparisons(found: Findings, parametrization: str) -> list[tuple[bool, str]]:
+    fits, space = _trained(found.fits[parametrization]), found.design.grid.space
+    varied = [name for name in varied_settings(found) if len(space[name]) > 1]
+    return [_compare(found, fits, name) for name in varied] if len(fits) > 1 else []
+
+
+def judge_transfer(found: Findings) -> Outcome:
+    grid, axis = found.design.grid, found.design.grid.axis
+    if not found.best:
+        return Outcome("fail", "no settings trained without diverging", [])
+    compared = [(holds, f"The {text}") for holds, text in _comparisons(found, "mup")]
+    winner = _trained({getattr(curve.size, axis): curve.fit for curve in found.winner_curves})
+    if len(winner) > 1:
+        holds, text = _compare(found, winner, found.winner_curves[0].name)
+        compared.append((holds, f"On fresh seeds, the winner's {text}"))
+    reasons = [text for _, text in compared]
+    if grid.control:
+        reasons += [f"With {grid.label('sp')}, the {text}" for _, text in _comparisons(found, "sp")]
+    if not compared:
+        reason = f"That takes two {axis}s that train, and two values of a setting."
+        return Outcome("inconclusive", f"the settings were not compared across {axis}s", [reason])
+    if not all(holds for holds, _ in compared):
+        return Outcome("fail", f"the best settings change with the {axis}", reasons)
+    if found.warnings:
+        return Outcome("inconclusive", f"the best settings may not hold across {axis}s", reasons)
+    return Outcome("pass", f"the best settings hold across {axis}s", reasons)

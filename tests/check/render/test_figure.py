@@ -1,0 +1,59 @@
+import math
+
+import pytest
+from matplotlib.text import Text
+
+from mupkit.view.pictures import as_png, legible
+from tests.view import reports
+
+
+def marked(figure):
+    """By panel of curves, how many have the red halo."""
+    panels = [axes for axes in figure.axes if axes.get_yscale() == "log"]
+    return [sum(len(c.get_paths()) for c in a.collections if c.get_alpha() == 0.45) for a in panels]
+
+
+def texts(figure):
+    return [text.get_text() for text in figure.findobj(Text)]
+
+
+def test_curve_at_fault_is_named_and_marked_only_where_it_slopes():
+    figure = reports.growing_report().plot()
+    assert marked(figure) == [0, 1]
+    assert "1   hidden: slope +0.50 at t = 2" in texts(figure)
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        (reports.WRONG_LR, "hidden"),
+        # Under muP too, the readout's output starts as width^-0.5.
+        ({"lr": {"last": -1.0}, "output": {"last": -0.5}}, "last"),
+    ],
+)
+def test_curve_that_looks_right_is_named_but_is_not_the_evidence(options, name):
+    figure = reports.report_of(**options).plot()
+    assert marked(figure) == [0, 0]
+    assert f"1   {name}: at fault, but its curve does not show it" in texts(figure)
+
+
+def test_repeated_blocks_are_named_once():
+    assert "1   blocks.*.a (x80): slope +0.50 at t = 2" in texts(reports.deep_report().plot())
+
+
+@pytest.mark.filterwarnings("error")
+def test_odd_names_are_drawn_as_text_with_no_missing_glyph():
+    figure = reports.oddly_named_report().plot()
+    assert as_png(figure).startswith(b"\x89PNG")
+    assert f"1   {reports.ODD_NAMES[1]}: slope +0.50 at t = 2" in texts(figure)
+    assert legible("слой\n\U000e0041") == "слой\\n\\U000e0041"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("value", [0.0, math.nan, math.inf])
+def test_values_that_a_log_axis_cannot_hold_leave_a_picture(value):
+    report = reports.growing_report()
+    report.frame["l1"] = value
+    figure = report.plot()
+    assert as_png(figure).startswith(b"\x89PNG")
+    assert ("1   hidden: NaN or infinity (x) at t = 1" in texts(figure)) == (value != 0)
