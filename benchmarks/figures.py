@@ -37,6 +37,6 @@ if __name__ == "__main__":
             assert main(["check", *flags, "--out", folder]) == 0
             shutil.copy(f"{folder}/coord_check.png", f"plots/{name}.png")
     with tempfile.TemporaryDirectory() as folder:
-        cases.check(Transformer, Dials(one_matrix_rate=0)).save(folder)
+        cases.check(Transformer, Dials(one_matrix_rate=0, lr=8e-3)).save(folder)
         shutil.copy(f"{folder}/coord_check.png", "plots/failed_check.png")
         screenshot(Path(folder, "coord_check.html"), "plots/html_report.png")

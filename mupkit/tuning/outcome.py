@@ -3,12 +3,14 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 from mupkit.tuning import doubts
 from mupkit.tuning.fits import Fit, is_continuous
 from mupkit.tuning.panels import varied_settings
 from mupkit.tuning.stages import Findings
+from mupkit.tuning.trials import mean_score
 
 _MOST_DRIFT = 1.0
 """In octaves: the drift of a learning rate above which a sweep warns."""
@@ -44,16 +46,30 @@ def _comparisons(found: Findings, parametrization: str) -> list[tuple[bool, str]
     return [_compare(found, fits, name) for name in varied] if len(fits) > 1 else []
 
 
+def carried_losses(found: Findings, parametrization: str) -> dict[int, float]:
+    """By size, the loss at the grid point that was best at the smallest size."""
+    fits = found.fits[parametrization]
+    point = {name: best.tried for name, best in next(iter(fits.values())).estimates.items()}
+    return {
+        size: mean_score(r for r in found.on_grid(parametrization, size) if r.settings == point)
+        for size in fits
+    }
+
+
 def judge_transfer(found: Findings) -> Outcome:
     grid, axis = found.design.grid, found.design.grid.axis
     if not found.best:
-        return Outcome("fail", "no settings trained without diverging", [])
+        return Outcome("fail", "no best settings were found", [])
     compared = [(holds, f"The {text}") for holds, text in _comparisons(found, "mup")]
     winner = _trained({getattr(curve.size, axis): curve.fit for curve in found.winner_curves})
     if len(winner) > 1:
         holds, text = _compare(found, winner, found.winner_curves[0].name)
         compared.append((holds, f"On fresh seeds, the winner's {text}"))
     reasons = [text for _, text in compared]
+    if not all(big < small for small, big in pairwise(carried_losses(found, "mup").values())):
+        reasons.append(
+            f"At the carried grid point, the loss does not always fall as the {axis} grows."
+        )
     if grid.control:
         reasons += [f"With {grid.label('sp')}, the {text}" for _, text in _comparisons(found, "sp")]
     if not compared:

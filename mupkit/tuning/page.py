@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from mupkit import __version__
 from mupkit.tuning.chart import as_chart, as_text
 from mupkit.tuning.fits import Estimate
-from mupkit.tuning.outcome import judge_transfer
+from mupkit.tuning.outcome import carried_losses, judge_transfer
 from mupkit.tuning.panels import read_panels, varied_settings
 from mupkit.tuning.stages import Findings
-from mupkit.tuning.trials import mean_score
 from mupkit.view import html
 from mupkit.view.tables import Table
 
@@ -40,18 +39,16 @@ def _best(found: Findings) -> Table:
     for name, best in found.best.items():
         is_tuned = best.low is not None or name in found.design.grid.space
         rows.append((name, as_text(best.value), _interval(best) if is_tuned else "not tuned"))
+    rows.sort(key=lambda row: row[-1] == "not tuned")
     return Table(f"Best settings, tuned at {axis} {size}", ("setting", "value", "interval"), rows)
 
 
 def _optima(found: Findings, parametrization: str) -> Table:
-    """A size's carried loss is at the grid point that was best at the smallest size."""
     grid, fits, varied = found.design.grid, found.fits[parametrization], varied_settings(found)
-    smallest = next(iter(fits.values()))
-    carried, rows = {name: best.tried for name, best in smallest.estimates.items()}, []
+    carried, rows = carried_losses(found, parametrization), []
     for size, fit in fits.items():
         optima = [_optimum(fit.estimates[n]) if math.isfinite(fit.loss) else "-" for n in varied]
-        trials = (r for r in found.on_grid(parametrization, size) if r.settings == carried)
-        rows.append([str(size), *optima, _loss(fit.loss), _loss(mean_score(trials))])
+        rows.append([str(size), *optima, _loss(fit.loss), _loss(carried[size])])
     header = [grid.axis, *(f"best {name}" for name in varied)]
     caption = f"The grid, with {grid.label(parametrization)}" if grid.control else "The grid"
     return Table(caption, [*header, "best loss", "carried loss"], rows)

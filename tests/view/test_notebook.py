@@ -74,7 +74,7 @@ def test_plans_frame_has_the_factors_that_the_optimizer_gets(optimizer, fold):
         ([32, 128], lambda width: 256 / width, "the best settings change with the width"),
         ([32, 128], lambda width: 99, "the best settings may not hold across widths"),
         ([32], lambda width: 4, "the settings were not compared across widths"),
-        ([32, 128], lambda width: float("nan"), "no settings trained without diverging"),
+        ([32, 128], lambda width: float("nan"), "no best settings were found"),
     ],
 )
 def test_sweep_says_whether_its_settings_hold(widths, best_lr, headline):

@@ -91,21 +91,6 @@ def _slopes(sizes: Sequence[int], values: Floats) -> Floats:
     return slopes
 
 
-def _is_steep(
-    sizes: Sequence[int], mean: Floats, low: Floats, high: Floats, least: Floats
-) -> Flags:
-    """Whether a curve's slope is clearly outside muP's range, which is from `least` to 0."""
-
-    def excess(slopes: Floats) -> Floats:
-        return np.maximum(slopes, least[:, None] - slopes)
-
-    limit, overall = THRESHOLDS.exponent_tolerance, excess(_slopes(sizes, mean))
-    # An update that is too large first overtakes the init at the largest size.
-    bends = (excess(_slopes(sizes[-2:], mean[..., -2:])) > limit) & (overall > limit / 2)
-    beyond_seeds = (low[..., -1] > high[..., 0]) | (high[..., -1] < low[..., 0])
-    return (overall > limit) | (bends & beyond_seeds)
-
-
 def _least_slope(name: str, kind: str, axis: Axis) -> float:
     """Under muP, logits start as width^-1/2, and a branch's output falls as 1/depth."""
     if axis == "depth":
@@ -131,11 +116,8 @@ def _read(
     axis: Axis,
     findings: Sequence[Finding],
     rename: Callable[[str], str],
-    most_steps: int,
 ) -> Curves:
-    steps = sorted(map(int, rows["t"].unique()))
-    steps = [steps[at] for at in np.unique(np.linspace(0, len(steps) - 1, most_steps).astype(int))]
-    rows, sizes = rows[rows["t"].isin(steps)], sorted(map(int, rows[axis].unique()))
+    steps, sizes = (sorted(map(int, rows[key].unique())) for key in ("t", axis))
     renamed = rows["module"].map({label: rename(label) for label in rows["module"].unique()})
     outputs, keys = pd.MultiIndex.from_arrays([renamed, rows["kind"]]).factorize()
     names, kinds = [name for name, _ in keys], [kind for _, kind in keys]
@@ -145,7 +127,8 @@ def _read(
     low, high = np.fmin.reduce(values, -1), np.fmax.reduce(values, -1)
 
     least = np.array([_least_slope(name, kind, axis) for name, kind in keys])
-    steep = _is_steep(sizes, mean, low, high, least)
+    slopes = _slopes(sizes, mean)
+    steep = np.maximum(slopes, least[:, None] - slopes) > THRESHOLDS.exponent_tolerance
     blamed: dict[int, int] = {}
     shows_fault = np.zeros_like(steep)
     for index, finding in enumerate(findings):
@@ -155,7 +138,6 @@ def _read(
         shows_fault |= named[:, None] & steep & has_acted
         for output in np.flatnonzero(named).tolist():
             blamed.setdefault(output, index)
-    slopes = _slopes(sizes, mean)
     return Curves(
         title, names, kinds, sizes, steps, mean, low, high, broken, slopes, blamed, shows_fault
     )
@@ -166,9 +148,16 @@ def read_curves(report: "Report", axis: Axis, most_steps: int) -> list[Curves]:
     if report.frame.empty:
         return []
     rename, control = over_blocks(report, axis), report.control
-    title = f"{'muP' if control else 'model'}: {report.verdict}"
-    models = [_read(title, along(report.frame, axis), axis, report.findings, rename, most_steps)]
+    steps = np.unique(along(report.frame, axis)["t"])
+    steps = steps[np.linspace(0, len(steps) - 1, most_steps).astype(int)]
+
+    def read(name: str, shown: "Report", findings: Sequence[Finding]) -> Curves:
+        rows = along(shown.frame, axis)
+        return _read(
+            f"{name}: {shown.verdict}", rows[rows["t"].isin(steps)], axis, findings, rename
+        )
+
+    models = [read("muP" if control else "model", report, report.findings)]
     if control and not control.frame.empty:
-        title = f"{'SP' if axis == 'width' else 'no depth rule'}: {control.verdict}"
-        models.append(_read(title, along(control.frame, axis), axis, [], rename, most_steps))
+        models.append(read("SP" if axis == "width" else "no depth rule", control, []))
     return models

@@ -1,7 +1,7 @@
 """Each tensor's measured exponents beside the expected ones, as the rows of a table."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 from mupkit.check.diagnose.bands import Share
@@ -38,6 +38,8 @@ class Reading:
     values: tuple[float, ...]
     expected: str
     state: State
+    module: str = ""
+    """Which use of the tensor it is, if there are several."""
 
     @property
     def measured(self) -> str:
@@ -97,7 +99,8 @@ def _constants(
             expected = _corrected(fit, expected, correction or 0.0)
         if expected is not None and wanted.multiplier is not None:
             shift = wanted.multiplier - expected
-        multipliers += _reading(fit, expected, "multiplier" in causes)
+        for reading in _reading(fit, expected, "multiplier" in causes):
+            multipliers += (replace(reading, module=module if len(fits.multiplier) > 1 else ""),)
         if wanted.init is not None:
             inits.append(wanted.init + shift)
         if wanted.lr is not None:
@@ -177,7 +180,7 @@ def scale_rows(report: "Report", axis: Axis) -> list[Row]:
 def _merged(rows: Sequence[Row]) -> Row:
     def merge(readings: Sequence[Reading]) -> Reading:
         values = tuple(value for reading in readings for value in reading.values)
-        return Reading(values, readings[0].expected, readings[0].state)
+        return replace(readings[0], values=values)
 
     columns = zip(*(row.cells for row in rows), strict=True)
     cells = tuple(tuple(map(merge, zip(*column, strict=True))) for column in columns)
@@ -188,7 +191,9 @@ def grouped(rows: Sequence[Row]) -> list[Row]:
     """Those at fault first, with one row for like tensors of repeated blocks."""
 
     def facts(row: Row) -> tuple[object, ...]:
-        return row.causes, *(tuple((r.expected, r.state) for r in cell) for cell in row.cells)
+        return row.causes, *(
+            tuple((r.expected, r.state, r.module) for r in cell) for cell in row.cells
+        )
 
     if len(rows) > FEW_ROWS:
         groups = group_repeats(rows, lambda row: row.name, facts)

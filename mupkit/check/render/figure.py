@@ -138,7 +138,7 @@ def _decades(models: Sequence[Curves]) -> tuple[float, float]:
     values = np.concatenate([model.mean[model.mean > 0] for model in models])
     low, high = np.log10([values.min(), values.max()]) if values.size else (0.0, 0.0)
     margin = max(0.05 * (high - low), (1.1 - (high - low)) / 2)
-    return max(low - margin, -300), min(high + margin, 300)
+    return max(low - margin, -300.0), min(high + margin, 300.0)
 
 
 def _y_ticks(low: float, high: float) -> list[float]:
@@ -185,7 +185,8 @@ def _draw_curves(axes: Axes, model: Curves, step: int) -> None:
 
 def _draw_row(figure: Figure, part: _Part, model: Curves, y: float, height: float) -> list[Axes]:
     low, high = _decades(part.models)
-    sizes, ticks, row = part.models[0].sizes, _y_ticks(low, high), []
+    sizes = sorted({size for shown in part.models for size in shown.sizes})
+    ticks, row = _y_ticks(low, high), []
     margin = (sizes[-1] / sizes[0]) ** 0.06 if len(sizes) > 1 else 2
     for step, t in enumerate(model.steps):
         axes = _add_axes(figure, _LEFT + step * (_PANEL + _GAP), y, _PANEL, height)
@@ -200,7 +201,7 @@ def _draw_row(figure: Figure, part: _Part, model: Curves, y: float, height: floa
         if step == 0:
             axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks], fontsize=8)
             axes.set_ylabel(f"{model.title}\nmean |activation|")
-        is_top = model is part.models[-1]
+        is_top = model is part.models[-1] or step >= len(part.models[-1].steps)
         axes.set_title(step_title(t) if is_top else "", fontsize=10, y=1)
         grid = [[(sizes[0] / margin, tick), (sizes[-1] * margin, tick)] for tick in ticks]
         axes.add_collection(LineCollection(grid, colors="#ececec", zorder=0), autolim=False)

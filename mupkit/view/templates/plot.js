@@ -39,7 +39,7 @@ function fitLimits(values, scale, decades = 0) {
   }
   const span = Math.log10(high) - Math.log10(low);
   const margin = 10 ** (Math.max(0.06 * span, (decades - span) / 2) || 0.3);
-  return [low / margin, Math.min(high * margin, Number.MAX_VALUE)];
+  return [Math.max(low / margin, Number.MIN_VALUE), Math.min(high * margin, Number.MAX_VALUE)];
 }
 
 function ticksWithin([low, high], scale) {
@@ -47,7 +47,7 @@ function ticksWithin([low, high], scale) {
   const ticks = [];
   if (scale.log) {
     const [first, last] = [Math.floor(Math.log10(low)), Math.ceil(Math.log10(high))];
-    const multiples = Math.log10(high / low) < 2 ? [1, 2, 5] : [1];
+    const multiples = Math.log10(high / low) < 2.5 ? [1, 2, 5] : [1];
     for (let power = first; power <= last; power += Math.ceil((last - first) / 8) || 1) {
       ticks.push(...multiples.map((multiple) => Number(`${multiple}e${power}`)));
     }

@@ -1,5 +1,7 @@
 import math
+from dataclasses import replace
 
+import pandas as pd
 import pytest
 from matplotlib.text import Text
 
@@ -57,3 +59,12 @@ def test_values_that_a_log_axis_cannot_hold_leave_a_picture(value):
     figure = report.plot()
     assert as_png(figure).startswith(b"\x89PNG")
     assert ("1   hidden: NaN or infinity (x) at t = 1" in texts(figure)) == (value != 0)
+
+
+def test_control_is_drawn_at_the_models_steps_however_many_it_ran():
+    report, control = reports.growing_report(), reports.growing_report()
+    control.frame = pd.concat([control.frame.assign(t=control.frame["t"] + t) for t in (0, 2, 4)])
+    assert marked(replace(report, control=control).plot()) == [0, 1, 0, 0]
+    control.frame = control.frame.query("t == 1")
+    titles = [axes.get_title() for axes in replace(report, control=control).plot().axes[:3]]
+    assert titles == ["", "t = 2", "t = 1 (initialization)"]
