@@ -76,8 +76,8 @@ def innermost_function_mode() -> Any:
 
 def operator_name(operator: Any) -> str:
     """`aten.mul_.Tensor` -> `mul`."""
-    name = operator._opname if hasattr(operator, "_opname") else operator.name()
-    return str(name).rstrip("_")
+    name: str = getattr(operator, "_opname", None) or operator.name()
+    return name.rstrip("_")
 
 
 def is_in_place(operator: Any) -> bool:

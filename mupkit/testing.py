@@ -9,11 +9,14 @@ from mupkit.check.api import coord_check
 from mupkit.check.report import Report
 
 
-def assert_mup(build: Callable[..., nn.Module], widths: Sequence[int], **options: Any) -> Report:
+def assert_mup(
+    build: Callable[..., nn.Module], widths: Sequence[int], *, quick: bool = False, **options: Any
+) -> Report:
     """Run `coord_check`, and fail the test unless it passes.
 
     Args:
         build, widths, **options: As for `coord_check`.
+        quick: Stop adding widths, seeds and steps once the verdict is clear.
 
     Returns:
         The report of the pass.
@@ -32,7 +35,7 @@ def assert_mup(build: Callable[..., nn.Module], widths: Sequence[int], **options
         AssertionError: Verdict: fail...
     """
     __tracebackhide__ = True
-    report = coord_check(build, widths, **options)
+    report = coord_check(build, widths, quick=quick, **options)
     if report.verdict != "pass":
         raise AssertionError(str(report))
     return report

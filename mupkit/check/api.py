@@ -16,7 +16,7 @@ from mupkit.check.arguments import (
     positive,
     seed_list,
 )
-from mupkit.check.budget import until_clear
+from mupkit.check.budget import Effort, until_clear
 from mupkit.check.defaults import SEEDS, STEPS, Default
 from mupkit.check.judge import INTERRUPTED, Judgement, judge
 from mupkit.check.loop import Loop
@@ -26,6 +26,8 @@ from mupkit.check.sizes import Grid, Size
 from mupkit.engines.batches import Loss, default_loss
 from mupkit.engines.local import Engine
 from mupkit.errors import diagnosing
+from mupkit.trace.cache import caching_plans
+from mupkit.trace.heap import collecting_new_objects_only
 from mupkit.trace.state import forked_rng, preserve_environment
 
 
@@ -48,6 +50,7 @@ def coord_check(
     engine: Engine | None = None,
     progress: Callable[[int, int], None] | None = None,
     embedding_lr_exponent: float = 0.0,
+    quick: bool = False,
 ) -> Report:
     """Train briefly at several widths, and say whether the model is in muP, and if not, why.
 
@@ -69,6 +72,8 @@ def coord_check(
         progress: Called with the width (or depth) and the seed of each finished run.
         embedding_lr_exponent: Accept this power of the width on embeddings' learning rate, beside
             muP's 0. u-muP and nanochat choose -0.5.
+        quick: Start from the three smallest sizes, one seed and three steps, and add the rest only
+            while the verdict is unclear. The report says what was not run.
 
     Returns:
         The report. Python's, NumPy's and torch's random streams, and the environment, are left as
@@ -104,7 +109,6 @@ def coord_check(
 
     loop = Loop(
         build=lambda size: build(*size) if by_depth else build(size.width),
-        grid=grid,
         batches=Batches(data),
         loss=loss or default_loss,
         optimizer=one_optimizer(optimizer),
@@ -114,18 +118,18 @@ def coord_check(
         progress=finished,
     )
 
-    def check(count: int, steps: int) -> Judgement:
-        loop.batches.first(steps)
-        seeds = chosen or list(range(count))
-        records, too_big, interrupted = loop.run(seeds, steps)
+    def check(effort: Effort) -> Judgement:
+        loop.batches.first(effort.steps)
+        seeds = list(chosen or range(effort.seeds))[: effort.seeds]
+        records, too_big, interrupted = loop.run(effort.grid, seeds, effort.steps)
         names = (size.describe(grid.axes).capitalize() for size in too_big)
         unfinished = [f"{name} ran out of memory. Leave it out." for name in names]
         if interrupted:
             unfinished.append(INTERRUPTED)
         settings = {
-            "widths": widths,
-            "depths": list(grid.depths) or None,
-            "steps": steps,
+            "widths": list(effort.grid.widths),
+            "depths": list(effort.grid.depths) or None,
+            "steps": int(effort.steps),
             "seeds": seeds,
             "engine": loop.engine.describe(),
             "interrupted": interrupted,
@@ -133,6 +137,15 @@ def coord_check(
         }
         return judge(records, grid.axes, settings, unfinished)
 
-    planning = loop.engine.planning()
-    with preserve_environment(), planning, forked_rng(), torch.enable_grad(), diagnosing():
-        return until_clear(check, len(chosen) if chosen else SEEDS, steps)
+    with (
+        preserve_environment(),
+        loop.engine.planning(),
+        forked_rng(),
+        torch.enable_grad(),
+        diagnosing(),
+        caching_plans(),
+        collecting_new_objects_only(),
+    ):
+        return until_clear(
+            check, Effort(grid, len(chosen) if chosen else SEEDS, steps), quick=quick
+        )

@@ -131,5 +131,5 @@ def new_model(build: Callable[[], Any]) -> nn.Module:
     """A model that may be spoiled: one that the user keeps would be overwritten."""
     first, second = (trainable_model(build()) for _ in range(2))
     if {id(p) for p in first.parameters() if p.requires_grad} & {*map(id, second.parameters())}:
-        raise MupkitError("build must make a new model on each call, with no shared parameter.")
+        raise MupkitError("build must make a new model on each call, and reuse no parameter.")
     return first

@@ -1,38 +1,100 @@
-"""Add seeds and steps while the evidence is thin, where the user left them alone."""
+"""How much evidence a check gathers: less while the verdict is clear, more while it is thin."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from mupkit.check.defaults import MOST_SEEDS, MOST_STEPS, SEEDS, Default
+from mupkit.check.defaults import MOST_SEEDS, MOST_STEPS, QUICK_SIZES, QUICK_STEPS, SEEDS, Default
+from mupkit.check.diagnose.early import is_clear
 from mupkit.check.judge import Judgement
 from mupkit.check.report import Report
+from mupkit.check.sizes import Grid, ladders
 
 
-def until_clear(check: Callable[[int, int], Judgement], seeds: int, steps: int) -> Report:
-    """`check` takes the numbers of seeds and of steps. Only a `Default` is ever raised."""
-    most_seeds = MOST_SEEDS if isinstance(seeds, Default) else seeds
-    most_steps = MOST_STEPS if isinstance(steps, Default) else steps
-    first = effort = int(seeds), int(steps)
-    report, remedies = check(*effort)
+class Effort(NamedTuple):
+    grid: Grid
+    seeds: int
+    steps: int
+
+
+Check = Callable[[Effort], Judgement]
+
+
+def _leading_grids(grid: Grid) -> Iterator[Grid]:
+    """The smallest sizes, and then one more along each axis at a time."""
+    most = max(len(grid.widths), len(grid.depths))
+    for count in range(min(QUICK_SIZES, most), most + 1):
+        yield Grid(grid.widths[:count], grid.depths[:count])
+
+
+def _holds_for(full: Grid, judgement: Judgement) -> bool:
+    """Whether the full check can be expected to give the same verdict and first cause."""
+    report, largest = judgement.report, {"width": full.widths, "depth": full.depths}
+    if report.verdict == "inconclusive" or judgement.remedies:
+        return False
+    series = {axis: (ladders(judgement.records, axis)[0], largest[axis]) for axis in full.axes}
+    return is_clear(series, report.findings, report.settings["embedding_lr_exponent"])
+
+
+def _saved_note(effort: Effort, full: Effort) -> str:
+    left_out = [size for size in full.grid.sizes if size not in effort.grid.sizes]
+    sizes = "; ".join(size.describe(full.grid.axes) for size in left_out)
+    note = (
+        f"The verdict was clear, so the quick check stopped at 1 seed of {full.seeds} and "
+        f"{effort.steps} steps of {full.steps}."
+    )
+    return (
+        f"{note} Not run, so a fault that shows only there is missed: {sizes}." if sizes else note
+    )
+
+
+def _quickly(check: Check, full: Effort) -> Report | None:
+    """The first clear report from one seed, if there is one short of the full check."""
+    steps = min(QUICK_STEPS, full.steps)
+    for grid in _leading_grids(full.grid):
+        effort = Effort(grid, 1, steps)
+        judgement = check(effort)
+        if "steps" in judgement.remedies and steps < full.steps:
+            steps = int(full.steps)
+            judgement = check(effort := Effort(grid, 1, steps))
+        if judgement.report.settings["interrupted"]:
+            return judgement.report
+        if effort != full and _holds_for(full.grid, judgement):
+            judgement.report.notes.insert(0, _saved_note(effort, full))
+            return judgement.report
+    return None
+
+
+def _thoroughly(check: Check, full: Effort) -> Report:
+    """Only a `Default` is ever raised."""
+    most_seeds = MOST_SEEDS if isinstance(full.seeds, Default) else full.seeds
+    most_steps = MOST_STEPS if isinstance(full.steps, Default) else full.steps
+    effort = Effort(full.grid, int(full.seeds), int(full.steps))
+    judgement = check(effort)
     while True:
-        seeds, steps = effort
-        if "steps" in remedies and steps < most_steps:
-            more = seeds, most_steps
-        elif "seeds" in remedies and seeds < most_seeds:
-            more = seeds + SEEDS, steps
+        if "steps" in judgement.remedies and effort.steps < most_steps:
+            more = effort._replace(steps=most_steps)
+        elif "seeds" in judgement.remedies and effort.seeds < most_seeds:
+            more = effort._replace(seeds=effort.seeds + SEEDS)
         else:
             break
         try:
-            later = check(*more)
+            later = check(more)
         except KeyboardInterrupt:
             later = None
         if later is None or later.report.settings["interrupted"]:
-            report.settings["interrupted"] = True
+            judgement.report.settings["interrupted"] = True
             break
-        (report, remedies), effort = later, more
-    if effort != first:
-        report.notes.insert(
+        judgement, effort = later, more
+    if effort != full:
+        judgement.report.notes.insert(
             0,
-            f"The evidence was thin, so the check went on to {effort[0]} seeds and {effort[1]} "
-            f"steps, of a budget of {most_seeds} and {most_steps}.",
+            f"The evidence was thin, so the check went on to {effort.seeds} seeds and "
+            f"{effort.steps} steps, of a budget of {most_seeds} and {most_steps}.",
         )
-    return report
+    return judgement.report
+
+
+def until_clear(check: Check, full: Effort, *, quick: bool = False) -> Report:
+    """Run `check` with the effort that was asked for, or with less or more."""
+    report = _quickly(check, full) if quick else None
+    return report or _thoroughly(check, full)

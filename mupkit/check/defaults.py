@@ -7,3 +7,7 @@ class Default(int):
 
 SEEDS, MOST_SEEDS = Default(3), 9
 STEPS, MOST_STEPS = Default(4), 8
+QUICK_SIZES = 3
+"""The fewest that show a constant to be no pure power."""
+QUICK_STEPS = 3
+"""The fewest with a second backward pass, which a stale graph needs to show."""

@@ -19,6 +19,7 @@ class Judgement(NamedTuple):
     report: Report
     remedies: set[Remedy]
     """What to add, if more evidence could change the verdict."""
+    records: Sequence[RunRecord]
 
 
 def _both_at_once(
@@ -83,8 +84,9 @@ def judge(
     )
     deciding = [d for d in diagnoses if d.findings] or [d for d in diagnoses if d.doubts]
     if unfinished or not all(diagnosis.remedies for diagnosis in deciding):
-        return Judgement(report, set())
-    return Judgement(report, {remedy for d in deciding or diagnoses for remedy in d.remedies})
+        return Judgement(report, set(), records)
+    remedies = {remedy for diagnosis in deciding or diagnoses for remedy in diagnosis.remedies}
+    return Judgement(report, remedies, records)
 
 
 def judge_watched(

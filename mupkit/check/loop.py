@@ -38,7 +38,6 @@ class Loop:
     """A run that is asked for again is not repeated."""
 
     build: Callable[[Size], nn.Module]
-    grid: Grid
     batches: Batches
     loss: Loss
     optimizer: MakeOptimizer
@@ -47,19 +46,19 @@ class Loop:
     engine: Engine
     progress: Callable[[Size, int], None]
 
-    _probes: Probes | None = None
+    _probes: Probes = field(default_factory=Probes)
+    _corners: set[Size] = field(default_factory=set)
     _starts: dict[Size, RunRecord] = field(default_factory=dict)
     _finished: dict[tuple[Size, int, int], RunRecord] = field(default_factory=dict)
 
     def _inspect(self, model: nn.Module, size: Size) -> RunRecord:
         """What every seed at a size shares."""
-        assert self._probes
         # The optimizer comes first, since building it may freeze layers.
         groups = read_groups(model, self.optimizer(model))
         (batch,) = self.batches.first(1)
         structure = read_structure(model, batch, self.loss, by_depth=size.depth is not None)
         schedule, first_step = None, 0
-        if self.scheduler and self.grid.is_corner(size):
+        if self.scheduler and size in self._corners:
             schedule = read_schedule(model, self.optimizer, self.scheduler, self.schedule_steps)
             first_step = end_of_warmup(schedule)
         shapes = {name: structure.tensors[name].shape for name, _ in model.named_parameters()}
@@ -124,16 +123,16 @@ class Loop:
             self.progress(size, seed)
         return self._finished[size, seed, steps]
 
-    def run(self, seeds: Sequence[int], steps: int) -> Runs:
+    def run(self, grid: Grid, seeds: Sequence[int], steps: int) -> Runs:
         records: list[RunRecord] = []
         too_big: list[Size] = []
         # Other ranks would be waiting in a collective, so only a lone process can skip a size.
         alone = len(self.engine.gather(None)) == 1
+        self._corners = set(filter(grid.is_corner, grid.sizes))
         try:
-            if self._probes is None:
-                trial = self.batches.first(1)[0], self.loss, self.optimizer, self.engine
-                self._probes = run_probes(self.build, self.grid, seeds[0], *trial)
-            for size in self.grid.sizes:
+            trial = self.batches.first(1)[0], self.loss, self.optimizer, self.engine
+            run_probes(self._probes, self.build, grid, seeds[0], *trial)
+            for size in grid.sizes:
                 finished = []
                 try:
                     for seed in seeds:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from mupkit.check.arguments import new_model
+from mupkit.check.arguments import new_model, trainable_model
 from mupkit.check.observe.gradients import check_gradients
 from mupkit.check.observe.optimizer import probe_optimizer
 from mupkit.check.records import Behaviour, GradientCheck
@@ -36,11 +36,11 @@ class Probes:
 
 
 def _copy(
-    build: Callable[[Size], nn.Module], size: Size, seed: int, engine: Engine
+    build: Callable[[], nn.Module], seed: int, engine: Engine, *, is_first: bool
 ) -> nn.Module | None:
     try:
         with forked_rng(seed), outside_zero_init():
-            model = engine.place(new_model(partial(build, size)))
+            model = engine.place(new_model(build) if is_first else trainable_model(build()))
     except (RuntimeError, MemoryError):
         return None  # the run at this size will meet it again
     if any(map(is_partitioned, model.parameters())):
@@ -60,6 +60,7 @@ def _probe_optimizer(model: nn.Module, optimizer: MakeOptimizer, probes: Probes)
 
 
 def run_probes(
+    probes: Probes,
     build: Callable[[Size], nn.Module],
     grid: Grid,
     seed: int,
@@ -67,19 +68,19 @@ def run_probes(
     loss: Loss,
     optimizer: MakeOptimizer,
     engine: Engine,
-) -> Probes:
-    """Two sizes along each axis tell how a factor in the backward pass scales."""
-    probes = Probes()
+) -> None:
+    """Add what `probes` lacks. Two sizes along each axis tell how a backward factor scales."""
     for size in sorted(grid.sizes, key=grid.is_among_smallest, reverse=True):
         # The corners are compared with each other too, and would lack that factor.
         departs = any(check.wrong for check in probes.gradients.values())
         in_corner = departs and len(grid.axes) > 1 and grid.is_corner(size)
         wanted = grid.is_among_smallest(size) or in_corner
-        model = _copy(build, size, seed, engine) if wanted else None
+        if not wanted or size in probes.gradients:
+            continue
+        model = _copy(partial(build, size), seed, engine, is_first=not probes.gradients)
         if model is not None:
             device = device_of(model)
             probes.gradients[size] = check_gradients(model, batch, loss)
             if not probes.shapes:
                 leave_cpu(model.float(), device)  # the gradient test may have taken it there
                 _probe_optimizer(model, optimizer, probes)
-    return probes

@@ -72,7 +72,7 @@ def _encoding(text: str) -> str:
     try:
         "".encode(text)
     except LookupError as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is no text encoding") from error
+        raise argparse.ArgumentTypeError(f"{text!r} is not a text encoding") from error
     return codecs.lookup(text).name
 
 
@@ -84,7 +84,7 @@ def _model(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="FILE",
-        help="GPT-NeoX configs, merged",
+        help="GPT-NeoX configs, merged; they build mupkit's own copy of that architecture",
     )
     add("--model", metavar="SPEC", help="hf:NAME, or module:function that takes a width")
     add("--base-width", type=_count, metavar="W", help="the width at which settings are tuned")
@@ -224,7 +224,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"mupkit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     summaries = {
-        "check": "run the coordinate check, with the plain model as a control",
+        "check": "check the muP of your own script, or of a model that mupkit patches",
         "plan": "print what each tensor gets",
         "doctor": "find faults that spoil training at any width",
         "train": "train one model, resuming if --out holds a checkpoint",
@@ -238,6 +238,17 @@ def build_parser() -> argparse.ArgumentParser:
     more = f", and up to {MOST_SEEDS} if the evidence is thin"
     _sizes(check, "vary depth: at one width, or as well as several", SEEDS, more)
     _sizes(sweep, "vary depth, at one width", seeds=1)
+    sweep.add_argument(
+        "--jobs",
+        type=_count,
+        metavar="N",
+        help="trials to train at once on a CPU (default: one a core, if memory allows)",
+    )
+    check.add_argument(
+        "--quick",
+        action="store_true",
+        help="stop adding widths, seeds and steps once the verdict is clear",
+    )
     check.add_argument(
         "--embedding-lr-exponent",
         type=_exponent,
@@ -299,7 +310,7 @@ def build_parser() -> argparse.ArgumentParser:
     train.add_argument("--seed", type=_seed)
     train.add_argument("--save-every", type=_count, metavar="N", help="steps between checkpoints")
     add = sweep.add_argument
-    add("--lrs", nargs="+", action=_list_of(_lr), metavar="RATE", help="default: 8 octaves")
+    add("--lrs", nargs="+", action=_list_of(_lr), metavar="LR", help="default: 8 powers of 2")
     add(
         "--search",
         type=_count_to(limits.SEARCH_TRIALS),

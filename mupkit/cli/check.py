@@ -20,12 +20,16 @@ def run(args: Namespace) -> int:
     with holding(check.folder, check.engine.rank):
         require_room(check.folder)
         report, interrupted = check.run(
-            args.seeds, args.schedule_steps, args.embedding_lr_exponent, terminal.progress
+            args.seeds,
+            args.schedule_steps,
+            args.embedding_lr_exponent,
+            terminal.progress,
+            quick=args.quick,
         )
         if check.engine.rank == 0:
             terminal.show_check(report)
             report.save(check.folder)
-            terminal.say(f"Results: {check.folder}")
+            terminal.show_saved(check.folder)
     # A launcher kills the other ranks as soon as one exits with a failure.
     status: int = check.engine.gather(INTERRUPTED if interrupted else STATUS[report.verdict])[0]
     return status

@@ -12,7 +12,7 @@ from mupkit.tuning.stages import Findings
 
 _FLAGS = (
     "widths", "depths", "lrs", "seeds", "steps", "search", "confirm", "vary_batch", "vary_steps",
-    "precision", "target_width", "target_depth", "out",
+    "precision", "target_width", "target_depth", "out", "jobs",
 )  # fmt: skip
 
 

@@ -21,6 +21,10 @@ def _opened(batch: Any) -> Any:
     return dict(batch) if isinstance(batch, Mapping) and not isinstance(batch, dict) else batch
 
 
+def tensors_of(batch: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(_opened(batch)) if isinstance(leaf, Tensor)]
+
+
 def map_tensors(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return tree_map_only(Tensor, change, _opened(batch))
 
@@ -45,7 +49,7 @@ def micro_batch(batch: Any, index: int, parts: int) -> Any:
 
 def first_rows(batch: Any, entries: int) -> Any:
     """Two rows or more, with so many entries in all; None if the batch has no rows to spare."""
-    tensors = [leaf for leaf in tree_leaves(_opened(batch)) if torch.is_tensor(leaf)]
+    tensors = tensors_of(batch)
     lengths = {len(tensor) for tensor in tensors if tensor.ndim}
     if len(lengths) != 1:
         return None

@@ -34,7 +34,7 @@ class Engine:
         clip: The gradient norm to clip to; 0 for none.
 
     Raises:
-        MupkitError: If the precision is unknown, or `accumulation` is no positive integer.
+        MupkitError: If the precision is unknown, or `accumulation` is not a positive integer.
 
     Example:
         >>> Engine(precision="bf16").describe()

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from mupkit.check.api import coord_check
-from mupkit.check.defaults import MOST_STEPS, STEPS
+from mupkit.check.budget import Effort
+from mupkit.check.defaults import MOST_STEPS, STEPS, Default
 from mupkit.check.doctor import doctor
 from mupkit.check.observe.schedule import MakeScheduler
 from mupkit.check.report import Report
@@ -79,6 +81,8 @@ class Check:
         schedule_steps: int | None,
         embedding_lr_exponent: float,
         progress: Progress,
+        *,
+        quick: bool = False,
     ) -> tuple[Report, bool]:
         """Return the report, and whether Ctrl-C cut it or its control short."""
         recipe, as_is, grid = self.recipe, self.code.as_is, Grid(self.widths, self.depths)
@@ -86,30 +90,41 @@ class Check:
         # Across depths alone, the control keeps the width rule.
         control = recipe.model.at if len(grid.axes) > 1 else partial(recipe.build, mup=False)
 
-        def check(name: str, build: Callable[..., nn.Module], steps: int) -> Report:
+        def check(name: str, build: Callable[..., nn.Module], effort: Effort) -> Report:
             return coord_check(
                 build,
-                self.widths,
-                depths=self.depths,
+                effort.grid.widths,
+                depths=effort.grid.depths,
                 data=self.batches,
                 loss=self.code.loss or recipe.loss,
                 optimizer=self.code.optimizer or recipe.optimizer,
                 scheduler=self.scheduler,
                 schedule_steps=schedule_steps,
-                steps=steps,
-                seeds=seeds,
+                steps=effort.steps,
+                seeds=effort.seeds,
                 engine=self.engine,
                 progress=lambda size, seed: advance(f"{name}, {grid.axes[0]} {size}, seed {seed}"),
                 embedding_lr_exponent=accepted,
+                quick=quick and name == "muP",
             )
 
-        with progress(len(grid.sizes) * seeds * (1 if as_is else 2), 0) as advance:
+        def check_control(ran: dict[str, Any]) -> Report:
+            """It has only to fail, which one seed shows, unless the user asked for more."""
+            effort = Effort(Grid(ran["widths"], ran["depths"] or []), control_seeds, ran["steps"])
+            report = check("control", control, effort)
+            if report.findings or report.settings["interrupted"] or control_seeds == seeds:
+                return report
+            return check("control", control, effort._replace(seeds=seeds))
+
+        control_seeds = 1 if quick or isinstance(seeds, Default) else seeds
+        runs = len(grid.sizes) * ((1 if quick else seeds) + (0 if as_is else control_seeds))
+        with progress(runs, 0) as advance:
             build = recipe.model.at if as_is else partial(recipe.build, mup=True)
-            report = check("muP", build, self.steps)
+            report = check("muP", build, Effort(grid, seeds, self.steps))
             interrupted, plan_notes = report.settings["interrupted"], recipe.plan_notes()
             if not (as_is or interrupted):
                 try:
-                    report.control = check("control", control, report.settings["steps"])
+                    report.control = check_control(report.settings)
                     interrupted = report.control.settings["interrupted"]
                 except KeyboardInterrupt:
                     interrupted = True

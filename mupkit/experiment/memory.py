@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from mupkit.compat import tree_leaves
 from mupkit.engines import DeepSpeedEngine, Engine, TorchEngine
+from mupkit.engines.batches import tensors_of
 from mupkit.engines.deepspeed_config import zero_stage
 from mupkit.engines.local import DTYPES
 from mupkit.errors import MupkitError
@@ -69,15 +69,14 @@ def _ranks_on_this_host() -> int:
 
 def tokens_in(batch: Any) -> int:
     """A row of anything but token ids counts as one."""
-    leaves = (leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim)
-    first = next(leaves, torch.empty(0))
+    first = next((tensor for tensor in tensors_of(batch) if tensor.ndim), torch.empty(0))
     return len(first) if first.is_floating_point() else first.numel()
 
 
 def require_memory(
     recipe: Recipe, engine: Engine, width: int, depth: int | None, tokens: int, stages: int = 1
-) -> None:
-    """`tokens` are those of a whole step, over all ranks."""
+) -> Needs | None:
+    """Return the estimate, if there is one. `tokens` are those of a whole step, over all ranks."""
     tokens //= engine.accumulation * engine.ranks // stages
     config, model = recipe.config, recipe.model.on_meta(width, depth)
     if model is not None:
@@ -88,7 +87,7 @@ def require_memory(
     elif recipe.model.on_meta(recipe.base_width, depth) is not None:
         weights, activations = width**2, 0  # a size overflowed
     else:
-        return  # this builder does not run on the meta device
+        return None  # this builder does not run on the meta device
     needed, ranks = needs(weights, activations, engine, stages), _ranks_on_this_host()
     host = "host memory" if ranks == 1 else f"host memory for {ranks} ranks"
     places = {host: (needed.host * ranks, psutil.virtual_memory().available)}
@@ -102,3 +101,4 @@ def require_memory(
                 f"needs about {size / 2**30:,.1f} GiB of {place}; {free / 2**30:.1f} GiB is free. "
                 "Choose a smaller width or micro-batch."
             )
+    return needed

@@ -77,7 +77,7 @@ class Recipe:
         notes = self.model.changed_ratios([self.base_width, *widths])
         if clips and self.config.mup_fold:
             notes.append(
-                "Folding changes the gradient's norm, so clipping acts unlike in a run without it."
+                "Folding changes the gradient's norm, so clipping differs from an unfolded run's."
             )
         return notes
 

@@ -28,8 +28,11 @@ from mupkit.experiment.trial_settings import (
     ranges_around,
     with_settings,
 )
+from mupkit.experiment.workers import worker_count
 from mupkit.fields import as_option
 from mupkit.scaling.rules import OPTIMIZERS
+from mupkit.trace.cache import caching_plans
+from mupkit.trace.heap import collecting_new_objects_only
 from mupkit.tuning.design import CONFIRMING_SEEDS, Design, Grid
 from mupkit.tuning.picture import as_png
 from mupkit.tuning.stages import Findings, run_stages
@@ -84,6 +87,7 @@ class Sweep:
     target: Size
     rank: int
     ranks: int
+    workers: int
     notes: list[str]
 
     def run(self, progress: Progress) -> Findings:
@@ -95,14 +99,20 @@ class Sweep:
         pending = sum(not self.folder.has(key) for key in grid.all_keys())
         with engine.planning():
             design = _design(self.recipe, grid)
-        with progress(math.ceil(pending / self.ranks), 0) as advance:
+        with (
+            progress(math.ceil(pending / self.ranks), 0) as advance,
+            caching_plans(),
+            collecting_new_objects_only(),
+        ):
 
             def show(result: TrialResult) -> None:
                 loss = "pruned" if result.pruned else f"loss {result.loss:.3f}"
                 size = f"{grid.axis} {getattr(result, grid.axis)}"
                 advance(f"{result.parametrization}, {size}, {loss}")
 
-            runner = FolderRunner(self.folder, train, show, self.rank, self.ranks)
+            runner = FolderRunner(
+                self.folder, train, show, self.rank, self.ranks, workers=self.workers
+            )
             return run_stages(design, runner)
 
     def conclude(self, found: Findings) -> tuple[SweepSummary, Path | None]:
@@ -144,6 +154,7 @@ def open_sweep(
     target_width: int | None = None,
     target_depth: int | None = None,
     out: str | None = None,
+    jobs: int | None = None,
 ) -> Iterator[Sweep]:
     """Refuse bad input, and hold the sweep's folder for the length of the block."""
     if search:
@@ -195,7 +206,8 @@ def open_sweep(
         grid = grid.model_copy(update={"space": {"lr": lrs}})
     alone = Engine(device=world.local_device(), precision=precision)
     tokens = max([data.batches.rows, *vary_batch]) * data.batches.length
-    require_memory(recipe, alone, widths[-1], max(depths, default=None), tokens)
+    needed = require_memory(recipe, alone, widths[-1], max(depths, default=None), tokens)
+    workers = worker_count(jobs, needed.host if needed else math.inf)
     identity = data.identity(base) | {"trial_precision": precision}
     rank, ranks = world.join() if world.launched() else (0, 1)
     path = Path(out) if out else world.gather(default_folder(identity, grid))[0]
@@ -208,4 +220,5 @@ def open_sweep(
             notes += SweepFolder(path).prepare(identity, grid, borrow=out is None)
         world.gather(None)
         target = Size(width=target_width, depth=target_depth)
-        yield Sweep(recipe, data, grid, SweepFolder(path), identity, target, rank, ranks, notes)
+        folder = SweepFolder(path)
+        yield Sweep(recipe, data, grid, folder, identity, target, rank, ranks, workers, notes)

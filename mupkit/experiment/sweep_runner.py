@@ -3,12 +3,14 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from mupkit.engines import world
 from mupkit.errors import MupkitError
 from mupkit.experiment.sweep_folder import SweepFolder
+from mupkit.experiment.workers import in_workers
 from mupkit.tuning.search import is_hopeless
 from mupkit.tuning.stages import Proposal
 from mupkit.tuning.trials import Trial, TrialResult, search_key
@@ -34,11 +36,13 @@ class FolderRunner:
     ranks: int = 1
     together: bool = False
     """Whether all ranks train each trial, and rank 0's losses count. Otherwise they share them."""
+    workers: int = 1
+    """Processes for the trials that wait for no other's result. Only this one writes files."""
 
     def _agreed(self, loss: float) -> float:
         return float(world.gather(loss)[0]) if self.together else loss
 
-    def _run(self, trial: Trial, rivals: Sequence[TrialResult] = ()) -> None:
+    def _train(self, trial: Trial, rivals: Sequence[TrialResult] = ()) -> TrialResult:
         began, pruned, reports = time.perf_counter(), False, {}
 
         def report(step: int, loss: float) -> bool:
@@ -50,7 +54,7 @@ class FolderRunner:
 
         measured = self.train(trial, report)
         loss = self._agreed(measured.loss)
-        result = TrialResult(
+        return TrialResult(
             **dict(trial),
             loss=math.nan if pruned else loss,
             diverged=not (pruned or math.isfinite(loss)),
@@ -60,6 +64,8 @@ class FolderRunner:
             seconds=round(time.perf_counter() - began, 2),
             rank=self.rank,
         )
+
+    def _keep(self, result: TrialResult) -> None:
         if not (self.together and self.rank):
             self.folder.add(result)
         if self.together:
@@ -81,8 +87,10 @@ class FolderRunner:
     def measure(self, trials: Sequence[Trial]) -> list[TrialResult]:
         by_key = {trial.key: trial for trial in trials}
         with world.working_apart():
-            for key in self._mine([*by_key]):
-                self._run(by_key[key])
+            mine = [by_key[key] for key in self._mine([*by_key])]
+            with closing(in_workers(self._train, mine, self.workers)) as results:
+                for result in results:
+                    self._keep(result)
         return self._results([*by_key])
 
     def search(self, count: int, proposal: Proposal) -> list[TrialResult]:
@@ -91,5 +99,5 @@ class FolderRunner:
         with world.working_apart():
             for key in self._mine([*numbers]):
                 rivals = self.folder.results(numbers)
-                self._run(proposal(numbers[key], rivals), rivals)
+                self._keep(self._train(proposal(numbers[key], rivals), rivals))
         return self._results([*numbers])

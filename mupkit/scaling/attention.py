@@ -45,7 +45,7 @@ def _unread_product(module: str, traced: ModelTrace) -> MupkitError:
     if not products:
         return _cannot(module, "it calls a kernel that may be attention, and cannot be read")
     if chained:
-        return _cannot(module, "it sums products of activations over the width, no softmax")
+        return _cannot(module, "it has matmuls of activations over the width, no softmax")
     held = [shape for name, shape in traced.shapes.items() if name.startswith(f"{module}.")]
     factors = (origin(value).tensor.shape for op in products for value in op.inputs)
     if any(len(shape) > 1 and shape in held for shape in factors):

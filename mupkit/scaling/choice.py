@@ -5,7 +5,7 @@ import pkgutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -107,6 +107,7 @@ class Choice:
     def splits(self) -> bool:
         return self.beside_adamw or self.flags_muon or bool(self.rule and self.rule.group_keys)
 
+    @cached_property
     def _signature_defaults(self) -> Group:
         parameters = inspect.signature(self.kind).parameters
         return {
@@ -116,7 +117,7 @@ class Choice:
     def _by_table(
         self, plan: Plan, name: str, settings: Group, rule: OptimizerRule
     ) -> tuple[Group, TensorRule]:
-        base = self._signature_defaults() | self.options | settings
+        base = self._signature_defaults | self.options | settings
         tensor_rule = plan.tensor_rule(name, rule, base)
         if self.kind in _L2_DECAY and not base.get("decoupled_weight_decay"):
             tensor_rule = tensor_rule._replace(coupled_decay=True)

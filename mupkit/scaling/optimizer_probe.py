@@ -171,7 +171,7 @@ class Probe:
             raise NoRuleError("eps sets the size of its step")
         by_gradient = self._exponent(usual, 16, gradient=usual.gradient * 16)
         if self._exponent(late, usual.gradient, gradient=usual.gradient) != by_gradient:
-            raise NoRuleError("it steps otherwise on large gradients than on small ones, or later")
+            raise NoRuleError("its kind of step changes with the gradient's size, or over time")
         by_weight = self._exponent(usual, 4, weight=usual.weight * 4)
         by_shape = self._exponent(usual, 4, shape=self.shape(4 * _SIDE))
         is_entrywise = response.size > response.rms / 2

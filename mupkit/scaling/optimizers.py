@@ -1,4 +1,4 @@
-"""Optimizers whose tensors step at their planned rates, whatever is done with the groups.
+"""Optimizers whose tensors keep muP's factors when a scheduler writes one lr into all groups.
 
 A group's `lr` holds the base model's, which is what schedulers read and write. It is divided by the
 group's `width_mult` only while `step()` runs.

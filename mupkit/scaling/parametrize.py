@@ -13,7 +13,8 @@ from mupkit.scaling import fresh_init, patch, upkeep
 from mupkit.scaling.export import remember_passes
 from mupkit.scaling.model_trace import shapes_of
 from mupkit.scaling.plan import Plan
-from mupkit.scaling.planner import call_build, make_plan
+from mupkit.scaling.plan_cache import make_plan
+from mupkit.scaling.planner import call_build
 from mupkit.scaling.request import Request
 from mupkit.scaling.rules import Role
 from mupkit.scaling.saving import guard_save_pretrained
@@ -68,7 +69,7 @@ def parametrize(
         example: An input, if the model takes neither token ids, vectors nor images: a tensor,
             a tuple of arguments, a dict of keywords, or a function that runs the model.
         fold: Put the multipliers into the init and the optimizer's settings, and add no forward
-            hook. The model takes the same steps, and any kernel can read its weights.
+            hook. Any kernel can then read the weights. The steps are the same, unless you clip.
         embedding_lr_exponent: The embeddings' learning rate goes as the width to this power. muP
             has 0, and u-muP and nanochat choose -0.5.
 

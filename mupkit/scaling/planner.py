@@ -1,11 +1,11 @@
 """Compare a model with narrow builds of itself, and work out its plan."""
 
 import math
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -27,6 +27,8 @@ from mupkit.scaling.tensors import plan_tensors
 from mupkit.trace.device import leave_cpu, planning_device
 from mupkit.trace.identity import Shapes
 
+Result = TypeVar("Result")
+
 _CONFIRMING_RATIOS = (8, 4)
 _CHEAP_WEIGHTS = 1 << 27
 
@@ -39,7 +41,7 @@ def call_build(build: Callable[..., nn.Module], width: int, depth: int | None) -
     return model
 
 
-def _build_narrow(
+def build_narrow(
     build: Callable[..., nn.Module], device: torch.device, width: int, depth: int | None
 ) -> nn.Module:
     """Its weights are drawn on the CPU, so that every device measures the same init."""
@@ -85,25 +87,38 @@ class Planned(NamedTuple):
     """How to run the model."""
 
 
-class _Planner:
-    """Holds the narrow builds: two widths at the target's depth, and `tuned` at the base depth."""
+def narrow_sizes(request: Request) -> tuple[tuple[int, int | None], ...]:
+    """Two widths at the target's depth, and the base width at the base depth if that differs."""
+    width, base_width = request.width, request.base_width
+    second_width = width if 2 * width <= base_width else 2 * base_width
+    sizes = (base_width, request.depth), (second_width, request.depth)
+    return sizes if request.m_depth == 1 else (*sizes, (base_width, request.base_depth))
 
-    def __init__(
-        self, build: Callable[..., nn.Module], target: nn.Module, request: Request
-    ) -> None:
-        width, base_width, depth = request.width, request.base_width, request.depth
-        self.build = partial(_build_narrow, build, planning_device(target))
+
+class Planner:
+    """Holds the traces of the builds of `narrow_sizes`: `base`, `second` and `tuned`."""
+
+    def __init__(self, models: Sequence[nn.Module], request: Request) -> None:
+        widths = [width for width, _ in narrow_sizes(request)]
         example = None if request.example is None else runner(request.example)
-        self.base = explore(self.build(base_width, depth), base_width, example)
-        passes, self.tuned = self.base.passes, self.base
-        second_width = width if 2 * width <= base_width else 2 * base_width
-        self.second = trace_model(self.build(second_width, depth), second_width, passes)
+        self.base = self.tuned = explore(models[0], widths[0], example)
+        self.second = trace_model(models[1], widths[1], self.base.passes)
         if request.m_depth != 1:
-            tuned = self.build(base_width, request.base_depth)
-            self.tuned = trace_model(tuned, base_width, passes)
-        self.roles = roles.classify(self.base, self.second, shapes_of(target), request.roles)
+            self.tuned = trace_model(models[2], widths[2], self.base.passes)
         self.experts = experts.expert_stacks(self.base, self.second)
         self._honoured: dict[str, bool] = {}
+        self._results: dict[Any, Any] = {}
+
+    def _once(self, key: Any, work: Callable[[], Result]) -> Result:
+        """For work on the narrow builds alone, which targets of other widths can share."""
+        key = key, repr(self.roles)
+        if key not in self._results:
+            self._results[key] = work()
+        result: Result = self._results[key]
+        return result
+
+    def _plan_second(self, request: Request) -> Plan:
+        return self._once(request.key, partial(self.plan, self.second.model, self.second, request))
 
     def _layers(self, shapes: Shapes) -> Shapes:
         return experts.outside(self.experts, shapes)
@@ -190,13 +205,9 @@ class _Planner:
         """Try the same request on the second build. Returns the plan less any wrong folds."""
         base, second = self.base, self.second
         request = replace(request, width=second.width)
-        narrow = plan if plan.width == second.width else self.plan(second.model, second, request)
-        hooked = narrow
-        if request.fold:
-            hooked = self.plan(second.model, second, replace(request, fold=False))
-        bare = hooked
-        if request.width_rule_alone() != replace(request, fold=False):
-            bare = self.plan(second.model, second, request.width_rule_alone())
+        narrow = self._plan_second(request)
+        hooked = self._plan_second(replace(request, fold=False))
+        bare = self._plan_second(request.width_rule_alone())
         shapes = {name: tensor.shape for name, tensor in plan.tensors.items()}
         warnings = [*soundness.added_layers(self._layers(base.shapes), self._layers(shapes))]
         if plan.embedding_lr_exponent and any(t.tied_readout for t in plan.tensors.values()):
@@ -207,13 +218,15 @@ class _Planner:
         if plan.width != plan.base_width:
             warnings += soundness.normalized_layers(second, bare)
             unread = [*soundness.missing_readout(base, second, bare)]
-            warnings += unread or self._drifting_layers(bare, request)
+            key = "drift", request.width_rule_alone().key
+            warnings += unread or self._once(key, partial(self._drifting_layers, bare, request))
         if request.m_depth != 1:
             warnings += soundness.stream_injections(base, self.tuned, request.m_depth)
 
         reasons = {multiplier.reason for multiplier in plan.multipliers}
         tried = [m for m in narrow.multipliers if m.reason in reasons]
-        folds = check_folds(base, second, tried, hooked.multipliers)
+        check = partial(check_folds, base, second, tried, hooked.multipliers)
+        folds = self._once((tuple(tried), hooked.multipliers), check)
         if folds.states_change and request.fold:
             warnings.append(
                 "The model returns hidden states, and folding multiplies them by a constant. A "
@@ -225,33 +238,26 @@ class _Planner:
         )
         return plan.model_copy(update={"multipliers": multipliers}), warnings
 
+    def make(self, build: Callable[..., nn.Module], target: nn.Module, request: Request) -> Planned:
+        """Plan a target that `build` made, as it made the narrow models."""
+        self.build = partial(build_narrow, build, planning_device(target))
+        self.roles = roles.classify(self.base, self.second, shapes_of(target), request.roles)
+        wide = self.trace_target(target, request.width)
+        plan = self.plan(target, wide, request)
+        if not request.fold:
+            placement.require_on_every_path(wide, plan.multipliers)
+        plan, warnings = self.test(plan, request)
+        if request.fold:
+            plan = folding.folded(plan)
+        elif obstacle := folding.obstacle(plan):
+            warnings.append(
+                f"This model will not export. {obstacle} Keep the plan with its weights."
+            )
+        if wide is not self.second:
+            wide.release()
+        plan = plan.model_copy(update={"notes": (*plan.notes, *warnings)})
+        return Planned(plan, warnings, self.base.passes)
 
-def _make_plan(build: Callable[..., nn.Module], target: nn.Module, request: Request) -> Planned:
-    planner = _Planner(build, target, request)
-    wide = planner.trace_target(target, request.width)
-    plan = planner.plan(target, wide, request)
-    if not request.fold:
-        placement.require_on_every_path(wide, plan.multipliers)
-    plan, warnings = planner.test(plan, request)
-    if request.fold:
-        plan = folding.folded(plan)
-    elif obstacle := folding.obstacle(plan):
-        warnings.append(f"This model will not export. {obstacle} Keep the plan with its weights.")
-    for traced in (planner.base, planner.second, planner.tuned, wide):
-        traced.release()
-    plan = plan.model_copy(update={"notes": (*plan.notes, *warnings)})
-    return Planned(plan, warnings, planner.base.passes)
-
-
-@torch.inference_mode(False)
-def make_plan(build: Callable[..., nn.Module], target: nn.Module, request: Request) -> Planned:
-    """Plan `target`, a fresh `build(request.width)` that is left as it is."""
-    device = planning_device(target)
-    moved = can_run(target) and leave_cpu(target, device)
-    # The narrow builds have real weights, and so must the masks and caches that they make.
-    on_meta = torch.get_default_device().type == "meta"
-    with device if on_meta else nullcontext():
-        planned = _make_plan(build, target, request)
-    if moved:
-        target.cpu()
-    return planned
+    def release(self) -> None:
+        for traced in (self.base, self.second, self.tuned):
+            traced.release()

@@ -53,6 +53,11 @@ class Request:
             raise MupkitError(f"depth_alpha must lie in [0.5, 1], not {self.depth_alpha!r}.")
 
     @property
+    def key(self) -> str:
+        """All but the example, as it is now: the caller may change a dict that it passed."""
+        return repr(replace(self, example=None))
+
+    @property
     def m_depth(self) -> float:
         return self.depth / self.base_depth if self.depth and self.base_depth else 1.0
 

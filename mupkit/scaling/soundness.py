@@ -38,7 +38,7 @@ def stream_injections(deep: ModelTrace, tuned: ModelTrace, m_depth: float) -> It
         if len(ours) != len(theirs) and not has_rule:
             where = names.summarize(op.call.name for op in max(ours, theirs, key=len))
             yield (
-                f"In {where}, each block adds to the residual stream something that is no branch, "
+                f"In {where}, each block adds to the residual stream something besides a branch, "
                 "such as the embedding, and that gets no depth rule. Multiply it by "
                 "base depth / depth in the model, or keep the depth fixed."
             )

@@ -110,7 +110,13 @@ def tensors_in(tree: Any, above: tuple[int, ...] = ()) -> list[Tensor]:
     if not isinstance(tree, dict | tuple | list) or id(tree) in above:
         return []
     items, above = tree.values() if isinstance(tree, dict) else tree, (*above, id(tree))
-    return [tensor for item in items for tensor in tensors_in(item, above)]
+    tensors = []
+    for item in items:
+        if isinstance(item, dict | tuple | list):
+            tensors += tensors_in(item, above)
+        elif type(item) is not int and isinstance(item, Tensor):  # most are sizes, and this is slow
+            tensors.append(item)
+    return tensors
 
 
 def _rerun(apply: Callable[..., Any], positions: list[int], *args: Any, **kwargs: Any) -> Any:

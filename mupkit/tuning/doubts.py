@@ -11,7 +11,7 @@ from mupkit.tuning.fits import Fit, best_point, is_continuous, loss_table
 from mupkit.tuning.search import search_ranges
 from mupkit.tuning.trials import Settings, TrialResult
 
-_MOST_DRIFT = 1.0  # octaves
+MOST_DRIFT = 1.0  # octaves
 _RANGE_MARGIN = 0.03
 
 
@@ -51,7 +51,7 @@ def of_transfer(design: Design, fits: Mapping[int, Fit]) -> list[str]:
     name, axis = design.lr_name, design.grid.axis
     if len(fits) < 2 or name not in next(iter(fits.values())).estimates:
         return []
-    if (octaves := drift(fits, name)) > _MOST_DRIFT:
+    if (octaves := drift(fits, name)) > MOST_DRIFT:
         return [
             f"the best {name} drifts {octaves:.1f} octaves from {axis} {min(fits)} to {max(fits)}, "
             "so it may not transfer. Run the coordinate check, or add seeds."

@@ -157,7 +157,7 @@ def test_doctor(capsys):
         ("check --out short.txt/results", "Cannot write"),
         ("train --data absent.txt", "Cannot read absent.txt"),
         ("train --data=", "an empty path"),
-        ("train --encoding klingon", "no text encoding"),
+        ("train --encoding klingon", "not a text encoding"),
         ("check --seeds 1000000000", "over the limit of 1,000"),
         ("check --steps 1000000", "over the limit of 10,000"),
         ("train --steps 1000000000000", "over the limit of 100,000,000"),

@@ -104,7 +104,7 @@ def test_folded_run_has_the_same_losses_and_is_another_run(here, capsys):
     status, printed = train(capsys, f"{flags} --fold", "default")
     assert status == 2
     assert "mup_fold was False and is True" in printed
-    assert "clipping acts unlike" in train(capsys, "--base-width 8 --fold", "clipped")[1]
+    assert "clipping differs" in train(capsys, "--base-width 8 --fold", "clipped")[1]
 
 
 def test_sweep_and_check_take_fold(here, capsys):

@@ -57,7 +57,7 @@ def attention_scale(evidence: Evidence, layers: list[Layer]) -> tuple[Finding | 
             with_bias = (x for x in layers if x.tensor.module == gain.tensor.module)
             vectors = (x for x in with_bias if x is gain or x.tensor.is_vector)
             excused |= {x.tensor.name for x in vectors if x.carries(gain.init_error.value)}
-    span = math.log(evidence.sizes[-1] / evidence.sizes[0])
+    span = evidence.stretch * math.log(evidence.sizes[-1] / evidence.sizes[0])
     for key, (scale, head_growth) in fit_attention(evidence).items():
         if scale is None:
             continue

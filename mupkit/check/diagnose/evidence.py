@@ -44,6 +44,8 @@ class TensorEvidence:
     """It holds them all."""
     leverage: float = 1.0
     """The span of all sizes over that of those that have it, which multiplies its noise."""
+    stretch: float = 1.0
+    """That of its `Evidence`."""
     is_probed: bool = True
     """False if `behaviour` is only assumed."""
     only_rounding: bool = False
@@ -106,7 +108,7 @@ class TensorEvidence:
     @property
     def span(self) -> float:
         """The logarithm of the largest size that has it over the smallest."""
-        return math.log(max(self.readings) / min(self.readings))
+        return self.stretch * math.log(max(self.readings) / min(self.readings))
 
     @property
     def moved(self) -> list[tuple[int, Update]]:
@@ -152,7 +154,11 @@ class Evidence:
     """The records of a check. Runs that overflowed or broke off are left out of every fit."""
 
     def __init__(
-        self, records: Sequence[RunRecord], axis: Axis, embedding_lr_exponent: float = 0.0
+        self,
+        records: Sequence[RunRecord],
+        axis: Axis,
+        embedding_lr_exponent: float = 0.0,
+        as_if_up_to: int | None = None,
     ) -> None:
         self.axis, self.embedding_lr_exponent = axis, embedding_lr_exponent
         records = sorted(records, key=lambda record: record.size(axis))
@@ -166,7 +172,12 @@ class Evidence:
         self.watched = [run.watched for run in self.runs if run.watched]
         self.sizes = list(self.structures)
         self.tensors: dict[str, TensorEvidence] = {}
+        self.stretch = 1.0
+        """The span of sizes whose tolerances apply, over the span that was run."""
         if len(self.sizes) > 1:
+            if as_if_up_to:
+                smallest = self.sizes[0]
+                self.stretch = math.log(as_if_up_to / smallest, self.sizes[-1] / smallest)
             self.tensors = self._follow(records)
             self._drop_rounding_noise()
             self._compare_backward()
@@ -221,6 +232,7 @@ class Evidence:
         followed = {name: tensor for name, tensor in tensors.items() if len(tensor.readings) > 1}
         for tensor in followed.values():
             tensor.leverage = math.log(self.sizes[-1] / self.sizes[0]) / tensor.span
+            tensor.stretch = self.stretch
         return followed
 
     def _count_experts(self) -> None:

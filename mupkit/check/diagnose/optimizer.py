@@ -133,12 +133,21 @@ def _damping(tensor: TensorEvidence, size: int) -> float:
     return tensor.mean_at(size, grown)
 
 
+def _extrapolated(first: float, last: float, stretch: float) -> float:
+    """The damping d at the end of a longer span. 1 / d - 1 is eps / gradient, a power of size."""
+    if stretch == 1 or not 0 < last < first < 1:
+        return last
+    start, end = 1 / first - 1, 1 / last - 1
+    return float(1 / (1 + start * (end / start) ** stretch))
+
+
 def epsilon(evidence: Evidence, *, forward_is_wrong: bool) -> Finding | None:
     small, large = evidence.sizes[0], evidence.sizes[-1]
     damped = {}
     for tensor in evidence.tensors.values():
         first, last = _damping(tensor, small), _damping(tensor, large)
-        exponent = slope([(small, first), (large, last)]) or 0.0
+        last = _extrapolated(first, last, evidence.stretch)
+        exponent = (slope([(small, first), (large, last)]) or 0.0) / evidence.stretch
         # Gradients that are small for another reason are no fault of eps.
         excused = tensor.is_tiny or (forward_is_wrong and first > THRESHOLDS.undamped_step)
         shrunk = last < THRESHOLDS.min_undamped_step

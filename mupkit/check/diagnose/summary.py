@@ -89,7 +89,7 @@ def notes(records: Sequence[RunRecord], evidence: Evidence) -> Iterator[str]:
     audits = [schedule for schedule in schedules if schedule.audited]
     if unseen := [n for n, t in tensors.items() if t.largest.trainable and t.share is None]:
         yield (
-            "Not judged, for want of a gradient or of an update above rounding: "
+            "Not judged, since it has no gradient, or its update is lost in rounding: "
             f"{names.summarize(unseen, tensors)}."
         )
     if tensors and (lone := evidence.runs[-1].structure.tensors.keys() - tensors.keys()):

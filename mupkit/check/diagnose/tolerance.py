@@ -25,7 +25,8 @@ def tolerance(span: float, error: float = 0.0, drift: float = 0.0) -> float:
 def sampling_noise(tensor: TensorEvidence, line: Fit) -> float:
     """The RMS of n random entries has a relative error of (2n)^-1/2."""
     entries = min(reading.size for reading in tensor.readings.values())
-    return THRESHOLDS.init_noise_errors * line.leverage / math.sqrt(2 * max(entries, 1))
+    leverage = line.leverage / tensor.stretch
+    return THRESHOLDS.init_noise_errors * leverage / math.sqrt(2 * max(entries, 1))
 
 
 def lr_tolerance(tensor: TensorEvidence, error: float = 0.0, drift: float = 0.0) -> float:

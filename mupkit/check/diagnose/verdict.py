@@ -32,6 +32,8 @@ class Diagnosis:
     shares: list[Share] = field(default_factory=list)
     unconfirmed: bool = False
     """The one finding rests on shares that more seeds could still clear."""
+    has_symptoms: bool = False
+    """Some output or share is out of line, though perhaps by chance."""
     waking: bool = False
     """Layers behind zero inits were still getting their first gradients at the last step."""
 
@@ -81,6 +83,7 @@ def _weigh_symptoms(evidence: Evidence, settled: set[str], diagnosis: Diagnosis)
     """Judge outputs and shares, once no constant was found wrong."""
     weighing = Weighing(evidence, diagnosis.shares, settled)
     growing = growing_output(evidence) if evidence.axis == "width" else None
+    diagnosis.has_symptoms = bool(growing or weighing.outside)
     if symptom := growing or weighing.unexplained():
         diagnosis.findings.append(symptom)
         diagnosis.unconfirmed = not growing and weighing.is_thin
@@ -122,10 +125,16 @@ def _compare_sizes(evidence: Evidence, diagnosis: Diagnosis) -> None:
 
 
 def diagnose(
-    records: Sequence[RunRecord], axis: Axis = "width", embedding_lr_exponent: float = 0.0
+    records: Sequence[RunRecord],
+    axis: Axis = "width",
+    embedding_lr_exponent: float = 0.0,
+    as_if_up_to: int | None = None,
 ) -> Diagnosis:
-    """Judge the records of runs at several widths or depths, whoever made them."""
-    evidence = Evidence(records, axis, embedding_lr_exponent)
+    """Judge the records of runs at several widths or depths, whoever made them.
+
+    `as_if_up_to` applies the tolerances of a check that goes on to that size.
+    """
+    evidence = Evidence(records, axis, embedding_lr_exponent, as_if_up_to)
     diagnosis = Diagnosis(
         summary=summarize(evidence),
         subjects=dict(subjects(records, evidence)),

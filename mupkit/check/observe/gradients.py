@@ -43,19 +43,23 @@ class _StayInDouble(OperatorMode):
     """Hugging Face's norms and softmax drop to float32, whose rounding would drown the signal."""
 
     def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name, in_place = operator_name(operator), is_in_place(operator)
+
         def widen(item: Any) -> Any:
+            if type(item) is int:  # as most arguments are
+                return item
             if isinstance(item, list):
                 return [widen(inner) for inner in item]
-            if isinstance(item, Tensor) and item.dtype in _LOW and not is_in_place(operator):
+            if isinstance(item, Tensor) and item.dtype in _LOW and not in_place:
                 return item.double()
             return torch.float64 if isinstance(item, torch.dtype) and item in _LOW else item
 
-        if operator_name(operator) == "_grouped_mm":
+        if name == "_grouped_mm":
             return _grouped_matmul(*map(widen, args))
-        if operator_name(operator) == "embedding_dense_backward":
+        if name == "embedding_dense_backward":
             args = (*args[:3], -1, False)  # a padding row is denied its gradient on purpose
         result = operator(*map(widen, args), **{k: widen(v) for k, v in kwargs.items()})
-        fresh = isinstance(result, Tensor) and not is_in_place(operator)
+        fresh = isinstance(result, Tensor) and not in_place
         return widen(result) if fresh else result
 
 

@@ -12,6 +12,8 @@ from mupkit.compat import own_attributes
 from mupkit.trace.state import hookable_modules
 from mupkit.trace.tape import tensors_in
 
+_PLAIN = {bool, int, float, str, type(None)}
+
 
 class StaleGraphError(Exception):
     def __init__(self, holders: Iterable[tuple[str, str]]) -> None:
@@ -20,6 +22,8 @@ class StaleGraphError(Exception):
 
 
 def _with_graphs(item: Any, depth: int = 4) -> Iterator[Tensor]:
+    if type(item) in _PLAIN:
+        return
     if isinstance(item, Tensor):
         if item.grad_fn is not None:
             yield item

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from mupkit.check.budget import until_clear
+from mupkit.check.budget import Effort, until_clear
 from mupkit.check.judge import Judgement, judge_watched
 from mupkit.check.records import RunRecord
 from mupkit.check.report import Report
@@ -76,11 +76,11 @@ class ScriptCheck:
         store.add(command, request, outcome)
         return outcome.record
 
-    def _seed_note(self, varied: bool) -> list[str]:
-        if self.seeds == 1:
+    def _seed_note(self, seeds: int, varied: bool) -> list[str]:
+        if seeds == 1:
             return ["Seeds were not varied: there was one run at each size."]
         if not varied:
-            how = "{seed}" if self.takes_seed else "shifting torch.manual_seed, for want of {seed},"
+            how = "{seed}" if self.takes_seed else "shifting torch.manual_seed, in place of {seed},"
             return [f"Seeds were not varied: {how} changed nothing, so each size counts once."]
         if not self.takes_seed:
             return [
@@ -90,17 +90,23 @@ class ScriptCheck:
         return []
 
     def run(
-        self, folder: Path, progress: Callable[[str], None], embedding_lr_exponent: float = 0.0
+        self,
+        folder: Path,
+        progress: Callable[[str], None],
+        embedding_lr_exponent: float = 0.0,
+        *,
+        quick: bool = False,
     ) -> Report:
-        store, varied = Store(folder), True
+        store, varied, seeds = Store(folder), True, self.seeds
         finished: dict[tuple[Size, int, int], RunRecord] = {}
 
-        def check(seeds: int, steps: int) -> Judgement:
-            nonlocal varied
+        def check(effort: Effort) -> Judgement:
+            nonlocal varied, seeds
+            grid, seeds, steps = effort
             records: list[RunRecord] = []
             whole, interrupted = 0, False
             try:
-                for size in self.grid.sizes:
+                for size in grid.sizes:
                     for seed in range(seeds):
                         if (run := (size, seed, steps)) not in finished:
                             if varied or seed == 0:
@@ -115,15 +121,12 @@ class ScriptCheck:
                 if not whole:
                     raise
                 interrupted = True
-            axes = self.grid.axes
-            report, remedies = judge_watched(
-                records[:whole], axes, embedding_lr_exponent, interrupted
-            )
-            return Judgement(report, remedies if varied else remedies - {"seeds"})
+            judged = judge_watched(records[:whole], grid.axes, embedding_lr_exponent, interrupted)
+            return judged if varied else judged._replace(remedies=judged.remedies - {"seeds"})
 
-        report = until_clear(check, self.seeds, self.steps)
+        report = until_clear(check, Effort(self.grid, self.seeds, self.steps), quick=quick)
         if not report.settings["interrupted"]:
             store.finish()
-        report.notes[:0] = [*store.notes(), *self._seed_note(varied)]
+        report.notes[:0] = [*store.notes(), *self._seed_note(seeds, varied)]
         report.settings["command"] = list(self.command)
         return report

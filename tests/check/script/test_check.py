@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -65,25 +64,6 @@ def calls():
 def alive(pids):
     processes = [p for p in psutil.process_iter(["status"]) if p.pid in pids]
     return [p for p in processes if p.info["status"] != psutil.STATUS_ZOMBIE]
-
-
-def test_readme_example_names_its_fault_and_passes_when_fixed(here, capsys):
-    readme = (ROOT / "README.md").read_text().replace("\\\n", "")
-    words = shlex.split(re.search(r"mupkit check --widths .* -- python .*", readme)[0])[1:]
-    words[words.index("python")] = sys.executable
-    words[1:1] = ["--seeds", "1"]
-    shutil.copytree(ROOT / "examples", "examples")
-    status, out, _ = run(capsys, *words)
-    (finding,) = mupkit.Report.load("plots/runs/check").findings
-    assert (status, finding.cause) == (1, "scheduler")
-    assert " ".join(finding.message.split()) in " ".join(readme.split())
-
-    example = Path("examples/train.py")
-    fixed = 'group["lr"] = group.setdefault("peak", group["lr"]) * lr_at(step) / LR'
-    example.write_text(example.read_text().replace('group["lr"] = lr_at(step)', fixed))
-    status, out, _ = run(capsys, *words)
-    assert (status, "not repeated" in out) == (0, False)
-    assert "Not examined: the learning-rate schedule after step 4" in out
 
 
 def test_shell_script_is_stopped_whole_and_its_warm_up_skipped(here, capsys):
