@@ -1,98 +1,30 @@
-"""Speed and memory, side by side: `python -m benchmarks.speed [check|step|scaling|corpus ...]`."""
+"""Speed and memory, side by side: `python -m benchmarks.speed [step|scaling|corpus ...]`."""
 
 import json
-import multiprocessing
 import os
-import resource
 import statistics
 import struct
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from itertools import permutations
 from pathlib import Path
 from typing import Any
 
-import mup
 import pandas as pd
 import torch
-from mup.coord_check import get_coord_data
 from xopen import xopen
 
 import mupkit
+from benchmarks.timing import isolated
 from mupkit.data.corpus import load_corpus
 from mupkit.engines.batches import default_loss
 from zoo.builtin import neox, text_batches
 from zoo.plain import NanoGPT
-from zoo.with_mup import transformer_by_hand
 
-WIDTHS = [128, 256, 512, 1024, 2048]
 BUILDS = 8
-ROUNDS = 7
 WARM_UP = 4
-
-
-def _timed(job: Callable[..., Any], *args: Any) -> tuple[float, float]:
-    torch.optim.AdamW([torch.zeros(1)])  # both sides pay for torch's lazy imports beforehand
-    began = time.perf_counter()
-    own = job(*args)
-    return own or time.perf_counter() - began, resource.getrusage(0).ru_maxrss / 1024
-
-
-def isolated(job: Callable[..., Any], *args: Any) -> tuple[float, float]:
-    """Seconds and peak megabytes, in a new process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_timed, job, *args).result()
-
-
-def with_mup() -> None:
-    models = {width: lambda width=width: transformer_by_hand(width) for width in WIDTHS}
-    data = [(x, y.flatten()) for x, y in text_batches()]
-    options = {"flatten_output": True, "show_progress": False, "cuda": False}
-    get_coord_data(models, data, "adamw", lr=2e-3, nsteps=4, nseeds=1, **options)
-
-
-def with_mupkit() -> None:
-    report = mupkit.coord_check(
-        transformer_by_hand,
-        WIDTHS,
-        data=text_batches(),
-        optimizer=lambda model: mup.MuAdamW(model.parameters(), lr=2e-3),
-        seeds=1,
-    )
-    assert report.verdict == "pass", report
-
-
-def floor() -> float:
-    """Four forward and three backward passes at each width, and nothing else."""
-    total = 0.0
-    for model in map(transformer_by_hand, WIDTHS):
-        began = time.perf_counter()
-        for t, batch in enumerate(text_batches()):
-            loss = default_loss(model, batch)
-            if t < 3:
-                model.zero_grad()
-                loss.backward()
-        total += time.perf_counter() - began
-    return total
-
-
-def check() -> None:
-    """The machine's speed drifts, so the three take turns, and each round gives its own ratio."""
-    rounds = [[isolated(job) for job in (with_mup, with_mupkit, floor)] for _ in range(ROUNDS)]
-    figures = {
-        "mup, seconds": [theirs[0] for theirs, _, _ in rounds],
-        "mupkit, seconds": [ours[0] for _, ours, _ in rounds],
-        "passes alone, seconds": [least[0] for _, _, least in rounds],
-        "mup, GB": [theirs[1] / 1024 for theirs, _, _ in rounds],
-        "times as fast": [theirs[0] / ours[0] for theirs, ours, _ in rounds],
-        "times the memory": [ours[1] / theirs[1] for theirs, ours, _ in rounds],
-        "times the passes alone": [ours[0] / least[0] for _, ours, least in rounds],
-    }
-    for name, values in figures.items():
-        print(f"{name}: {statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})")
 
 
 def _step_ratios(build: Callable[[int], Any], compiled: bool) -> list[float]:
@@ -195,6 +127,6 @@ def corpus() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"check": check, "step": step, "scaling": scaling, "corpus": corpus}
+    parts = {"step": step, "scaling": scaling, "corpus": corpus}
     for part in sys.argv[1:] or parts:
         parts[part]()

@@ -9,7 +9,12 @@ from typing import Any
 
 import torch
 
+from mupkit import Report
 from zoo import cases, deep
+
+
+def _outcome(report: Report) -> tuple[str, list[str]]:
+    return report.verdict, [finding.cause for finding in report.findings[:1]]
 
 
 def diagnose(job: tuple[str, str, Any, int]) -> list[str]:
@@ -25,6 +30,12 @@ def diagnose(job: tuple[str, str, Any, int]) -> list[str]:
         right = suite.leads_rightly(report, case, architecture)
         if right:
             counts.append("faulty, right cause and module first")
+    quick = suite.check(architecture, case.dials, seeds=seeds, quick=True)
+    if _outcome(quick) != _outcome(report):
+        counts.append("quick, another verdict or first cause")
+        print(f"{name}, {architecture.__name__}, seeds {list(seeds)}, quick: {quick}", flush=True)
+    if len(quick.settings["seeds"]) == 1:
+        counts.append(f"quick, {group}, stopped early")
     if not right:
         print(f"{name}, {architecture.__name__}, seeds {list(seeds)}: {report}", flush=True)
     return counts
@@ -39,6 +50,7 @@ def measure(suite: ModuleType, sets: int) -> bool:
     for key, count in sorted(tally.items()):
         print(f"{suite.__name__}: {count:5} {key}", flush=True)
     caught = tally["faulty, fail"] == tally["faulty"] and not tally["correct, fail"]
+    caught = caught and not tally["quick, another verdict or first cause"]
     return caught and tally["faulty, right cause and module first"] >= 0.95 * tally["faulty"]
 
 

@@ -5,7 +5,7 @@ import re
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, ParamSpec
 
 import torch
@@ -301,15 +301,16 @@ def gathered(parameters: Iterable[Tensor], *, write: bool = False) -> Iterator[N
 @contextmanager
 def outside_zero_init() -> Iterator[None]:
     """Suspend an enclosing `deepspeed.zero.Init`, so that a narrow model is built whole."""
-    partition = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
-    if partition is None:
+    with ExitStack() as stack:
+        if partition := sys.modules.get("deepspeed.runtime.zero.partition_parameters"):
+            partition.shutdown_init_context()
+            stack.callback(partition.restore_init_context)
+        # While a `TrainingArguments` holds a ZeRO 3 config, transformers enters one for each model.
+        if integration := sys.modules.get("transformers.integrations.deepspeed"):
+            key = "_hf_deepspeed_config_weak_ref"
+            stack.callback(setattr, integration, key, getattr(integration, key, None))
+            setattr(integration, key, None)
         yield
-        return
-    partition.shutdown_init_context()
-    try:
-        yield
-    finally:
-        partition.restore_init_context()
 
 
 # DeepSpeed

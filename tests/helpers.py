@@ -20,6 +20,7 @@ FAMILIES = [
 ]  # fmt: skip
 TOKENS = torch.arange(24).view(2, 12) * 7 % 256
 ALL_TESTS = bool(os.environ.get("MUPKIT_ALL_TESTS"))
+_CHECK = {"data": text_batches(), "seeds": 2, "quick": not ALL_TESTS}
 
 
 def every(step, cases):
@@ -97,7 +98,7 @@ def check_patched(build, kind="adamw", lr=2e-3, widths=WIDTHS, options=None, **c
         lambda width: mupkit.parametrize(build, width, widths[0], **(options or {})),
         widths,
         optimizer=lambda model: mupkit.make_optimizer(model, kind, lr),
-        **{"data": text_batches(), "seeds": 2} | check,
+        **_CHECK | check,
     )
 
 
@@ -106,7 +107,7 @@ def check_plain(build, kind=torch.optim.AdamW, lr=2e-3, widths=WIDTHS, **check):
         build,
         widths,
         optimizer=lambda model: kind(model.parameters(), lr=lr),
-        **{"data": text_batches(), "seeds": 2} | check,
+        **_CHECK | check,
     )
 
 

@@ -183,7 +183,7 @@ def check(layout, dials, **options):
 
 
 def leads_rightly(report, case, layout):
-    (index, path), model = case.module, plain(layout, 4, DEPTHS[-1])
+    (index, path), model = case.module, plain(layout, 4, report.settings["depths"][-1])
     names = [name for name, module in model.named_modules() if isinstance(module, Block)]
     lead = report.findings[0] if report.findings else None
     return bool(lead) and lead.cause == case.cause and names[index] + path in lead.modules

@@ -242,7 +242,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--jobs",
         type=_count,
         metavar="N",
-        help="trials to train at once on a CPU (default: one a core, if memory allows)",
+        help="trials at once, on one CPU thread each (default: one a core, if memory allows)",
     )
     check.add_argument(
         "--quick",

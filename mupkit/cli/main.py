@@ -1,11 +1,14 @@
 """Parse the command line, run one command, and turn errors into exit statuses."""
 
+import atexit
+import gc
 import importlib
 import os
 import sys
 import traceback
 import warnings
 from collections.abc import Sequence
+from types import ModuleType
 
 from mupkit.cli.arguments import build_parser
 from mupkit.cli.status import BAD_INPUT, INTERRUPTED
@@ -20,6 +23,19 @@ def _explain(error: Exception) -> str:
         f"{describe(error)} (in {os.path.basename(place.filename)}, line {place.lineno}). "
         "Set MUPKIT_DEBUG=1 for the full trace."
     )
+
+
+def _import_command(name: str, *, owns_process: bool) -> ModuleType:
+    """Collecting garbage while torch is imported, and again at exit, takes a second for nothing."""
+    if not owns_process:
+        return importlib.import_module(f"mupkit.cli.{name}")
+    atexit.register(gc.freeze)
+    gc.disable()
+    try:
+        return importlib.import_module(f"mupkit.cli.{name}")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: print(
                 f"warning: {message}", file=sys.stderr
             )
-            status: int = importlib.import_module(f"mupkit.cli.{command}").run(args)
+            status: int = _import_command(command, owns_process=argv is None).run(args)
         return status
     except KeyboardInterrupt:
         print("mupkit: interrupted", file=sys.stderr)

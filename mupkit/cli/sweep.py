@@ -1,23 +1,18 @@
 """`mupkit sweep`."""
 
 import math
-import shlex
 from argparse import Namespace
-from pathlib import Path
 
 from mupkit.cli import options, terminal
 from mupkit.experiment.summary import Outcome
 from mupkit.experiment.sweep import open_sweep
+from mupkit.experiment.sweep_folder import PAGE
 from mupkit.tuning.stages import Findings
 
 _FLAGS = (
     "widths", "depths", "lrs", "seeds", "steps", "search", "confirm", "vary_batch", "vary_steps",
     "precision", "target_width", "target_depth", "out", "jobs",
 )  # fmt: skip
-
-
-def _as_argument(path: Path) -> str:
-    return f"./{path}" if str(path).startswith("-") else str(path)
 
 
 def _show_grid(outcome: Outcome, title: str, axis: str) -> None:
@@ -79,11 +74,10 @@ def run(args: Namespace) -> int:
     for name, outcome in (("sp", summary.sp), ("mup", summary.mup)):
         _show_grid(outcome, sweep.grid.label(name), sweep.grid.axis)
     _show_tuned(found)
+    terminal.say(f"Open in a browser: {sweep.folder.path / PAGE}")
     if not target:
         terminal.say("There is no target.yml: under muP, no settings trained without diverging.")
         return 0
-    command = shlex.join(["mupkit", "train", "--config", _as_argument(target)])
-    terminal.say(f"Train width {sweep.target.width} with: {command}")
-    command = shlex.join(["mupkit", "transfer", "--tuned", _as_argument(sweep.folder.path)])
-    terminal.say(f"For your own trainer: {command} --config YOUR.yml --out DIR")
+    commands = sweep.folder.next_commands(sweep.target.width)
+    terminal.say(*(f"{purpose}: {command}" for purpose, command in commands.items()))
     return 0

@@ -90,11 +90,11 @@ def _precision(
     return precision, notes
 
 
-def planning_engine(config: RunConfig) -> Engine:
+def planning_engine(config: RunConfig, options: EngineOptions | None = None) -> Engine:
     """Where to plan a model that is not trained. Half precision would only slow a CPU down."""
     device, file = world.local_device(), with_precision_sections(config.deepspeed_file)[0]
     sections = config.model_dump(include={"fp16", "bf16"}, exclude_none=True)
-    precision, _ = _precision(config, EngineOptions(), file, sections)
+    precision, _ = _precision(config, options or EngineOptions(), file, sections)
     return Engine(device=device, precision="fp32" if device.type == "cpu" else precision)
 
 

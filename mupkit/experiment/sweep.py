@@ -17,7 +17,7 @@ from mupkit.experiment.data import TrainingData, load_training_data
 from mupkit.experiment.memory import require_memory
 from mupkit.experiment.recipe import Recipe
 from mupkit.experiment.summary import SweepSummary, as_frame, summarize
-from mupkit.experiment.sweep_folder import SweepFolder, default_folder
+from mupkit.experiment.sweep_folder import PAGE, SweepFolder, default_folder
 from mupkit.experiment.sweep_runner import FolderRunner
 from mupkit.experiment.target_file import target_config
 from mupkit.experiment.train import Progress
@@ -34,6 +34,7 @@ from mupkit.scaling.rules import OPTIMIZERS
 from mupkit.trace.cache import caching_plans
 from mupkit.trace.heap import collecting_new_objects_only
 from mupkit.tuning.design import CONFIRMING_SEEDS, Design, Grid
+from mupkit.tuning.page import as_page
 from mupkit.tuning.picture import as_png
 from mupkit.tuning.stages import Findings, run_stages
 from mupkit.tuning.trials import Size, TrialResult
@@ -121,6 +122,7 @@ class Sweep:
         contents = {
             "trials.csv": files.to_csv(as_frame(found.grid + found.search)),
             "sweep.png": as_png(found),
+            PAGE: as_page(found, self.folder.next_commands(self.target.width)),
             "summary.json": summary.to_json(),
         }
         if later := [r for stage, r in found.by_stage() if stage in ("confirm", "vary")]:
@@ -200,11 +202,12 @@ def open_sweep(
     if base != widths[0] and not stated_base:
         notes.append(f"The base width stays {base}, as in the stored trials.")
     recipe = Recipe(model, data.config, base, min(depths, default=None))
-    recipe = recipe.with_own_lr()
+    alone = Engine(device=world.local_device(), precision=precision)
+    with alone.planning():
+        recipe = recipe.with_own_lr()
     if recipe.config.mupkit_optimizer and not lrs_are_given:
         lrs = [2.0 ** (round(math.log2(recipe.config.lr)) + i) for i in range(-4, 4)]
         grid = grid.model_copy(update={"space": {"lr": lrs}})
-    alone = Engine(device=world.local_device(), precision=precision)
     tokens = max([data.batches.rows, *vary_batch]) * data.batches.length
     needed = require_memory(recipe, alone, widths[-1], max(depths, default=None), tokens)
     workers = worker_count(jobs, needed.host if needed else math.inf)

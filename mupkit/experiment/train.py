@@ -16,7 +16,14 @@ from mupkit.experiment.batch_size import batch_size
 from mupkit.experiment.checkpoints import Metrics, RunFolder, default_folder
 from mupkit.experiment.config import RunConfig
 from mupkit.experiment.data import TrainingData, load_training_data
-from mupkit.experiment.engine import EngineOptions, choose_engine, numerics, replicas, stage_count
+from mupkit.experiment.engine import (
+    EngineOptions,
+    choose_engine,
+    numerics,
+    planning_engine,
+    replicas,
+    stage_count,
+)
 from mupkit.experiment.export import export_run
 from mupkit.experiment.memory import require_memory
 from mupkit.experiment.own_optimizer import LR_SCALE
@@ -151,9 +158,10 @@ def _trainer(
     base = (mup and config.base_width()[0]) or model.default_base_width(width)
     model.require([width])
     recipe = Recipe(model, config, base, config.mup_base_depth if mup else None)
-    if recipe.is_in_mup:
-        mup, recipe = False, replace(recipe, base_depth=None)
-    recipe = recipe.with_own_lr()
+    with planning_engine(config, options).planning():
+        if recipe.is_in_mup:
+            mup, recipe = False, replace(recipe, base_depth=None)
+        recipe = recipe.with_own_lr()
     data = replace(data, config=recipe.config)
     engine, engine_notes = choose_engine(config, options, batch)
     tokens = batch.rows * data.batches.length

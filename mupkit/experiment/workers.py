@@ -70,7 +70,8 @@ def in_workers(
     work: Callable[[Item], Result], items: Sequence[Item], workers: int
 ) -> Generator[Result, None, None]:
     """Yield `work(item)` for each item, as they finish. Workers end when this process does."""
-    if min(workers, len(items)) < 2:
+    # A lone item goes to a worker too: the number of threads changes how sums are rounded.
+    if workers == 1 or not items:
         yield from map(work, items)
         return
     context = multiprocessing.get_context("fork")

@@ -12,9 +12,6 @@ from mupkit.tuning.panels import varied_settings
 from mupkit.tuning.stages import Findings
 from mupkit.tuning.trials import mean_score
 
-_MOST_DRIFT = 1.0
-"""In octaves: the drift of a learning rate above which a sweep warns."""
-
 
 @dataclass(frozen=True)
 class Outcome:
@@ -31,7 +28,7 @@ def _compare(found: Findings, fits: Mapping[int, Fit], name: str) -> tuple[bool,
     if name not in grid.space or is_continuous(grid.space[name]):
         octaves = doubts.drift(fits, name)
     if not math.isnan(octaves):
-        return octaves <= _MOST_DRIFT, f"best {name} drifts {octaves:.2f} octaves {sizes}."
+        return octaves <= doubts.MOST_DRIFT, f"best {name} drifts {octaves:.2f} octaves {sizes}."
     is_same = len({fit.estimates[name].value for fit in fits.values()}) == 1
     return is_same, f"best {name} {'stays the same' if is_same else 'changes'} {sizes}."
 

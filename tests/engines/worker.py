@@ -215,6 +215,10 @@ def trainer(stage, folder):
         ddp_backend="gloo",
         optim="adamw_torch",
     )
+    if stage == 3:  # from here on, transformers shards each model as it is built
+        sharded = mupkit.parametrize(hf("llama"), 128, 32)
+        assert all(hasattr(parameter, "ds_shape") for parameter in sharded.parameters())
+        assert mupkit.plan_of(sharded).tensors == mupkit.plan_of(model).tensors
     made = MupTrainer(
         model, args, train_dataset=[{"input_ids": row, "labels": row} for row in tokens]
     )

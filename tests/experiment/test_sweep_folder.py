@@ -61,6 +61,8 @@ def test_sweep_in_which_everything_diverges_is_a_result(capsys):
     assert pd.read_csv("o/trials.csv")["diverged"].tolist() == [True] * 9
     assert len(SweepSummary.load("o/summary.json").mup.warnings) == 2
     assert Path("o/sweep.png").exists()
+    assert "Open in a browser: o/sweep.html" in said
+    assert "no best settings were found" in Path("o/sweep.html").read_text()
 
 
 @pytest.mark.parametrize("folder", ["it's $(my) run", "-x"])

@@ -10,8 +10,8 @@ from mupkit.check.thresholds import THRESHOLDS
 Series = tuple[Sequence[RunRecord], Sequence[int]]
 """The runs along one axis so far, and all the sizes that were asked for."""
 
-# These rest on how far training gets, which other sizes, seeds and steps may change.
-_UNSTEADY = ("not-learning", "non-finite")
+# Which tensors these name, and their fixes, depend on the largest size and on the last step.
+_UNSTEADY = ("not-learning", "epsilon", "non-finite")
 
 
 def _is_gross(finding: Finding) -> bool:

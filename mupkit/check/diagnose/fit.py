@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterable
-
-import numpy as np
+from statistics import fmean
 
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.stored import Data
@@ -28,11 +27,15 @@ def fit(points: Iterable[tuple[float, float]]) -> Fit | None:
     usable = [(math.log(x), math.log(y)) for x, y in points if 0 < y < math.inf]
     if len({x for x, _ in usable}) < 2:
         return None
-    x, y = (np.array(column) - np.mean(column) for column in zip(*usable, strict=True))
-    exponent, scatter = float(x @ y / (x @ x)), THRESHOLDS.two_point_scatter
-    if len(x) > 2:
-        scatter = math.sqrt(np.square(y - exponent * x).sum() / (len(x) - 2))
-    return Fit(exponent=exponent, scatter=scatter, leverage=1 / math.sqrt(x @ x))
+    # NumPy would take several times as long over so few points.
+    xs, ys = zip(*usable, strict=True)
+    mean_x, mean_y = fmean(xs), fmean(ys)
+    centered = [(x - mean_x, y - mean_y) for x, y in usable]
+    squares = sum(x * x for x, _ in centered)
+    exponent, scatter = sum(x * y for x, y in centered) / squares, THRESHOLDS.two_point_scatter
+    if len(usable) > 2:
+        scatter = math.sqrt(sum((y - exponent * x) ** 2 for x, y in centered) / (len(usable) - 2))
+    return Fit(exponent=exponent, scatter=scatter, leverage=1 / math.sqrt(squares))
 
 
 def slope(points: Iterable[tuple[float, float]]) -> float | None:

@@ -218,3 +218,12 @@ def test_widths_and_depths_go_to_one_command(here, capsys):
     assert (status, "width^+1.0" in out, "depth^+0.0" in out) == (1, True, True), out
     assert "This is the standard parametrization (SP)" in out
     assert mupkit.Report.load("out").settings["embedding_lr_exponent"] == -0.5
+
+
+def test_quick_check_of_a_command_leaves_out_the_widest_size_and_the_seeds(here, capsys):
+    command = write()
+    flags = "--quick", "--widths", 32, 64, 128, 4096, "--seeds", 3
+    status, out, _ = check(capsys, command, *flags)
+    assert status == 0, out
+    assert [width for width, _ in calls()] == [32, 64, 128]
+    assert "width 4096" in out
