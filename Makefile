@@ -23,7 +23,7 @@ lint: .venv/dev
 	$(BIN)/lint-imports --no-cache
 
 wheel: .venv/dev
-	PYTHON=$(PYTHON) bash scripts/try_wheel.sh
+	PYTHON=$(PYTHON) bash scripts/try_install.sh
 
 # torch goes first, so that nothing else pulls in another build of it.
 .venv/core: setup.cfg constraints.txt

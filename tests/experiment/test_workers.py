@@ -58,7 +58,7 @@ def test_error_in_a_trial_is_raised_and_ends_the_others():
 
 
 def test_killed_worker_is_explained():
-    with pytest.raises(MupkitError, match="killed.*--jobs 1"):
+    with pytest.raises(MupkitError, match=r"killed.*--jobs 1"):
         list(in_workers(lambda _: signal.raise_signal(signal.SIGKILL), [0, 1], 2))
 
 
