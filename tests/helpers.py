@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from collections import defaultdict
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -109,6 +110,11 @@ def check_plain(build, kind=torch.optim.AdamW, lr=2e-3, widths=WIDTHS, **check):
         optimizer=lambda model: kind(model.parameters(), lr=lr),
         **_CHECK | check,
     )
+
+
+# Tests of the patcher need only a verdict. Those of the checker need all of its runs.
+check_patched_in_full = partial(check_patched, quick=False)
+check_plain_in_full = partial(check_plain, quick=False)
 
 
 def causes(report):

@@ -9,7 +9,7 @@ from torch import nn
 import mupkit
 from mupkit import MupkitError
 from mupkit.engines import Engine
-from tests.helpers import causes, check_patched, check_plain, python, seeded
+from tests.helpers import causes, check_patched_in_full, check_plain_in_full, python, seeded
 from zoo import cases, deep
 from zoo.builtin import WIDTHS
 from zoo.plain import NanoGPT, labelled, mlp
@@ -19,7 +19,7 @@ DATA = labelled(32, 12)
 
 def test_frame_matches_a_loop_by_hand():
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*DATA[0]), batch_size=32)
-    frame = check_plain(mlp, widths=[32, 64], data=loader, steps=3, seeds=1).frame
+    frame = check_plain_in_full(mlp, widths=[32, 64], data=loader, steps=3, seeds=1).frame
     model = seeded(mlp, 64)
     optimizer, expected = torch.optim.AdamW(model.parameters(), 2e-3), []
     for _ in range(3):
@@ -44,7 +44,7 @@ def test_no_hook_is_left_after_an_error(fails_at):
         return model(batch[0])[0].square().mean()
 
     with pytest.raises((RuntimeError, ValueError)):
-        check_plain(lambda width: built.append(NanoGPT(width)) or built[-1], loss=loss)
+        check_plain_in_full(lambda width: built.append(NanoGPT(width)) or built[-1], loss=loss)
     assert not any(m._forward_hooks or m._forward_pre_hooks for b in built for m in b.modules())
 
 
@@ -64,7 +64,7 @@ def test_finished_widths_are_kept(error):
 
 def test_callers_random_stream_is_untouched():
     state = torch.get_rng_state()
-    check_patched(mlp, widths=[32, 64], data=DATA)
+    check_patched_in_full(mlp, widths=[32, 64], data=DATA)
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -73,7 +73,7 @@ def test_growth_in_a_layer_without_weights_is_found():
         def forward(self, x):
             return x + x.abs().sum(-1, keepdim=True) / 32
 
-    report = check_patched(lambda w: mlp(w).insert(2, Pool()), data=DATA)
+    report = check_patched_in_full(lambda w: mlp(w).insert(2, Pool()), data=DATA)
     assert report.findings[0].modules == ("2",)
 
 
@@ -83,8 +83,8 @@ def test_table_with_a_padding_row_is_no_fault(sparse):
         table = nn.Embedding(256, width, padding_idx=ord(" "), sparse=sparse)
         return nn.Sequential(table, nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 256))
 
-    assert check_patched(build, "sgd", 0.05).verdict == "pass"
-    assert "gradient" not in causes(check_plain(build, torch.optim.SGD, 0.05))
+    assert check_patched_in_full(build, "sgd", 0.05).verdict == "pass"
+    assert "gradient" not in causes(check_plain_in_full(build, torch.optim.SGD, 0.05))
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_table_with_a_padding_row_is_no_fault(sparse):
 )
 def test_what_cannot_be_checked_is_refused(given, message):
     with pytest.raises(MupkitError, match=message):
-        check_plain(**{"build": mlp, "data": DATA} | given)
+        check_plain_in_full(**{"build": mlp, "data": DATA} | given)
 
 
 @pytest.mark.parametrize(("adjust", "found"), [("original", []), ("match_rms_adamw", ["2", "4"])])
@@ -125,7 +125,7 @@ def test_stored_multiplier_is_not_applied_twice(store):
         return model
 
     assert mupkit.plan_of(mupkit.parametrize(build, 128, 32)).multipliers == ()
-    assert check_patched(build, data=DATA).verdict == "pass"
+    assert check_patched_in_full(build, data=DATA).verdict == "pass"
 
 
 def test_trace_takes_a_few_rows_unless_the_loss_needs_them_all():
@@ -135,7 +135,9 @@ def test_trace_takes_a_few_rows_unless_the_loss_needs_them_all():
         rows.append(len(batch[0]))
         return nn.functional.cross_entropy(model(batch[0]), DATA[0][1] if whole else batch[1])
 
-    cut, whole = (check_plain(mlp, data=DATA[:1], loss=partial(loss, whole=w)) for w in (0, 1))
+    cut, whole = (
+        check_plain_in_full(mlp, data=DATA[:1], loss=partial(loss, whole=w)) for w in (0, 1)
+    )
     assert set(rows) == {6, 32}
     assert causes(cut) == causes(whole) != []
 
@@ -156,7 +158,7 @@ def test_error_that_only_speaks_of_memory_is_raised():
         return mlp(width)
 
     with pytest.raises(RuntimeError, match="memory bank"):
-        check_plain(build, data=DATA, seeds=1)
+        check_plain_in_full(build, data=DATA, seeds=1)
 
 
 def test_each_seed_seeds_python_and_numpy_and_the_callers_streams_stay():
@@ -168,7 +170,7 @@ def test_each_seed_seeds_python_and_numpy_and_the_callers_streams_stay():
             made.append((width, random.random(), np.random.rand()))
             return mlp(width)
 
-        check_plain(build, widths=[32, 64], data=DATA, seeds=[5, 6])
+        check_plain_in_full(build, widths=[32, 64], data=DATA, seeds=[5, 6])
         after = random.random(), np.random.rand()
         assert after == (
             random.Random(caller_seed).random(),
@@ -221,17 +223,17 @@ def test_arrays_serve_as_lists_and_a_repeated_seed_counts_once(tmp_path):
 )
 def test_bad_count_is_named(given):
     with pytest.raises(MupkitError, match=next(iter(given))):
-        check_plain(mlp, widths=[32] if "depths" in given else WIDTHS, data=DATA, **given)
+        check_plain_in_full(mlp, widths=[32] if "depths" in given else WIDTHS, data=DATA, **given)
 
 
 @pytest.mark.parametrize(("precision", "said"), [("bf16", True), ("fp32", False)])
 def test_report_says_when_matmuls_went_through_float32(precision, said):
     engine = Engine(precision=precision)
-    report = check_plain(mlp, widths=[32, 64], data=DATA, seeds=1, engine=engine)
+    report = check_plain_in_full(mlp, widths=[32, 64], data=DATA, seeds=1, engine=engine)
     assert any("went through float32" in note for note in report.notes) == said
 
 
 @pytest.mark.parametrize("key", ["seeds", "steps", "schedule_steps"])
 def test_work_beyond_the_limits_is_refused_at_once(key):
     with pytest.raises(mupkit.MupkitError, match="over the limit"):
-        check_plain(mlp, data=DATA, **{key: 10**12})
+        check_plain_in_full(mlp, data=DATA, **{key: 10**12})

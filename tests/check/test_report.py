@@ -9,7 +9,7 @@ import mupkit
 from mupkit import MupkitError, Report
 from mupkit.check.thresholds import THRESHOLDS
 from tests.cli.helpers import contents
-from tests.helpers import ROOT, check_plain
+from tests.helpers import ROOT, check_plain_in_full
 from zoo import cases
 from zoo.models import MLP, Dials
 from zoo.plain import labelled, mlp
@@ -26,7 +26,7 @@ def test_report_round_trips_and_keeps_names_as_text(tmp_path):
             model.add_module(name, layer)
         return model
 
-    report = check_plain(build, widths=[32, 64], data=DATA)
+    report = check_plain_in_full(build, widths=[32, 64], data=DATA)
     report.save(tmp_path)
     assert ",'=cmd," in (tmp_path / "coords.csv").read_text()
     loaded = Report.load(tmp_path)
@@ -64,7 +64,7 @@ def test_damaged_report_names_the_place(tmp_path):
 
 @pytest.fixture
 def saved(tmp_path):
-    check_plain(mlp, widths=[32, 64], data=DATA, seeds=1, steps=2).save(tmp_path)
+    check_plain_in_full(mlp, widths=[32, 64], data=DATA, seeds=1, steps=2).save(tmp_path)
     return tmp_path
 
 

@@ -84,7 +84,7 @@ def test_raw_and_numpy_token_files_match_an_indexed_one(tmp_path):
         ("wide.bin", lambda path: np.arange(900, dtype="<i4").tofile(path), "wider than"),
         ("odd.bin", lambda path: path.write_bytes(b"abc"), "cut off"),
         ("float.npy", lambda path: np.save(path, np.ones(9)), "must hold integers"),
-        ("pickled.npy", lambda path: np.save(path, np.array([{}])), "no array"),
+        ("pickled.npy", lambda path: np.save(path, np.array([{}])), "not an array"),
         ("a.bin.gz", lambda path: path.write_bytes(b"ab"), "Decompress"),
         ("pipe", os.mkfifo, "is a pipe"),
     ],

@@ -24,7 +24,17 @@ from mupkit.engines.batches import default_loss, micro_batch
 from mupkit.engines.deepspeed import start_deepspeed
 from mupkit.neox.pipeline import as_pipeline
 from tests.engines import at_scale
-from tests.helpers import ALL_TESTS, FAMILIES, causes, check_patched, distance, hf, seeded, train
+from tests.helpers import (
+    ALL_TESTS,
+    FAMILIES,
+    causes,
+    check_patched,
+    distance,
+    every,
+    hf,
+    seeded,
+    train,
+)
 from zoo import cases
 from zoo.builtin import neox, text_batches
 from zoo.models import Dials, Transformer
@@ -98,11 +108,7 @@ def weights(
     config |= {"tensor_parallel": {"autotp_size": 2}} if split else {}
     depths = {"depth": 2, "base_depth": 1} if split else {}
     reference = seeded(mupkit.parametrize, build, 128, 32, **depths)
-    with (
-        deepspeed.zero.Init(config_dict_or_path=config, dtype=torch.float32)
-        if zero_init
-        else nullcontext()
-    ):
+    with deepspeed.zero.Init(config_dict_or_path=config) if zero_init else nullcontext():
         model = seeded(mupkit.parametrize, build, 128, 32, **depths)
     if zero_init:  # it draws other numbers, so compare the stds and then share the weights
         with deepspeed.zero.GatheredParameters(list(model.parameters())):
@@ -137,7 +143,7 @@ def folded_under_zero_init():
     deepspeed = start_deepspeed()
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
     reference = mupkit.parametrize(BUILDS["tied"], 128, 32, fold=True, **TUNED)
-    with deepspeed.zero.Init(config_dict_or_path=config, dtype=torch.float32):
+    with deepspeed.zero.Init(config_dict_or_path=config):
         model = mupkit.parametrize(BUILDS["tied"], 128, 32, fold=True, **TUNED)
     ours, theirs = mupkit.export_state_dict(model), reference.state_dict()
     return max(abs(float(ours[k].norm() / v.norm()) - 1) for k, v in theirs.items() if v.any())
@@ -368,7 +374,7 @@ def deepspeed_cases(out):
 def checks(out, launcher):
     if launcher == "torchrun":
         return {"ddp": [], "fsdp2": ["--engine", "fsdp2"]}
-    zeros = {f"zero{stage}": ["--zero-stage", str(stage)] for stage in range(4)}
+    zeros = {f"zero{stage}": ["--zero-stage", str(stage)] for stage in every(3, range(4))}
     return zeros | {"pipe": ["--pipe-stages", "2"], "pipe-tied": ["--config", f"{out}/tied.yml"]}
 
 

@@ -7,7 +7,7 @@ import torch
 import mupkit
 from mupkit import MupkitError, parametrize, plan_of
 from mupkit.engines.batches import logits_of
-from tests.helpers import TOKENS, causes, distance, hf, perturb, seeded
+from tests.helpers import ALL_TESTS, TOKENS, causes, distance, hf, perturb, seeded
 from zoo import deep
 from zoo.builtin import neox, text_batches
 from zoo.megatron import Megatron
@@ -24,6 +24,7 @@ def check(build, kind="adamw", lr=2e-3):
         data=text_batches(),
         optimizer=lambda model: mupkit.make_optimizer(model, kind, lr),
         seeds=2,
+        quick=not ALL_TESTS,
     )
 
 

@@ -273,7 +273,7 @@ def test_contradicted_family_gets_a_warning_and_the_measured_rule(kind, family, 
         (torch.optim.Adadelta, 1.0, "eps sets"),
         (pytorch_optimizer.Prodigy, 1.0, "its own learning rate"),
         (pytorch_optimizer.PAdam, 0.1, r"gradient\^0.5"),
-        (pytorch_optimizer.Yogi, 0.01, "large gradients"),
+        (pytorch_optimizer.Yogi, 0.01, "the gradient's size"),
         (torch.optim.LBFGS, 1.0, "closure"),
     ],
 )

@@ -86,7 +86,8 @@ def test_curves_are_flat(kind, plain, lr, tied):
         return (l1[256] / l1[32]).map(math.log) / math.log(8)
 
     build = neox(no_weight_tying=not tied)
-    good, bad = check_patched(build, kind, lr), check_plain(build, plain, lr)
+    good = check_patched(build, kind, lr, quick=False)
+    bad = check_plain(build, plain, lr, quick=False)
     assert (good.verdict, bad.verdict) == ("pass", "fail")
     assert slopes(good).max() < 0.2
     assert slopes(good).drop(["embed_out", "(model)"]).min() > -0.2

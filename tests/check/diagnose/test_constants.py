@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 import mupkit
 from mupkit.engines import Engine
 from tests.check.wired import check, lead, linear, note
-from tests.helpers import causes, check_patched
+from tests.helpers import causes, check_patched_in_full
 from zoo.builtin import WIDTHS, text_batches
 from zoo.plain import StockEncoder
 
@@ -113,7 +113,7 @@ def test_inner_output_may_grow_if_a_constant_takes_it_back():
             places = self.places(torch.arange(tokens.shape[1])) / self.width**0.5
             return self.body(self.words(tokens) + places)
 
-    report = check_patched(Net)
+    report = check_patched_in_full(Net)
     sizes = report.frame.query("module == 'places' and t == 1").groupby("width")["l1"].mean()
     assert sizes[256] > 2 * sizes[32]
     assert report.verdict == "pass", report
@@ -198,7 +198,7 @@ def test_spectral_norm_does_not_hide_the_learning_rate():
 
 
 def test_constant_on_some_rows_of_a_fused_weight_is_not_averaged():
-    report = check_patched(StockEncoder, "sgd", 0.05, seeds=3)
+    report = check_patched_in_full(StockEncoder, "sgd", 0.05, seeds=3)
     assert report.verdict == "pass", report
 
 

@@ -11,7 +11,7 @@ import mupkit
 from mupkit.check.diagnose.verdict import diagnose
 from tests.check.diagnose.synthetic import ladder
 from tests.check.wired import check, in_series, lead, linear, note
-from tests.helpers import causes, check_patched, check_plain
+from tests.helpers import causes, check_patched_in_full, check_plain_in_full
 from zoo.builtin import WIDTHS
 from zoo.plain import labelled
 
@@ -51,8 +51,8 @@ def test_state_space_models_small_vectors_do_not_make_it_inconclusive():
         )
         return transformers.Mamba2ForCausalLM(config)
 
-    assert check_patched(build, widths=[32, 64, 128], seeds=3).verdict == "pass"
-    assert check_plain(build, widths=[32, 64], seeds=1).verdict == "fail"
+    assert check_patched_in_full(build, widths=[32, 64, 128], seeds=3).verdict == "pass"
+    assert check_plain_in_full(build, widths=[32, 64], seeds=1).verdict == "fail"
 
 
 def _with_experts(records, exponents):

@@ -6,7 +6,7 @@ from torch import nn
 
 import mupkit
 from mupkit.engines import Engine
-from tests.helpers import causes, check_patched, check_plain
+from tests.helpers import causes, check_patched_in_full, check_plain_in_full
 from zoo.builtin import text_batches
 from zoo.plain import NanoGPT, labelled, mlp
 
@@ -15,10 +15,10 @@ DATA = labelled(32, 12)
 
 def test_stale_graph_is_named_and_a_logged_one_is_not():
     cached = partial(NanoGPT, style="cached")
-    for report in (check_plain(cached), mupkit.doctor(cached, 32, data=text_batches())):
+    for report in (check_plain_in_full(cached), mupkit.doctor(cached, 32, data=text_batches())):
         assert causes(report) == ["stale-graph"]
         assert "attn.cache" in report.findings[0].message
-    assert check_patched(partial(NanoGPT, style="logged")).verdict == "pass"
+    assert check_patched_in_full(partial(NanoGPT, style="logged")).verdict == "pass"
 
 
 class Remembers(nn.Module):
@@ -37,16 +37,16 @@ class Remembers(nn.Module):
 
 
 def test_cache_that_breaks_the_next_forward_pass_is_named():
-    (finding,) = check_plain(partial(Remembers, reads=True), data=DATA).findings
+    (finding,) = check_plain_in_full(partial(Remembers, reads=True), data=DATA).findings
     assert (finding.cause, finding.modules) == ("stale-graph", ("past",))
 
 
 def test_other_error_is_not_blamed_on_a_graph_that_is_only_kept():
     data = [DATA[0], (DATA[1][0], DATA[1][1][:-1].float())]
     with pytest.raises(RuntimeError, match="shape"):
-        check_plain(partial(Remembers, reads=False), data=data)
+        check_plain_in_full(partial(Remembers, reads=False), data=data)
 
 
 def test_graph_kept_from_one_micro_batch_to_the_next_is_named():
-    report = check_plain(partial(NanoGPT, style="cached"), engine=Engine(accumulation=2))
+    report = check_plain_in_full(partial(NanoGPT, style="cached"), engine=Engine(accumulation=2))
     assert causes(report) == ["stale-graph"]

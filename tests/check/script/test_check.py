@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -155,7 +156,10 @@ def test_interrupt_keeps_the_finished_sizes_and_a_rerun_repeats_none(
     command = write("while width == 256 and os.path.exists('hang'): time.sleep(0.1)")
     Path("hang").touch()
     flags = ["--widths", "32", "256", "--seeds", "1", "--out", "out", "--", *command]
-    with subprocess.Popen([sys.executable, ROOT / "scripts/coord_check.py", *flags]) as job:
+    # A shell ignores Ctrl-C for its background jobs, and their children inherit that.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    script = ROOT / "scripts/coord_check.py"
+    with subprocess.Popen([sys.executable, script, *flags], preexec_fn=heed) as job:
         deadline = time.monotonic() + 120
         while not (Path("calls").exists() and len(calls()) == 2) and time.monotonic() < deadline:
             time.sleep(0.1)

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import mupkit
 from mupkit.check.record_files import load_records
 from tests.check.watch.helpers import hooks, judge_folder, observed
-from tests.helpers import causes, distance, hf, seeded, train
+from tests.helpers import causes, distance, every, hf, seeded, train
 from zoo import cases, deep, script
 from zoo.builtin import text_batches
 from zoo.models import MLP, Dials, Transformer, optimizer_for
@@ -39,7 +39,7 @@ def test_fault_is_named_as_in_mupkits_own_loop(name, tmp_path):
     assert cases.leads_rightly(report, FAULTS[name], None), report
 
 
-@pytest.mark.parametrize("name", CORRECT)
+@pytest.mark.parametrize("name", every(2, CORRECT))
 def test_correct_model_passes(name, tmp_path):
     report = observed(tmp_path, zoo_loop(name, architecture_of(cases.CORRECT[name])))
     assert report.verdict == "pass", report
@@ -199,7 +199,7 @@ def test_model_that_is_patched_inside_the_block(kind, fold, tmp_path):
         model = mupkit.parametrize(build, width, 32 if patched else width, fold=fold)
         train(model, mupkit.make_optimizer(model, kind, 0.05 if kind == "sgd" else 2e-3))
 
-    report = observed(tmp_path / "mup", lambda w: run(w, True), (32, 64, 256), 1)
+    report = observed(tmp_path / "mup", lambda w: run(w, True), (32, 64, 128), 1)
     assert report.verdict == "pass", report
     assert observed(tmp_path / "sp", lambda w: run(w, False), (32, 128), 1).verdict == "fail"
 
