@@ -101,9 +101,9 @@ class Loop:
 
     def _run(self, size: Size, seed: int, steps: int) -> RunRecord:
         with forked_rng(seed), torch.compiler.set_stance("force_eager"):
-            model = self.engine.place(trainable_model(self.build(size)))
+            model = trainable_model(self.build(size))
             if size not in self._starts:
-                self._starts[size] = self._inspect(model, size)
+                self._starts[size] = self._inspect(self.engine.place(model), size)
             start = self._starts[size].model_copy(update={"seed": seed})
             with closing(self.engine.start(model, self.optimizer, self.loss)) as session:
                 observer = Observer(session, start, self.engine)

@@ -125,6 +125,9 @@ class DeepSpeedEngine(Engine):
         }
         refuse_unsafe(self.config, None, pipeline is not None)
 
+    def _shards_weights(self) -> bool:
+        return zero_stage(self.config) == 3
+
     def describe(self) -> str:
         assert self.device
         kind = f"DeepSpeed ZeRO {zero_stage(self.config)}{', pipeline' if self.pipeline else ''}"

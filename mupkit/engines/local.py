@@ -64,7 +64,11 @@ class Engine:
 
     def planning(self) -> AbstractContextManager[None]:
         """Return a context in which `parametrize` runs models on this device, in this precision."""
-        return running_on(self.device, None if self.precision == "fp32" else DTYPES[self.precision])
+        half = None if self.precision == "fp32" else DTYPES[self.precision]
+        return running_on(self.device, half, sharded=self._shards_weights())
+
+    def _shards_weights(self) -> bool:
+        return False
 
     def place(self, model: nn.Module) -> nn.Module:
         """Return the model, on this engine's device."""

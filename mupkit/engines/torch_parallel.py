@@ -66,6 +66,9 @@ class TorchEngine(Engine):
         self.strategy = strategy
         self.rank, self.ranks = world.join()
 
+    def _shards_weights(self) -> bool:
+        return self.strategy == "fsdp2"
+
     def describe(self) -> str:
         assert self.device
         return f"{self.strategy}, {self.ranks} ranks, {self.device.type}, {self.precision}"

@@ -12,6 +12,7 @@ from mupkit.scaling import init
 from mupkit.scaling.example import Example, may_attend, trace_with_a_guess
 from mupkit.scaling.training_pass import training_passes
 from mupkit.trace.attention import Attention, find_attention, other_matmuls
+from mupkit.trace.device import waits_for_sharding
 from mupkit.trace.flow import downstream, upstream
 from mupkit.trace.identity import stand_ins
 from mupkit.trace.state import require_module
@@ -109,6 +110,8 @@ def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
 
 
 def can_run(model: nn.Module) -> bool:
+    if waits_for_sharding(model):
+        return False
     return not any(p.is_meta or is_partitioned(p) or p.is_inference() for p in model.parameters())
 
 

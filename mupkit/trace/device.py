@@ -12,12 +12,19 @@ CPU = torch.device("cpu")
 
 _DEVICE: ContextVar[torch.device | None] = ContextVar("mupkit_device", default=None)
 _HALF: ContextVar[torch.dtype | None] = ContextVar("mupkit_half", default=None)
+_SHARDED: ContextVar[bool] = ContextVar("mupkit_sharded", default=False)
 
 
 @contextmanager
-def running_on(device: torch.device | None, half: torch.dtype | None) -> Iterator[None]:
-    """In the block, plans are made on `device`, and traces run under autocast to `half`."""
+def running_on(
+    device: torch.device | None, half: torch.dtype | None, *, sharded: bool
+) -> Iterator[None]:
+    """In the block, plans are made on `device`, and traces run under autocast to `half`.
+
+    `sharded` says that the model is to be sharded, and may not fit that device whole.
+    """
     with ExitStack() as stack:
+        stack.callback(_SHARDED.reset, _SHARDED.set(sharded))
         stack.callback(_DEVICE.reset, _DEVICE.set(device))
         stack.callback(_HALF.reset, _HALF.set(half))
         if device and device.type == "cuda":
@@ -34,6 +41,11 @@ def planning_device(model: nn.Module) -> torch.device:
     """The model's accelerator, or else that of `running_on`, or else the CPU."""
     own = device_of(model)
     return (_DEVICE.get() or CPU) if own.type in ("cpu", "meta") else own
+
+
+def waits_for_sharding(model: nn.Module) -> bool:
+    """Whether the model must not be moved to the planning device whole."""
+    return _SHARDED.get() and planning_device(model) != device_of(model)
 
 
 def leave_cpu(model: nn.Module, device: torch.device) -> bool:

@@ -12,6 +12,7 @@ from torch import nn
 import mupkit
 from mupkit.cli.main import main
 from mupkit.engines import Engine
+from mupkit.trace.device import running_on
 from tests.devices.second import DEVICE
 from tests.helpers import ALL_TESTS, TOKENS, causes, distance, every
 from tests.kernels import UNSCALED, Decoder, check, sdpa
@@ -67,6 +68,21 @@ def test_model_is_planned_on_the_engines_device_and_stays_where_it_was_built(hom
         model = mupkit.parametrize(device_only, 128, 32)
     assert mupkit.plan_of(model) == expected
     assert {parameter.device.type for parameter in model.parameters()} == {home}
+
+
+@pytest.mark.parametrize("sharded", [True, False])
+def test_model_that_is_to_be_sharded_is_not_moved_whole_to_plan_it(sharded):
+    ran = set()
+
+    def build(width):
+        model = device_only(width)
+        model.register_forward_pre_hook(lambda *_: ran.add(width))
+        return model
+
+    expected = mupkit.plan_of(mupkit.parametrize(Decoder, 128, 32))
+    with running_on(DEVICE, None, sharded=sharded):
+        assert mupkit.plan_of(mupkit.parametrize(build, 128, 32)) == expected
+    assert ran == ({32, 64} if sharded else {32, 64, 128})
 
 
 def test_every_probe_runs_on_the_engines_device():

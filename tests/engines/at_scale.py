@@ -17,6 +17,7 @@ from mupkit.experiment.memory import needs
 from mupkit.experiment.sweep_folder import SweepFolder
 from mupkit.experiment.sweep_runner import FolderRunner, Measurement
 from mupkit.files import prepare_folder
+from mupkit.trace.device import waits_for_sharding
 from mupkit.tuning.design import Grid
 from mupkit.tuning.trials import Trial
 from tests.helpers import hf, seeded
@@ -27,6 +28,9 @@ def is_moved_whole(engine):
     model = mupkit.parametrize(neox(), 64, 32)
     with mock.patch.object(model, "_apply", wraps=model._apply) as moves:
         engine.start(model, mupkit.make_optimizer, default_loss).close()
+    engine.device = torch.device("meta")  # any device that the plain model is not on
+    with engine.planning():
+        assert waits_for_sharding(neox()(64)) != moves.called
     return moves.called
 
 
