@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 
 import mupkit
@@ -90,6 +91,16 @@ def test_curves_are_identified_by_pointer_and_keyboard_and_filtered(show):
     assert drawn(page) == [[]]
     curves.get_by_label("Filter curves").fill("")
     assert drawn(page) == [["hidden"]]
+
+
+def test_a_container_does_not_hide_the_layer_whose_output_it_returns(show):
+    report = reports.growing_report()
+    container = report.frame.query("module == 'last'").assign(module="head", kind="other")
+    page = show(replace(report, frame=pd.concat([report.frame, container], ignore_index=True)))
+    names = drawn(page)[0]
+    assert names.index("head") < names.index("last")
+    page.mouse.move(*middle_of(page, "head", 0))
+    assert chosen(page).splitlines()[0] == "last"
 
 
 def test_odd_names_stay_text_and_fit_a_phone(show):

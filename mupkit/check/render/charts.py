@@ -25,14 +25,14 @@ def _curves_at(model: Curves, step: int, series: Sequence[int]) -> list[Curve]:
     if len(model.names) > _MOST_BANDS:
         has_band &= model.shows_fault[:, step] & (model.shows_fault[:, step].sum() <= _MOST_BANDS)
     broken, curves = model.broken[:, step], []
-    for output, flags in enumerate(broken.tolist()):
+    for output in model.drawing_order():
         curve = Curve(series=series[output], y=means[output])
         if slopes[output] is not None:
             curve["slope"] = slopes[output]
         if has_band[output]:
             curve["band"] = numbers(model.low[output, step]), numbers(model.high[output, step])
-        if any(flags):
-            curve["broken"] = np.flatnonzero(flags).tolist()
+        if broken[output].any():
+            curve["broken"] = np.flatnonzero(broken[output]).tolist()
         if model.shows_fault[output, step]:
             curve["evidence"] = True
         curves.append(curve)

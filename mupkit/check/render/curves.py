@@ -56,6 +56,11 @@ class Curves:
     shows_fault: Flags
     """It is blamed, and its slope at that step is not muP's."""
 
+    def drawing_order(self) -> list[int]:
+        """The outputs from bottom to top. A container's curve must not hide its last layer's."""
+        ranks = {kind: rank for rank, kind in enumerate(COLOURS)}
+        return sorted(range(len(self.kinds)), key=lambda output: ranks.get(self.kinds[output], 0))
+
 
 def step_title(t: int) -> str:
     return "t = 1 (initialization)" if t == 1 else f"t = {t}"

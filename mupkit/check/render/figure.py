@@ -170,8 +170,7 @@ def _draw_curves(axes: Axes, model: Curves, step: int) -> None:
         bands = [outline[outline[:, 1] > 0] for outline in outlines]
         alpha = 0.18 * _thinning(count) ** 2
         axes.add_collection(PolyCollection(bands, fc=colours, lw=0, alpha=alpha), autolim=False)
-    layers = {kind: layer for layer, kind in enumerate(COLOURS)}
-    add_lines(sorted(range(count), key=lambda output: layers.get(model.kinds[output], 0)), 1.4)
+    add_lines(model.drawing_order(), 1.4)
     if marked := np.flatnonzero(model.shows_fault[:, step]).tolist():
         add_lines(marked, 5, colors=FAULT_COLOUR, alpha=0.45)
         add_lines(marked, 1)

@@ -115,9 +115,10 @@ class Chart {
       if (event.key === "Escape") this.choose(null, null);
       if (!move || !plot.curves.length) return;
       event.preventDefault();
-      const at = plot.curves.findIndex((curve) => curve.series === this.curve?.series);
-      const next = at < 0 ? Math.min(move, 0) : (at + move) % plot.curves.length;
-      this.choose(plot, plot.curves.at(next), true);
+      const curves = [...plot.curves].sort((a, b) => a.series - b.series);
+      const at = curves.findIndex((curve) => curve.series === this.curve?.series);
+      const next = at < 0 ? Math.min(move, 0) : (at + move) % curves.length;
+      this.choose(plot, curves.at(next), true);
     });
   }
 

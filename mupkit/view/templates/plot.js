@@ -184,10 +184,10 @@ class Plot {
       const points = [...this.points(curve), null, ...this.crosses(curve).flatMap((p) => [p, null])];
       points.forEach((point, i) => {
         if (!point) return;
-        // Where curves coincide, the one that shows a fault wins.
+        // Where curves coincide, one that shows a fault wins, and then the one on top.
         const distance =
           distanceToSegment(pointer, point, points[i + 1] ?? point) - (curve.evidence ? 1 : 0);
-        if (distance < least) [best, least] = [curve, distance];
+        if (distance <= least) [best, least] = [curve, distance];
       });
     }
     return best;
