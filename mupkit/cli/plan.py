@@ -18,6 +18,7 @@ from mupkit.folders import require_ours
 from mupkit.scaling.patch import plan_of
 from mupkit.scaling.plan import Plan
 from mupkit.scaling.plan_table import local_multipliers
+from mupkit.view.tables import counted
 
 
 def _multiplier(plan: Plan, name: str, local: float) -> str:
@@ -57,7 +58,7 @@ def _rows(model: nn.Module, recipe: Recipe) -> list[list[str]]:
         shape = "x".join(map(str, tensor.shape))
         multiplier = _multiplier(plan, name, multipliers[name])
         rows[names.abbreviate(name), role, shape, std, multiplier, *training] += 1
-    return [[row[0] + (f" (x{n})" if n > 1 else ""), *row[1:]] for row, n in rows.items()]
+    return [[counted(row[0], n), *row[1:]] for row, n in rows.items()]
 
 
 def _save(plan: Plan, folder: Path) -> None:

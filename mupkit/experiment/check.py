@@ -90,7 +90,9 @@ class Check:
         # Across depths alone, the control keeps the width rule.
         control = recipe.model.at if len(grid.axes) > 1 else partial(recipe.build, mup=False)
 
-        def check(name: str, build: Callable[..., nn.Module], effort: Effort) -> Report:
+        def check(
+            name: str, build: Callable[..., nn.Module], effort: Effort, *, quick: bool = False
+        ) -> Report:
             return coord_check(
                 build,
                 effort.grid.widths,
@@ -105,7 +107,7 @@ class Check:
                 engine=self.engine,
                 progress=lambda size, seed: advance(f"{name}, {grid.axes[0]} {size}, seed {seed}"),
                 embedding_lr_exponent=accepted,
-                quick=quick and name == "muP",
+                quick=quick,
             )
 
         def check_control(ran: dict[str, Any]) -> Report:
@@ -120,7 +122,7 @@ class Check:
         runs = len(grid.sizes) * ((1 if quick else seeds) + (0 if as_is else control_seeds))
         with progress(runs, 0) as advance:
             build = recipe.model.at if as_is else partial(recipe.build, mup=True)
-            report = check("muP", build, Effort(grid, seeds, self.steps))
+            report = check("muP", build, Effort(grid, seeds, self.steps), quick=quick)
             interrupted, plan_notes = report.settings["interrupted"], recipe.plan_notes()
             if not (as_is or interrupted):
                 try:

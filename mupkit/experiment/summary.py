@@ -9,8 +9,9 @@ import pandas as pd
 from mupkit.stored import Data, Measured, Versioned
 from mupkit.tuning import doubts
 from mupkit.tuning.fits import Fit
+from mupkit.tuning.outcome import carried_losses
 from mupkit.tuning.stages import Findings
-from mupkit.tuning.trials import TrialResult, mean_score
+from mupkit.tuning.trials import TrialResult
 
 
 class Optimum(Data):
@@ -78,11 +79,8 @@ def summarize(found: Findings, parametrization: str) -> Outcome:
     optima = {size: _optimum(fit, len(grid.space["lr"]) == 1) for size, fit in fits.items()}
     small, large = min(fits), max(fits)
     trials = {size: found.on_grid(parametrization, size) for size in fits}
-    at_carried_lr = {
-        size: [result for result in results if result.settings["lr"] == optima[small].lr]
-        for size, results in trials.items()
-    }
-    carried = {size: mean_score(results) for size, results in at_carried_lr.items()}
+    carried = carried_losses(found, parametrization)
+    at_carried_lr = [r for r in trials[large] if r.settings["lr"] == optima[small].lr]
 
     def flops(results: list[TrialResult]) -> float:
         return sum(result.flops for result in results) / grid.seeds
@@ -92,7 +90,7 @@ def summarize(found: Findings, parametrization: str) -> Outcome:
         drift=doubts.drift(fits, "lr"),
         carried=carried,
         bigger_is_better=bool((np.diff(np.minimum(list(carried.values()), 1e30)) < 0).all()),
-        carried_flops=flops(trials[small]) + flops(at_carried_lr[large]),
+        carried_flops=flops(trials[small]) + flops(at_carried_lr),
         retuned_flops=flops(trials[large]),
         warnings=found.grid_warnings[parametrization],
     )

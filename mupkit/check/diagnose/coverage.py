@@ -6,12 +6,14 @@ from mupkit import names
 from mupkit.check.diagnose.evidence import Evidence
 from mupkit.check.records import ROOT, RunRecord
 
+EXAMINED, NOT_EXAMINED = "Examined: ", "Not examined: "
+
 
 def coverage(examined: Sequence[str], lacking: Sequence[str]) -> list[str]:
     """The two lines that end every report."""
     return [
-        f"Examined: {'; '.join(examined) or 'nothing'}.",
-        f"Not examined: {'; '.join(lacking)}.",
+        f"{EXAMINED}{'; '.join(examined) or 'nothing'}.",
+        f"{NOT_EXAMINED}{'; '.join(lacking)}.",
     ]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from mupkit.check.diagnose.coverage import EXAMINED, NOT_EXAMINED
 from mupkit.check.records import Axis
 from mupkit.check.render import exponents
 from mupkit.check.render.charts import MOST_STEPS, curves_chart, schedule_chart, undrawn
@@ -16,8 +17,6 @@ from mupkit.view.tables import Table, common_name, counted, group_repeats
 
 if TYPE_CHECKING:
     from mupkit.check.report import Report
-
-_EXAMINED, _NOT_EXAMINED = "Examined: ", "Not examined: "
 
 
 @dataclass(frozen=True)
@@ -76,9 +75,9 @@ def as_page(report: "Report") -> bytes:
         parts=[_part(report, axis) for axis in axes_in(report.settings)],
         columns=exponents.COLUMNS,
         most_steps=MOST_STEPS,
-        examined=_subjects(report.notes, _EXAMINED),
-        not_examined=_subjects(report.notes, _NOT_EXAMINED),
-        notes=[note for note in report.notes if not note.startswith((_EXAMINED, _NOT_EXAMINED))],
+        examined=_subjects(report.notes, EXAMINED),
+        not_examined=_subjects(report.notes, NOT_EXAMINED),
+        notes=[note for note in report.notes if not note.startswith((EXAMINED, NOT_EXAMINED))],
         skipped=_skipped(report),
         settings=_settings(report),
     )
