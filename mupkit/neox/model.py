@@ -60,9 +60,12 @@ def _alibi(query: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    half = cos.shape[-1]
-    first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+    """Turn each feature with its partner in the other half. `sin` is negative in the first half."""
+    size = cos.shape[-1]
+    if size == x.shape[-1]:
+        return x * cos + x.roll(size // 2, -1) * sin
+    turning, rest = x.split([size, x.shape[-1] - size], dim=-1)
+    return torch.cat([_rotate(turning, cos, sin), rest], dim=-1)
 
 
 def visible_keys(tokens: Tensor, padding: Tensor | None, window: int | None) -> Tensor:
@@ -104,6 +107,7 @@ class Attention(nn.Module):
             steps = torch.arange(0, self.rotary_size, 2, device=x.device) / self.rotary_size
             angles = torch.arange(x.shape[1], device=x.device)[:, None] / self.rotary_base**steps
             cos, sin = angles.cos().to(query.dtype), angles.sin().to(query.dtype)
+            cos, sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
             query, key = _rotate(query, cos, sin), _rotate(key, cos, sin)
         mixed = F.scaled_dot_product_attention(
             query,
