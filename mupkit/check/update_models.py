@@ -79,10 +79,9 @@ def _estimate_rotated(step: Step) -> Estimate:
 def _estimate_sign(step: Step) -> Estimate:
     """Fit |fall| = lr * |gradient| / (|gradient| + eps), weighing entries by |gradient|."""
     weights = step.unit.abs()
-    size = weights * step.top
-    passed = (weights * size / (size + step.eps).clamp_min(1e-38)).sum()
-    lr = (weights * step.fall.abs()).sum() / passed
-    return lr, (step.unit * step.fall).sum(), passed / weights.sum()
+    passed = weights.dot(weights / (weights + step.eps / step.top).clamp_min_(1e-38))
+    lr = weights.dot(step.fall.abs()) / passed
+    return lr, step.unit.dot(step.fall), passed / weights.sum()
 
 
 ROTATED = "soap"

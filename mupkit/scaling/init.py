@@ -63,13 +63,13 @@ def build_to_measure(build: Callable[[], nn.Module]) -> nn.Module:
 
 def _center_and_std(parameter: Tensor, *, centered: bool = True) -> tuple[float, float]:
     flat = full_tensor(parameter.detach()).flatten()
-    sample = in_float64(flat[:: flat.numel() // _ENOUGH | 1])
+    sample = in_float64(flat[:: flat.numel() // _ENOUGH | 1], copy=True)
     if sample.numel() == 0:
         return 0.0, 0.0
     # Several times as fast as std_mean. The shift keeps a constant tensor's std at exactly 0.
-    shifted = sample - sample[0]
-    offset = shifted.mean()
-    mean, std = float(sample[0] + offset), float(shifted.sub_(offset).square_().mean().sqrt())
+    first = float(sample[0])
+    offset = float(sample.sub_(first).mean())
+    mean, std = first + offset, math.sqrt(sample.sub_(offset).square_().mean())
     # A gain drawn around 1 keeps its center; everything else is drawn around 0.
     off_zero = std == 0 or (sample.numel() >= 16 and abs(mean) > 3 * std)
     if centered and sample.numel() > 1 and off_zero:

@@ -95,5 +95,5 @@ def float64_device(device: torch.device) -> torch.device:
     return device
 
 
-def in_float64(tensor: Tensor) -> Tensor:
-    return tensor.to(float64_device(tensor.device)).double()
+def in_float64(tensor: Tensor, *, copy: bool = False) -> Tensor:
+    return tensor.to(float64_device(tensor.device)).to(torch.float64, copy=copy)

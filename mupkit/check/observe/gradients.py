@@ -65,9 +65,9 @@ class _StayInDouble(OperatorMode):
 
 def _direction(parameter: Tensor, gradient: Tensor) -> Tensor:
     """Random, at the tensor's own scale, and leaning uphill so that the slope is never tiny."""
-    scale = float(parameter.square().mean().sqrt()) or 1e-2
+    scale = float(parameter.norm()) / max(parameter.numel(), 1) ** 0.5 or 1e-2
     noise = torch.randn_like(parameter, dtype=torch.float32)  # far quicker to draw
-    return scale * (noise + noise.abs() * gradient.sign())
+    return gradient.sign().mul_(noise.abs()).add_(noise).mul_(scale)
 
 
 def _mismatch(run: Callable[[], Tensor], moves: list[Move], tolerance: float) -> float | None:

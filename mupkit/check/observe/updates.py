@@ -115,7 +115,7 @@ class UpdateMeter:
             before = before.to(after.device)
             whole, before = (before - after).float(), sample(before)
             spectral_norm, at_full_rank = _orthogonal_size(whole, self.behaviours[name])
-        fall = before - sample(after)
+        fall = sample(after).neg_().add_(before)
         top = gradient.to(fall).abs().max().clamp_min(1e-30)
         unit = gradient.to(fall) / top
         group = self.groups.get(name, _NO_GROUP)
@@ -127,11 +127,13 @@ class UpdateMeter:
         lr, descent, damping = model.estimate(step)
         share = descent * top * (after.numel() / unit.numel()) / clipping ** (model.power - 1)
         share = share * at_full_rank.to(share) / self._inherited**model.power
-        rounding = torch.finfo(after.dtype).eps * (unit * before).abs().sum()
+        sizes = unit.abs()
+        weight = sizes.dot(before.abs())
+        rounding = torch.finfo(after.dtype).eps * weight
         # Under SGD, decay may move a weight far more than its gradient does.
-        moved = descent.abs() if model.power == 2 else (unit * fall).abs().sum()
-        rms = top * unit.square().mean().sqrt()
-        decay = group.weight_decay * (unit * before).abs().sum() / unit.abs().sum()
+        moved = descent.abs() if model.power == 2 else sizes.dot(fall.abs())
+        rms = top * (sizes.dot(sizes) / sizes.numel()).sqrt()
+        decay = group.weight_decay * weight / sizes.sum()
         blur = rounding / moved + decay * (1 / damping - 1)
         return torch.stack([share, lr, damping, rms, blur]).float()
 
