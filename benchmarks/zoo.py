@@ -1,4 +1,7 @@
-"""Diagnose every case of the zoo over several sets of seeds: `python -m benchmarks.zoo [SETS]`."""
+"""Diagnose every case of the zoo over several sets of seeds, on the GPU if there is one.
+
+`python -m benchmarks.zoo [SETS [PRECISION]]`
+"""
 
 import sys
 from collections import Counter
@@ -10,6 +13,8 @@ from typing import Any
 import torch
 
 from mupkit import Report
+from mupkit.engines import Engine
+from mupkit.engines.world import local_device
 from zoo import cases, deep
 
 
@@ -17,20 +22,21 @@ def _outcome(report: Report) -> tuple[str, list[str]]:
     return report.verdict, [finding.cause for finding in report.findings[:1]]
 
 
-def diagnose(job: tuple[str, str, Any, int]) -> list[str]:
+def diagnose(job: tuple[str, str, Any, int, str]) -> list[str]:
     """What to count one check as."""
     torch.set_num_threads(1)
-    module, name, architecture, index = job
+    module, name, architecture, index, precision = job
     suite, seeds = import_module(module), range(3 * index, 3 * index + 3)
     case = (suite.FAULTS | suite.CORRECT)[name]
-    report = suite.check(architecture, case.dials, seeds=seeds)
+    options = {"seeds": seeds, "engine": Engine(device=local_device(), precision=precision)}
+    report = suite.check(architecture, case.dials, **options)
     group = "faulty" if name in suite.FAULTS else "correct"
     counts, right = [group, f"{group}, {report.verdict}"], report.verdict == "pass"
     if group == "faulty":
         right = suite.leads_rightly(report, case, architecture)
         if right:
             counts.append("faulty, right cause and module first")
-    quick = suite.check(architecture, case.dials, seeds=seeds, quick=True)
+    quick = suite.check(architecture, case.dials, quick=True, **options)
     if _outcome(quick) != _outcome(report):
         counts.append("quick, another verdict or first cause")
         print(f"{name}, {architecture.__name__}, seeds {list(seeds)}, quick: {quick}", flush=True)
@@ -41,9 +47,9 @@ def diagnose(job: tuple[str, str, Any, int]) -> list[str]:
     return counts
 
 
-def measure(suite: ModuleType, sets: int) -> bool:
+def measure(suite: ModuleType, sets: int, precision: str) -> bool:
     pairs = [*suite.pairs(suite.FAULTS), *suite.pairs(suite.CORRECT)]
-    jobs = [(suite.__name__, *pair, index) for pair in pairs for index in range(sets)]
+    jobs = [(suite.__name__, *pair, index, precision) for pair in pairs for index in range(sets)]
     with ProcessPoolExecutor() as pool:
         tally = Counter(key for keys in pool.map(diagnose, jobs) for key in keys)
     print(f"{suite.__name__}: {len(suite.FAULTS)} faults, {len(suite.CORRECT)} correct variants")
@@ -55,5 +61,7 @@ def measure(suite: ModuleType, sets: int) -> bool:
 
 
 if __name__ == "__main__":
-    results = [measure(suite, int(sys.argv[1]) if sys.argv[1:] else 5) for suite in (cases, deep)]
+    sets = int(sys.argv[1]) if sys.argv[1:] else 5
+    precision = sys.argv[2] if sys.argv[2:] else "fp32"
+    results = [measure(suite, sets, precision) for suite in (cases, deep)]
     sys.exit(0 if all(results) else 1)
