@@ -1,4 +1,7 @@
-"""The check beside `mup`'s: `python -m benchmarks.against_mup [ROUNDS [WIDTH ...]]`."""
+"""The check beside `mup`'s, on the GPU if there is one.
+
+`python -m benchmarks.against_mup [ROUNDS [WIDTH ...]]`
+"""
 
 import sys
 from functools import partial
@@ -9,7 +12,9 @@ from mup.coord_check import get_coord_data
 
 from benchmarks.timing import isolated, median_and_range
 from mupkit import coord_check, make_optimizer, parametrize
-from mupkit.engines.batches import default_loss
+from mupkit.engines import Engine
+from mupkit.engines.batches import default_loss, place
+from mupkit.engines.world import local_device
 from zoo.builtin import neox, text_batches
 from zoo.with_mup import transformer_by_hand
 
@@ -20,7 +25,8 @@ STEPS, SEEDS, LR = 4, 3, 2e-3
 def with_mup(widths: list[int]) -> None:
     models = {width: partial(transformer_by_hand, width) for width in widths}
     data = [(x, y.flatten()) for x, y in text_batches()]
-    options = {"flatten_output": True, "show_progress": False, "cuda": False}
+    on_gpu = local_device().type == "cuda"
+    options = {"flatten_output": True, "show_progress": False, "cuda": on_gpu}
     get_coord_data(models, data, "adamw", lr=LR, nsteps=STEPS, nseeds=SEEDS, **options)
 
 
@@ -31,15 +37,17 @@ def with_mupkit(widths: list[int], *, patched: bool, quick: bool) -> None:
         optimizer = partial(make_optimizer, lr=LR)
     else:
         build, optimizer = transformer_by_hand, lambda model: mup.MuAdamW(model.parameters(), lr=LR)
-    effort = {"steps": STEPS, "seeds": SEEDS, "quick": quick}
-    report = coord_check(build, widths, data=text_batches(), optimizer=optimizer, **effort)
+    options = {"steps": STEPS, "seeds": SEEDS, "engine": Engine(device=local_device())}
+    data = text_batches()
+    report = coord_check(build, widths, data=data, optimizer=optimizer, quick=quick, **options)
     assert report.verdict == "pass", report
 
 
 def training_alone(widths: list[int]) -> None:
     """The least that any check must do: build each model, update it, and run it once more."""
+    *batches, last = (place(batch, local_device()) for batch in text_batches())
     for width in widths * SEEDS:
-        model, (*batches, last) = neox()(width), text_batches()
+        model = neox()(width).to(local_device())
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         for batch in batches:
             optimizer.zero_grad()

@@ -1,6 +1,7 @@
 """Each rank's peak memory in `mupkit train`, from the build to the export, on 1, 2 and 4 ranks.
 
-`python -m benchmarks.memory`. On a CPU it is resident memory, less what the imports took.
+`python -m benchmarks.memory`. On a CPU it is resident memory, less what the imports took. Where
+there are GPUs, each rank needs one.
 """
 
 import json
@@ -17,6 +18,7 @@ import torch
 from mupkit.cli.main import main as run_command
 from mupkit.engines.deepspeed import start_deepspeed
 
+RANKS = (1, 2, 4)
 ENGINES = {
     "ZeRO 3": ["--zero-stage", "3"],
     "FSDP2": ["--engine", "fsdp2"],
@@ -64,7 +66,8 @@ if __name__ == "__main__":
     if "RANK" in os.environ:
         one_rank(Path.cwd(), sys.argv[1:])
     else:
+        most = torch.cuda.device_count() or max(RANKS)
         for name in sys.argv[1:] or ENGINES:
-            for ranks in (1, 2, 4):
+            for ranks in (count for count in RANKS if count <= most):
                 megabytes = ", ".join(f"{p / 2**20:.0f}" for p in peaks(ENGINES[name], ranks))
                 print(f"{name}, {ranks} ranks: {megabytes} MB", flush=True)

@@ -6,7 +6,6 @@ import statistics
 import struct
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from itertools import permutations
 from pathlib import Path
@@ -17,9 +16,10 @@ import torch
 from xopen import xopen
 
 import mupkit
-from benchmarks.timing import isolated
+from benchmarks.timing import clock, isolated
 from mupkit.data.corpus import load_corpus
-from mupkit.engines.batches import default_loss
+from mupkit.engines.batches import default_loss, place
+from mupkit.engines.world import local_device
 from zoo.builtin import neox, text_batches
 from zoo.plain import NanoGPT
 
@@ -31,7 +31,7 @@ def _step_ratios(build: Callable[[int], Any], compiled: bool) -> list[float]:
     """The step times of a patched, a folded and a second plain model, over the plain model's."""
     torch.compiler.reset()
     patched = [mupkit.parametrize(build, 512, 64, fold=fold) for fold in (False, True)]
-    models = [build(512), *patched, build(512)]
+    models = [model.to(local_device()) for model in (build(512), *patched, build(512))]
     optimizers = [
         mupkit.make_optimizer(model, "adamw", 1e-5)
         if model in patched
@@ -39,15 +39,16 @@ def _step_ratios(build: Callable[[int], Any], compiled: bool) -> list[float]:
         for model in models
     ]
     models = [torch.compile(model, fullgraph=True) if compiled else model for model in models]
-    batch, rows, orders = text_batches(16)[0], [], list(permutations(range(4)))
+    batch = place(text_batches(16)[0], local_device())
+    rows, orders = [], list(permutations(range(4)))
     for order in orders[:WARM_UP] + orders:
         seconds = {}
         for index in order:
-            began = time.perf_counter()
+            began = clock()
             optimizers[index].zero_grad()
             default_loss(models[index], batch).backward()
             optimizers[index].step()
-            seconds[index] = time.perf_counter() - began
+            seconds[index] = clock() - began
         rows.append([seconds[index] / seconds[0] for index in (1, 2, 3)])
     return [statistics.median(column) for column in zip(*rows[WARM_UP:], strict=True)]
 

@@ -10,12 +10,22 @@ from typing import Any
 
 import torch
 
+from mupkit.engines.world import local_device
+
+
+def clock() -> float:
+    """Seconds, once the device has done what it was given."""
+    if local_device().type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
 
 def _timed(job: Callable[..., Any], *args: Any) -> tuple[float, float]:
-    torch.optim.AdamW([torch.zeros(1)])  # both sides pay for torch's lazy imports beforehand
-    began = time.perf_counter()
+    # Both sides pay beforehand for torch's lazy imports, and for starting the device.
+    torch.optim.AdamW([torch.zeros(1, device=local_device())])
+    began = clock()
     job(*args)
-    return time.perf_counter() - began, resource.getrusage(0).ru_maxrss / 1024
+    return clock() - began, resource.getrusage(0).ru_maxrss / 1024
 
 
 def isolated(job: Callable[..., Any], *args: Any) -> tuple[float, float]:
