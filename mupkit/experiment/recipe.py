@@ -72,6 +72,14 @@ class Recipe:
         self._plans[key] = plan_of(patched)
         return patched
 
+    def is_plain_at(self, width: int, depth: int | None) -> bool:
+        """Whether muP changes nothing, as at the base size with no multiplier tuned."""
+        if width != self.base_width or self.base_depth not in (None, depth or self.model.depth):
+            return False
+        with forked_rng():
+            plan = plan_of(self.build(width, depth, mup=True))
+        return plan.init_scale == 1 and not (plan.multipliers or plan.zeroed)
+
     def notes(self, widths: Iterable[int], *, clips: bool) -> list[str]:
         """What a run at these widths does otherwise than its config may suggest."""
         notes = self.model.changed_ratios([self.base_width, *widths])

@@ -21,7 +21,7 @@ from mupkit.experiment.sweep_folder import PAGE, SweepFolder, default_folder
 from mupkit.experiment.sweep_runner import FolderRunner
 from mupkit.experiment.target_file import target_config
 from mupkit.experiment.train import Progress
-from mupkit.experiment.trial import train_trial
+from mupkit.experiment.trial import as_trained, train_trial
 from mupkit.experiment.trial_settings import (
     default_settings,
     published_starts,
@@ -97,6 +97,7 @@ class Sweep:
         precision = self.identity["trial_precision"]
         engine = Engine(device=world.local_device(), precision=precision, clip=clip)
         train = partial(train_trial, self.recipe, self.data, engine)
+        twin = partial(as_trained, self.recipe, engine)
         pending = sum(not self.folder.has(key) for key in grid.all_keys())
         with engine.planning():
             design = _design(self.recipe, grid)
@@ -112,7 +113,7 @@ class Sweep:
                 advance(f"{result.parametrization}, {size}, {loss}")
 
             runner = FolderRunner(
-                self.folder, train, show, self.rank, self.ranks, workers=self.workers
+                self.folder, train, show, self.rank, self.ranks, workers=self.workers, twin=twin
             )
             return run_stages(design, runner)
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -38,6 +39,8 @@ class FolderRunner:
     """Whether all ranks train each trial, and rank 0's losses count. Otherwise they share them."""
     workers: int = 1
     """Processes for the trials that wait for no other's result. Only this one writes files."""
+    twin: Callable[[Trial], Trial] = lambda trial: trial
+    """Trials that have the same twin give the same result, so only one of them is trained."""
 
     def _agreed(self, loss: float) -> float:
         return float(world.gather(loss)[0]) if self.together else loss
@@ -87,10 +90,15 @@ class FolderRunner:
     def measure(self, trials: Sequence[Trial]) -> list[TrialResult]:
         by_key = {trial.key: trial for trial in trials}
         with world.working_apart():
-            mine = [by_key[key] for key in self._mine([*by_key])]
-            with closing(in_workers(self._train, mine, self.workers)) as results:
+            groups = defaultdict(list)
+            for key in self._mine([*by_key]):
+                groups[self.twin(by_key[key]).key].append(by_key[key])
+            alike = {group[0].key: group for group in groups.values()}
+            firsts = [by_key[key] for key in alike]
+            with closing(in_workers(self._train, firsts, self.workers)) as results:
                 for result in results:
-                    self._keep(result)
+                    for trial in alike[result.key]:
+                        self._keep(result.model_copy(update=dict(trial)))
         return self._results([*by_key])
 
     def search(self, count: int, proposal: Proposal) -> list[TrialResult]:

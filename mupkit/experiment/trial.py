@@ -14,6 +14,15 @@ from mupkit.tuning.trials import Trial
 _REPORTS = 10
 
 
+def as_trained(recipe: Recipe, engine: Engine, trial: Trial) -> Trial:
+    """Where muP changes nothing, the control's trial is muP's own."""
+    if trial.parametrization != "mup":
+        with engine.planning():
+            if with_settings(recipe, trial.settings).is_plain_at(trial.width, trial.depth):
+                return trial.model_copy(update={"parametrization": "mup"})
+    return trial
+
+
 def train_trial(
     recipe: Recipe, data: TrainingData, engine: Engine, trial: Trial, report: Report
 ) -> Measurement:

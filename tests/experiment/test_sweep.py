@@ -7,6 +7,7 @@ import pytest
 
 from mupkit.cli.main import main
 from mupkit.experiment.config import read_config
+from mupkit.experiment.train import Trainer
 from mupkit.experiment.tuned import read_tuned
 from tests.experiment.helpers import sweep, train, write
 
@@ -63,6 +64,43 @@ def test_the_best_rate_transfers_under_mup_and_not_under_sp(tmp_path):
     assert summary["mup"]["drift"] < 1
     assert summary["sp"]["drift"] > 2
     assert summary["mup"]["carried"]["256"] < summary["sp"]["carried"]["256"]
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "is_shared"),
+    [
+        ("hidden_dropout: 0.1", "", True),
+        ("optimizer: {type: sgd}", "", True),
+        ("optimizer: {type: muon}", "", True),
+        ("mup_fold: true", "", True),
+        ("mup_output_temp: 2", "", False),
+        ("mup_attn_temp: 2, mup_fold: true", "", False),
+        ("mup_init_scale: 2", "", False),
+        ("mup_zero_query: true", "", False),
+        ("mup_base_width: 32", "", False),
+        ("", "--depths 1 2", True),
+    ],
+)
+def test_control_is_trained_only_where_it_differs(config, flags, is_shared, here, capsys):
+    write("m.yml", f"{{num_layers: 1, hidden_size: 16, num_attention_heads: 2, {config}}}")
+    flags += " --config m.yml --steps 4"
+    assert sweep(capsys, flags)[0] == 0
+    together = pd.read_csv("o/trials.csv")
+    # Without its twin beside it, each control is trained.
+    for path in Path("o/trials").iterdir():
+        if json.loads(path.read_text())["parametrization"] == "sp":
+            path.unlink()
+    assert sweep(capsys, flags)[0] == 0
+    assert list(pd.read_csv("o/trials.csv")["loss"]) == list(together["loss"])
+    assert together["loss"].nunique() == len(together) - is_shared
+
+
+def test_base_width_is_trained_once(here, capsys, monkeypatch):
+    trained, start = [], Trainer.started
+    monkeypatch.setattr(Trainer, "started", lambda t: trained.append((t.width, t.mup)) or start(t))
+    assert sweep(capsys, "--widths 16 32")[0] == 0
+    assert trained == [(16, True), (32, True), (32, False)]
+    assert len(pd.read_csv("o/trials.csv")) == 4
 
 
 def test_target_has_the_fitted_lr_and_the_users_own_depth(here, capsys):
