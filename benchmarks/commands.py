@@ -13,7 +13,7 @@ from benchmarks.timing import median_and_range
 
 ROOT = Path(__file__).parent.parent
 SWEEP = ["sweep", "--widths", "32", "64"]
-COMMANDS = {"check": (["check"], 5), "sweep": (SWEEP, 2)}
+COMMANDS = {"check": (["check"], 5), "sweep": (SWEEP, 3)}
 """Each with its number of rounds."""
 
 
