@@ -19,7 +19,7 @@ from mupkit.engines.batches import Loss, place
 from mupkit.errors import describe
 from mupkit.trace.device import device_of, float64_device
 from mupkit.trace.state import forked_rng, preserve_model_state
-from mupkit.trace.tape import record
+from mupkit.trace.tape import record, rms
 
 _LOW = (torch.float32, torch.float16, torch.bfloat16)
 _STEPS = (1e-6, 1e-7, 1e-5)  # the second and third dodge a kink that the first has crossed
@@ -65,7 +65,7 @@ class _StayInDouble(OperatorMode):
 
 def _direction(parameter: Tensor, gradient: Tensor) -> Tensor:
     """Random, at the tensor's own scale, and leaning uphill so that the slope is never tiny."""
-    scale = float(parameter.norm()) / max(parameter.numel(), 1) ** 0.5 or 1e-2
+    scale = rms(parameter) or 1e-2
     noise = torch.randn_like(parameter, dtype=torch.float32)  # far quicker to draw
     return gradient.sign().mul_(noise.abs()).add_(noise).mul_(scale)
 
