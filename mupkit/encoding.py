@@ -31,10 +31,12 @@ def detect_encoding(head: bytes, code_page: str = "cp1252") -> str | None:
 
 
 @contextmanager
-def decoded(raw: IO[bytes], encoding: str | None, name: object) -> Iterator[TextIO]:
-    """Strictly decoded text, by default UTF-8, in which every line ending reads as `\\n`."""
+def decoded(
+    raw: IO[bytes], encoding: str | None, name: object, newline: str | None = None
+) -> Iterator[TextIO]:
+    """Strictly decoded text. By default it is UTF-8, and every line ending reads as `\\n`."""
     try:
-        yield io.TextIOWrapper(raw, encoding or "utf-8")
+        yield io.TextIOWrapper(raw, encoding or "utf-8", newline=newline)
     except UnicodeDecodeError as error:
         place = error.object[max(0, error.start - 30) : error.end + 10]
         raise MupkitError(

@@ -1,12 +1,14 @@
 """Reading text as people save it, and writing results so that a failure loses nothing."""
 
+import glob
 import hashlib
 import io
 import json
 import math
 import os
+import secrets
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,12 +33,17 @@ def reading(path: PathLike) -> Iterator[None]:
         raise MupkitError(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
-def read_text(path: PathLike, encoding: str | None = None, limit: int | None = None) -> str:
+def read_text(
+    path: PathLike,
+    encoding: str | None = None,
+    limit: int | None = None,
+    newline: str | None = None,
+) -> str:
     """Read a small file, or a pipe, whole. `encoding` is for a file that is not Unicode."""
     with reading(path), open(path, "rb") as file:
         content = file.read(4 * (limit + 2) if limit else -1)
     encoding = detect_encoding(content, encoding or "cp1252") or encoding
-    with decoded(io.BytesIO(content), encoding, path) as stream:
+    with decoded(io.BytesIO(content), encoding, path, newline) as stream:
         text = stream.read(limit + 1 if limit else -1)
     if limit and len(text) > limit:
         raise MupkitError(f"{path} is over the limit of {limit} characters.")
@@ -77,24 +84,47 @@ def flush(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a draft's path. The draft replaces `path` only if the block finishes."""
-    draft = Path(path).with_name(f".{Path(path).name}.partial")
+def _draft(path: Path) -> Iterator[Path]:
+    """Yield a name beside `path` that no other writer has, and leave no file under it."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     with writing(path):
         try:
             yield draft
-            flush(draft)
-            os.replace(draft, path)
         finally:
             draft.unlink(missing_ok=True)
 
 
-def write_files(folder: PathLike, contents: Mapping[str, bytes]) -> None:
-    """Write files that belong together: none is replaced until all are on disk."""
+def remove_drafts(path: Path) -> None:
+    """Delete the drafts that killed writers left. The caller holds a lock against live ones."""
+    with writing(path):
+        for draft in path.parent.glob(f".{glob.escape(path.name)}.*partial"):
+            draft.unlink()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft's path. The draft replaces `path` only if the block finishes."""
+    with _draft(path) as draft:
+        yield draft
+        flush(draft)
+        os.replace(draft, path)
+
+
+def write_files(folder: PathLike, contents: Mapping[str, bytes], stale: Iterable[str] = ()) -> None:
+    """Once all are on disk, delete the `stale` files, and put the new ones in place in order."""
     root = prepare_folder(folder)
     with ExitStack() as stack:
+        drafts = {}
         for name, content in contents.items():
-            stack.enter_context(replacing(root / name)).write_bytes(content)
+            drafts[name] = stack.enter_context(_draft(root / name))
+            drafts[name].write_bytes(content)
+            flush(drafts[name])
+        for name in stale:
+            with writing(root / name):
+                (root / name).unlink(missing_ok=True)
+        for name, draft in drafts.items():
+            with writing(root / name):
+                os.replace(draft, root / name)
 
 
 def _finite(value: Any) -> Any:
@@ -124,14 +154,15 @@ def to_csv(frame: "pd.DataFrame") -> bytes:
     def quote(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_START) else cell
 
-    return frame.map(quote).rename(columns=quote).to_csv(index=False, lineterminator="\n").encode()
+    # A cell is quoted for the characters of the line terminator, so that must have both.
+    table = frame.map(quote).rename(columns=quote)
+    return table.to_csv(index=False, lineterminator="\r\n").encode()
 
 
-def from_csv(content: str, text: tuple[str, ...]) -> "pd.DataFrame":
+def read_csv(path: PathLike, text: tuple[str, ...]) -> "pd.DataFrame":
     """Undo `to_csv`. The `text` columns stay text, even where they look like numbers."""
     import pandas as pd
 
     unquote = dict.fromkeys(text, lambda cell: cell.removeprefix("'"))
-    return pd.read_csv(
-        io.StringIO(content), converters=unquote, keep_default_na=False, na_values=[""]
-    )
+    content = io.StringIO(read_text(path, newline=""))
+    return pd.read_csv(content, converters=unquote, keep_default_na=False, na_values=[""])

@@ -139,6 +139,13 @@ class OutputFolder:
         self._update({name: [value] for name, value in new.items()})
         return new
 
+    def write(self, contents: Mapping[str, bytes]) -> None:
+        """Draft and publish small files."""
+        with self.drafting() as draft:
+            for name, content in contents.items():
+                (draft / name).write_bytes(content)
+            self.publish()
+
     def remove(self, names: Iterable[str]) -> None:
         """Delete those of the files that are on record, and the folders that this empties."""
         for name in self.record.keys() & names:

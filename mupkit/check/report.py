@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _REPORT, _TABLE, _PICTURE = "report.json", "coords.csv", "coord_check.png"
 PAGE = "coord_check.html"
+_BESIDE = (_TABLE, _PICTURE, PAGE)
 _SAVE_WAIT = 60
 """Seconds. Every rank of a job may save its copy of a report."""
 
@@ -68,7 +69,7 @@ def require_room(folder: files.PathLike) -> None:
     record: folders.Record = {}
     with suppress(MupkitError):
         record = _ReportFile.load(Path(folder) / _REPORT).record
-    folders.require_ours(Path(folder), (_REPORT, _TABLE, _PICTURE, PAGE), record)
+    folders.require_ours(Path(folder), (_REPORT, *_BESIDE), record)
 
 
 def _warn_of_damage(folder: Path, name: str, record: folders.Record) -> None:
@@ -172,9 +173,12 @@ class Report:
         stored = _ReportFile.model_validate(self).model_copy(update={"checksums": checksums})
         with folders.locked(files.prepare_folder(folder), "report", _SAVE_WAIT):
             require_room(folder)
-            files.write_files(folder, {_REPORT: stored.to_json()} | contents)
-            if self.frame.empty:  # an earlier run's picture would pass for this one's
-                (Path(folder) / _PICTURE).unlink(missing_ok=True)
+            for name in (_REPORT, *_BESIDE):
+                files.remove_drafts(Path(folder) / name)
+            # Wherever a kill comes, report.json has the checksum of each file beside it.
+            earlier = folders.checksums(Path(folder), folders.names_in(Path(folder), *_BESIDE))
+            stale = [name for name in earlier if earlier[name] != checksums.get(name)]
+            files.write_files(folder, {_REPORT: stored.to_json()} | contents, stale)
 
     @classmethod
     def _from_content(cls, content: _Content, table: pd.DataFrame, which: str) -> Self:
@@ -193,7 +197,7 @@ class Report:
         for name in (_PICTURE, PAGE):
             _warn_of_damage(Path(folder), name, record)
         try:
-            table = files.from_csv(files.read_text(Path(folder) / _TABLE), text=("module",))
+            table = files.read_csv(Path(folder) / _TABLE, text=("module",))
             return cls._from_content(content, table, "mup")
         except (KeyError, pd.errors.ParserError, pd.errors.EmptyDataError) as error:
             raise MupkitError(f"The report in {folder} is damaged ({describe(error)}).") from error

@@ -3,7 +3,6 @@
 import math
 from argparse import Namespace
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 from torch import nn
@@ -14,7 +13,7 @@ from mupkit.cli import options, terminal
 from mupkit.errors import MupkitError
 from mupkit.experiment.engine import planning_engine
 from mupkit.experiment.recipe import Recipe, plan_on_meta
-from mupkit.folders import require_ours
+from mupkit.folders import OutputFolder, locked, names_in
 from mupkit.scaling.patch import plan_of
 from mupkit.scaling.plan import Plan
 from mupkit.scaling.plan_table import local_multipliers
@@ -62,14 +61,17 @@ def _rows(model: nn.Module, recipe: Recipe) -> list[list[str]]:
 
 
 def _save(plan: Plan, folder: Path) -> None:
-    """An earlier plan is the record of the base shapes that were written with it."""
-    record: dict[str, list[str]] = {}
-    with suppress(MupkitError):
-        shapes = base_shapes_text(Plan.load(folder / "plan.json"))
-        record = {"plan.json": [], "base_shapes.bsh": [files.checksum(shapes)]}
+    """Replace only what this command wrote: a run may need another plan.json to resume."""
     contents = {"plan.json": plan.to_json(), "base_shapes.bsh": base_shapes_text(plan)}
-    require_ours(folder, contents, record)
-    files.write_files(folder, contents)
+    with locked(files.prepare_folder(folder)), files.reading(folder):
+        output = OutputFolder(folder)
+        if "plan.json" in output.record and "base_shapes.bsh" not in output.record:
+            raise MupkitError(
+                f"{folder} holds the plan.json of another command. Choose another --out."
+            )
+        present = {name: (folder / name).read_bytes() for name in names_in(folder, *contents)}
+        if present != contents:
+            output.write(contents)
 
 
 def run(args: Namespace) -> int:

@@ -1,11 +1,12 @@
 """Tokenize text once, and take a token file's checksum once."""
 
 import atexit
+import json
 import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from filelock import FileLock
 from platformdirs import user_cache_dir
 
 from mupkit import files
-from mupkit.data.documents import read_documents
+from mupkit.data.documents import encoding_of, read_documents
 from mupkit.data.token_files import TokenFile
 from mupkit.data.tokenizer import Tokenizer
 from mupkit.errors import MupkitError, MupkitWarning
@@ -45,23 +46,39 @@ def _entry(suffix: str, paths: Sequence[Path], *facts: object) -> Path:
     return folder / (files.checksum(files.to_json([stamps, facts]))[:32] + suffix)
 
 
-def checksum(path: Path) -> str:
-    entry = _entry(".sha256", [path])
+def _remembered(entry: Path, compute: Callable[[], str]) -> str:
     with files.writing(entry.parent), FileLock(f"{entry}.lock"):
         if not entry.exists():
-            files.write_files(entry.parent, {entry.name: files.checksum(path).encode()})
+            files.write_files(entry.parent, {entry.name: compute().encode()})
         return entry.read_text()
+
+
+def checksum(path: Path) -> str:
+    return _remembered(_entry(".sha256", [path]), lambda: files.checksum(path))
+
+
+def _detect_encodings(shards: Sequence[Path]) -> list[str | None]:
+    """Each shard's encoding. A guess is warned of on every run, since its tokens are reused."""
+    entry = _entry(".encodings", shards, _READER_VERSION)
+    encodings = json.loads(_remembered(entry, lambda: json.dumps([*map(encoding_of, shards)])))
+    for shard, encoding in zip(shards, encodings, strict=True):
+        if encoding == "cp1252":  # other code pages can pass for it
+            message = f"{shard} is read as Windows-1252. If it is not that, use --encoding."
+            warnings.warn(message, MupkitWarning, stacklevel=1)
+    return encodings
 
 
 def tokenize(shards: Sequence[Path], tokenizer: Tokenizer, encoding: str | None) -> TokenFile:
     """One rank does the work, and the others wait for it."""
+    encodings = [encoding] * len(shards) if encoding else _detect_encodings(shards)
     entry = _entry(".tokens", shards, _READER_VERSION, tokenizer.definition(), encoding)
     with files.writing(entry.parent), FileLock(f"{entry}.lock"):
         # Tokens that were touched since they were written have no checksum on record.
         if not (entry.exists() and _entry(".sha256", [entry]).exists()):
+            files.remove_drafts(entry)
             with files.replacing(entry) as draft, open(draft, "wb") as file:
-                for shard in shards:
-                    for document in read_documents(shard, encoding):
+                for shard, shard_encoding in zip(shards, encodings, strict=True):
+                    for document in read_documents(shard, shard_encoding):
                         file.write(tokenizer.encode(document).tobytes())
                 if not file.tell():
                     raise MupkitError(f"{shards[0]} is empty.")

@@ -2,8 +2,8 @@
 
 import json
 import sysconfig
-import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -14,7 +14,7 @@ from xopen import xopen
 
 from mupkit.data.shards import kind_of
 from mupkit.encoding import SAMPLE_BYTES, decoded, detect_encoding, require_text
-from mupkit.errors import MupkitError, MupkitWarning, describe, require
+from mupkit.errors import MupkitError, describe, require
 
 _CHUNK = 1 << 20
 _PARQUET_ROWS = 256
@@ -74,12 +74,6 @@ def _parquet(path: Path) -> Iterator[str]:
 
 
 def _text(path: Path, encoding: str | None) -> Iterator[str]:
-    if encoding is None:
-        with xopen(path, "rb", threads=0) as raw:
-            encoding = detect_encoding(raw.read(SAMPLE_BYTES))
-        if encoding == "cp1252":  # other code pages can pass for it
-            message = f"{path} is read as Windows-1252. If it is not that, use --encoding."
-            warnings.warn(message, MupkitWarning, stacklevel=1)
     with xopen(path, "rb", threads=0) as raw, decoded(raw, encoding, path) as file:
         if kind_of(path) in (".jsonl", ".ndjson", ".json"):
             yield from _json(file, path)
@@ -90,11 +84,25 @@ def _text(path: Path, encoding: str | None) -> Iterator[str]:
             chunk = file.read(_CHUNK)
 
 
-def read_documents(path: Path, encoding: str | None) -> Iterator[str]:
-    """Records each end with a line feed. Plain text comes in chunks of whole lines."""
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        yield from _parquet(path) if kind_of(path) == ".parquet" else _text(path, encoding)
+        yield
     except MupkitError:
         raise
     except Exception as error:  # each format's library has errors of its own
         raise MupkitError(f"{path} is cut off or unreadable: {describe(error)}") from error
+
+
+def encoding_of(path: Path) -> str | None:
+    """The encoding that a file's start suggests, if it is text and a usual one fits."""
+    if kind_of(path) == ".parquet":
+        return None
+    with _reading(path), xopen(path, "rb", threads=0) as raw:
+        return detect_encoding(raw.read(SAMPLE_BYTES))
+
+
+def read_documents(path: Path, encoding: str | None) -> Iterator[str]:
+    """Records each end with a line feed. Plain text comes in chunks of whole lines."""
+    with _reading(path):
+        yield from _parquet(path) if kind_of(path) == ".parquet" else _text(path, encoding)

@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+from itertools import count
 
 import pandas as pd
 import pytest
@@ -21,7 +23,7 @@ def test_report_round_trips_and_keeps_names_as_text(tmp_path):
     def build(width):
         model = nn.Sequential()
         for name, layer in zip(
-            ["=cmd", "$\\a$", "007", "NA", "'q", "b", "c"], mlp(width), strict=True
+            ["=cmd", "$\\a$", "007", "NA", "'q", "b\rc", "d\ne"], mlp(width), strict=True
         ):
             model.add_module(name, layer)
         return model
@@ -116,3 +118,24 @@ def test_folder_from_before_the_page_is_saved_over_unless_it_has_another_page(tm
     page.unlink()
     report.save(tmp_path)
     assert "Coordinate check: pass" in page.read_text()
+
+
+@pytest.mark.parametrize("renames", range(3))
+def test_save_goes_through_wherever_the_one_before_was_killed(renames, tmp_path):
+    Report([], notes=["first"]).save(tmp_path)
+    if not (child := os.fork()):
+
+        def replace(draft, path, rename=os.replace, calls=count()):  # noqa: B008
+            if next(calls) == renames:
+                os._exit(9)
+            rename(draft, path)
+
+        os.replace = replace
+        try:
+            Report([], notes=["second"]).save(tmp_path)
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+    Report([], notes=["third"]).save(tmp_path)
+    assert Report.load(tmp_path).notes == ["third"]
+    assert sorted(contents(tmp_path)) == ["coord_check.html", "coords.csv", "report.json"]

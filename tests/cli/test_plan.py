@@ -3,7 +3,8 @@ import json
 import pytest
 
 import mupkit
-from tests.cli.helpers import BIG, run
+from mupkit.folders import OutputFolder
+from tests.cli.helpers import BIG, contents, run
 
 
 def test_plan_of_a_big_config(tmp_path, capsys):
@@ -51,3 +52,15 @@ def test_plan_replaces_its_own_files_only(tmp_path, capsys):
     (tmp_path / "base_shapes.bsh").write_text("mine")
     assert run(capsys, "plan", "--out", tmp_path)[0] == 2
     assert (tmp_path / "base_shapes.bsh").read_text() == "mine"
+
+
+def test_plan_leaves_alone_a_plan_that_it_did_not_write(here, capsys):
+    assert run(capsys, "plan", "--width", 256, "--out", "first")[0] == 0
+    plan = mupkit.Plan.load("first/plan.json")
+    plan.save("run/plan.json")
+    plan.save("transfer/plan.json")
+    OutputFolder(here / "transfer").adopt(["plan.json"])
+    for folder in ("run", "transfer"):
+        before = contents(here / folder)
+        status, _, error = run(capsys, "plan", "--out", folder)
+        assert (status, "plan.json" in error, contents(here / folder)) == (2, True, before)

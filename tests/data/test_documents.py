@@ -104,8 +104,9 @@ def test_replacement_characters_of_scraped_text_are_no_stray_bytes(tmp_path):
 
 def test_guess_of_a_code_page_is_announced(tmp_path):
     (tmp_path / "a.txt").write_text(TEXT, "cp1252")
-    with pytest.warns(MupkitWarning, match="Windows-1252"):
-        read(tmp_path / "a.txt")
+    for _ in ("tokenized", "cached"):
+        with pytest.warns(MupkitWarning, match="Windows-1252"):
+            read(tmp_path / "a.txt")
 
 
 @pytest.mark.parametrize(("encoding", "size"), [("utf-8", 1), ("utf-16-le", 2)])
