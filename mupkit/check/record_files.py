@@ -1,11 +1,18 @@
 """A folder of records, which separate jobs may have written."""
 
+import re
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
-from mupkit import files, names
+from mupkit import files
+from mupkit.check.agreement import disagreement
 from mupkit.check.records import RunRecord
 from mupkit.errors import MupkitError, MupkitWarning
+
+_NAME = re.compile(r"width-\d+(-depth-\d+)?-seed--?\d+\.json")
+_MARK = f"mupkit-{RunRecord.FORMAT}"
+_HEAD_BYTES = 256
 
 
 def record_name(width: int, depth: int | None, seed: int) -> str:
@@ -14,7 +21,7 @@ def record_name(width: int, depth: int | None, seed: int) -> str:
 
 
 def _is_record(content: object) -> bool:
-    return isinstance(content, dict) and content.get("format") == f"mupkit-{RunRecord.FORMAT}"
+    return isinstance(content, dict) and content.get("format") == _MARK
 
 
 def require_record_or_nothing(path: Path) -> None:
@@ -31,22 +38,29 @@ def save_record(record: RunRecord, folder: Path) -> None:
     record.save(path)
 
 
+def _read_if_record(path: Path) -> RunRecord | None:
+    """None for any other file. One that has a record's name or start, and is damaged, raises."""
+    try:
+        content = files.read_json(path)
+    except MupkitError:
+        head = b""
+        with suppress(OSError), open(path, "rb") as file:
+            head = file.read(_HEAD_BYTES)
+        if _NAME.fullmatch(path.name) or _MARK.encode() in head:
+            raise
+        return None
+    return RunRecord.from_dict(content, path) if _is_record(content) else None
+
+
 def _require_one_setup(records: dict[Path, RunRecord]) -> None:
-    """Records from before and after a fix would give a verdict on neither."""
+    """Refuse records from before and after an edit, which would give a verdict on neither."""
     first_of: dict[tuple[int, int | None], Path] = {}
     for path, record in records.items():
         first = first_of.setdefault((record.width, record.depth), path)
-        ours, theirs = record.structure.shapes, records[first].structure.shapes
-        odd = [
-            name
-            for name in ours | theirs
-            if ours.get(name) != theirs.get(name)
-            or record.groups.get(name) != records[first].groups.get(name)
-        ]
-        if odd:
+        if difference := disagreement(records[first], record):
             raise MupkitError(
-                f"{first} and {path} are of one size, but differ in the shape or the optimizer's "
-                f"settings of {names.summarize(odd)}. Remove the one that is out of date."
+                f"{first} and {path} are of one size, but differ in {difference}. Remove the "
+                "records that are out of date."
             )
 
 
@@ -58,8 +72,8 @@ def load_records(folder: files.PathLike) -> list[RunRecord]:
     records = {}
     for path in sorted(root.rglob("*.json")):
         hidden = any(part.startswith(".") for part in path.relative_to(root).parts)
-        if path.is_file() and not hidden and _is_record(content := files.read_json(path)):
-            records[path] = RunRecord.from_dict(content, path)
+        if path.is_file() and not hidden and (record := _read_if_record(path)):
+            records[path] = record
     if not records:
         raise MupkitError(f"{root} holds no record. mupkit.observe writes them.")
     _require_one_setup(records)

@@ -10,7 +10,8 @@ import torch
 import mupkit
 from tests.cli.helpers import run
 from tests.helpers import causes, python
-from zoo import script
+from zoo import cases, script
+from zoo.models import MLP, Dials, optimizer_for
 
 
 def record(folder, name, width, **options):
@@ -28,6 +29,9 @@ def jobs(here):
 
 def test_records_of_separate_jobs_are_judged_without_torch(jobs):
     (jobs / "config.json").write_text('{"lr": 1}')
+    (jobs / "log.json").write_text('{"step": 1}\n{"step": 2}\n')
+    (jobs / "empty.json").touch()
+    (jobs / "binary.json").write_bytes(bytes(range(256)))
     (jobs / "._width-32-seed-0.json").write_bytes(b"\0\5\26\7")
     path = jobs / "32/width-32-seed-0.json"
     path.write_text(path.read_text().replace("\n", "\r\n"), encoding="utf-16")
@@ -78,3 +82,23 @@ def test_records_that_do_not_belong_together_are_refused(name, options, message,
     record(jobs, name, 256, **options)
     status, _, error = run(capsys, "check", "--records", jobs)
     assert (status, message in error) == (2, True), error
+
+
+@pytest.mark.parametrize(
+    ("dials", "subject"),
+    [
+        (Dials(mult={"readout": -0.5}), "the multiplier of last.weight"),
+        (Dials(std={"hidden": 0}), "the init of"),
+        (Dials(scheduler=cases.warm_up), "the schedule of"),
+    ],
+)
+def test_records_from_before_and_after_an_edit_are_refused_by_name(dials, subject, here, capsys):
+    for seed, (folder, setup) in enumerate([("old", Dials()), ("old", Dials()), ("new", dials)]):
+        torch.manual_seed(seed)
+        with mupkit.observe(f"jobs/{folder}", width=256):
+            model = MLP(256, setup)
+            script.train(model, optimizer_for(model), setup.scheduler, cases.batches(MLP))
+    assert run(capsys, "check", "--records", "jobs/old")[0] == 3
+    status, _, error = run(capsys, "check", "--records", "jobs")
+    assert (status, subject in error) == (2, True), error
+    assert "jobs/new/width-256-seed-2.json and jobs/old/width-256-seed-0.json" in error
