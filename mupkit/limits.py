@@ -3,6 +3,7 @@
 from mupkit.errors import MupkitError
 
 SEEDS = 1_000
+LAYERS = 4_096
 CHECK_STEPS = 10_000
 """A check holds every step's batch and activations in memory."""
 STEPS = 100_000_000

@@ -46,6 +46,7 @@ def _count_to(most: float) -> Callable[[str], Any]:
 
 
 _count = _count_to(math.inf)
+_depth = _count_to(limits.LAYERS)
 _seed = _number(int, 0, "an integer from 0 up", limits.LARGEST_SEED)
 _lr = _number(_power_or_float, 1e-300, "a positive number")
 
@@ -88,7 +89,7 @@ def _model(parser: argparse.ArgumentParser) -> None:
     )
     add("--model", metavar="SPEC", help="hf:NAME, or module:function that takes a width")
     add("--base-width", type=_count, metavar="W", help="the width at which settings are tuned")
-    add("--layers", type=_count, metavar="L", help="the number of layers")
+    add("--layers", type=_depth, metavar="L", help="the number of layers")
     add("--grow", choices=("heads", "head-size"), type=str.lower, help="what grows with width")
     add("--vocab-size", type=_count, metavar="N", help="default: the tokenizer's")
     add(
@@ -132,11 +133,13 @@ def _own_script(parser: argparse.ArgumentParser) -> None:
     about = (
         "mupkit check --widths 64 128 256 -- python train.py --dim={width} --heads {width/64} "
         "--seed={seed} runs the command at each size, watches its first updates, and stops it. "
-        "What it does before then really happens. {depth} goes with --depths."
+        "Its Python can change no file that exists, except by appending. {out} is an empty folder "
+        "for each run, and {depth} goes with --depths."
     )
     add = parser.add_argument_group("your own script", about).add_argument
     seconds = _number(float, 1e-3, "a positive number")
     add("--timeout", type=seconds, metavar="SECONDS", help="for each run (default: 300)")
+    add("--resume", action="store_true", help="reuse the runs in --out; nothing has changed since")
     add("--records", metavar="DIR", help="judge the records that mupkit.observe wrote")
 
 
@@ -176,7 +179,7 @@ def _transfer(commands: Any) -> None:
         help="the modules of its residual branches, if the depth rule cannot find them",
     )
     add = parser.add_argument_group("the proxy, where the sweep does not say").add_argument
-    add("--base-depth", type=_count, metavar="L", help="its number of layers")
+    add("--base-depth", type=_depth, metavar="L", help="its number of layers")
     add("--base-heads", type=_count, metavar="N", help="its number of heads at the base width")
 
 
@@ -198,14 +201,7 @@ def _engine(parser: argparse.ArgumentParser) -> None:
 def _sizes(parser: argparse.ArgumentParser, depths: str, seeds: int, more: str = "") -> None:
     add, counts = parser.add_argument, _list_of(_count)
     add("--widths", nargs="*", action=counts, default=[], metavar="W", help="by spaces or commas")
-    add(
-        "--depths",
-        nargs="+",
-        action=counts,
-        default=[],
-        metavar="L",
-        help=depths,
-    )
+    add("--depths", nargs="+", action=_list_of(_depth), default=[], metavar="L", help=depths)
     add(
         "--seeds",
         type=_count_to(limits.SEEDS),
@@ -244,6 +240,11 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="N",
         help="trials at once, on one CPU thread each (default: one a core, if memory allows)",
     )
+    sweep.add_argument(
+        "--resume",
+        action="store_true",
+        help="keep the stored trials of your own model, loss or optimizer, which is unchanged",
+    )
     check.add_argument(
         "--quick",
         action="store_true",
@@ -269,7 +270,7 @@ def build_parser() -> argparse.ArgumentParser:
         )
     for command in (plan, train):
         command.add_argument(
-            "--base-depth", type=_count, metavar="L", help="scale across depth too"
+            "--base-depth", type=_depth, metavar="L", help="scale across depth too"
         )
     _data(check, "forward passes to record (default: 4)", limits.CHECK_STEPS)
     _data(doctor, "steps allowed for learning one batch (default: 400)")
@@ -342,5 +343,5 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("--precision", choices=("fp32", "bf16", "fp16"), type=str.lower, default="fp32")
     add("--target-width", type=_count, metavar="W", help="the width to write target.yml for")
-    add("--target-depth", type=_count, metavar="L", help="its depth (default: the config's)")
+    add("--target-depth", type=_depth, metavar="L", help="its depth (default: the config's)")
     return parser

@@ -11,7 +11,7 @@ from mupkit.tuning.stages import Findings
 
 _FLAGS = (
     "widths", "depths", "lrs", "seeds", "steps", "search", "confirm", "vary_batch", "vary_steps",
-    "precision", "target_width", "target_depth", "out", "jobs",
+    "precision", "target_width", "target_depth", "out", "jobs", "resume",
 )  # fmt: skip
 
 

@@ -11,7 +11,7 @@ from mupkit.engines import world
 from mupkit.engines.local import Session
 from mupkit.errors import MupkitError, MupkitWarning, describe
 from mupkit.experiment.export import MODEL_FILES
-from mupkit.experiment.runs import Identity, differences, digest
+from mupkit.experiment.runs import Identity, differences, digest, newest_first
 from mupkit.folders import RUNS, Name, OutputFolder, checksums, names_in
 from mupkit.scaling.patch import is_patched, plan_of
 from mupkit.scaling.plan import Plan
@@ -44,7 +44,7 @@ class Metrics(Data):
 
 def default_folder(identity: Identity) -> Path:
     """The one that holds this run already, or else one named by its settings."""
-    for file in sorted(RUNS.glob(f"train-*/{_CHECKPOINT}")):
+    for file in newest_first(RUNS.glob(f"train-*/{_CHECKPOINT}")):
         with suppress(MupkitError):
             if not differences(Checkpoint.load(file).settings, identity):
                 return file.parent

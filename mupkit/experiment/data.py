@@ -8,7 +8,7 @@ from mupkit.experiment import unused
 from mupkit.experiment.batches import TextBatches, longest_input, token_table
 from mupkit.experiment.config import SIZES, RunConfig
 from mupkit.experiment.corpora import load_corpora
-from mupkit.experiment.model_checksum import code_checksum, model_checksum
+from mupkit.experiment.model_checksum import config_checksum
 from mupkit.experiment.models import ModelSpec, load_model
 from mupkit.experiment.runs import ROUNDED, Identity
 
@@ -43,8 +43,7 @@ class TrainingData:
         return settings | {
             "data": [part.fingerprint() for part in parts],
             "corpus_checksums": [part.checksum() for part in parts],
-            "model_checksum": model_checksum(self.model, config.mupkit_model, base_width),
-            "code_checksum": code_checksum([config.mupkit_loss, config.mupkit_optimizer]),
+            "model_checksum": config_checksum(self.model, config.mupkit_model, base_width),
             "seq_length": self.batches.length,
             "base_width": base_width,
             ROUNDED: False,

@@ -1,6 +1,5 @@
 """`mupkit.sweep`: tune the user's own training function."""
 
-import math
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -14,7 +13,6 @@ from mupkit import files, limits
 from mupkit.engines import world
 from mupkit.errors import MupkitError, MupkitWarning, require
 from mupkit.experiment import runs
-from mupkit.experiment.model_checksum import function_checksum
 from mupkit.experiment.sweep_folder import PAGE, SweepFolder
 from mupkit.experiment.sweep_runner import FolderRunner
 from mupkit.experiment.user_function import UserFunction
@@ -25,8 +23,6 @@ from mupkit.tuning.picture import as_png
 from mupkit.tuning.result import SweepResult, as_tuned
 from mupkit.tuning.stages import run_stages
 
-_SAME_LOSS = 5e-3  # relative; a GPU does not repeat a run exactly
-
 
 def _ranks() -> tuple[int, int]:
     if dist.is_initialized():
@@ -36,58 +32,35 @@ def _ranks() -> tuple[int, int]:
     return 0, 1
 
 
-def _require_same_results(folder: SweepFolder, function: UserFunction) -> list[str]:
-    """After an edit to the function, the best stored trial shows whether the others still hold."""
-    assert folder.stored
-    finished = [r for r in folder.results(folder.stored.grid.all_keys()) if math.isfinite(r.loss)]
-    if not finished:
-        if any(map(folder.has, folder.stored.grid.all_keys())):
-            runs.refuse_changes(folder.path, ["the function has changed"])
-        return []
-    best = min(finished, key=lambda result: result.loss)
-    loss = world.gather(function(best, lambda step, loss: True).loss)[0]
-    outcome = f"a trial that gave {best.loss:.5g} now gives {loss:.5g}"
-    if not math.isclose(loss, best.loss, rel_tol=_SAME_LOSS):
-        raise MupkitError(
-            f"{folder.path} holds the trials of a function that has changed since: {outcome}. "
-            "Choose another `out`."
-        )
-    return [f"the function has changed, and its stored trials are kept, since {outcome}."]
-
-
-def _prepare(path: Path, function: UserFunction, base_width: int, rank: int) -> list[str]:
-    """Refuse a folder that holds another sweep, and store this one's settings. Returns notes."""
-    design, folder, notes = function.design, SweepFolder(path), []
+def _prepare(path: Path, function: UserFunction, base_width: int, rank: int, resume: bool) -> None:
+    """Refuse a folder that holds another sweep, and store this one's settings."""
+    design, folder = function.design, SweepFolder(path)
     identity = {
-        "function": function_checksum(function.train),
+        "function": getattr(function.train, "__name__", "the function"),
         "base_width": base_width,
         "ranges": design.ranges,
         "start": design.defaults,
         "batch_size": design.batch_size,
         "steps": design.steps,
     }
-    if stored := folder.stored:
-        changes = stored.differences(identity) + design.grid.departures(stored.grid)
-        runs.refuse_changes(path, changes)
-        if stored.identity["function"] != identity["function"]:
-            notes = _require_same_results(folder, function)
+    folder.require_same_sweep(identity, design.grid, resume=resume)
     world.gather(None)
     if rank == 0:
-        folder.prepare(identity, design.grid, borrow=False)
+        folder.prepare(identity, design.grid)
     world.gather(None)
-    return notes
 
 
-def _run(function: UserFunction, base_width: int | None, out: files.PathLike | None) -> SweepResult:
+def _run(
+    function: UserFunction, base_width: int | None, out: files.PathLike | None, resume: bool
+) -> SweepResult:
     rank, ranks = _ranks()
     with ExitStack() as stack:
         path = Path(out or world.gather(stack.enter_context(tempfile.TemporaryDirectory()))[0])
         stack.enter_context(runs.holding(path, rank))
         base_width = base_width or SweepFolder(path).base_width or function.design.grid.widths[0]
-        notes = _prepare(path, function, base_width, rank)
+        _prepare(path, function, base_width, rank, resume)
         runner = FolderRunner(SweepFolder(path), function, rank=rank, ranks=ranks, together=True)
         found = run_stages(function.design, runner)
-        found.later_warnings[:0] = notes
         result = SweepResult(found, function.objects)
         if out and rank == 0:
             contents = {"trials.csv": files.to_csv(result.frame), "sweep.png": as_png(found)}
@@ -105,6 +78,7 @@ def sweep(
     space: Mapping[str, Iterable[Any]],
     *,
     out: files.PathLike | None = None,
+    resume: bool = False,
     seeds: int = 1,
     depths: Iterable[int] = (),
     base_width: int | None = None,
@@ -126,8 +100,9 @@ def sweep(
             In a process group, every rank runs every trial.
         widths: Settings are tuned at the narrowest. The others show whether they transfer.
         space: The values of each setting. Floats are fitted; anything else is chosen from.
-        out: A folder for the results, among them `sweep.html` for a browser. The same call then
-            resumes, and a larger grid adds trials.
+        out: A folder for the results, among them `sweep.html` for a browser.
+        resume: Keep every trial that `out` holds, and run the missing ones, as of a larger grid.
+            You vouch that `train`, and all that it depends on, is unchanged.
         seeds: The number of seeds at each point. From two on, the intervals come from their noise.
         depths: Vary `depth`, at one width.
         base_width: The one that `train` gives `parametrize`, if it is not the narrowest.
@@ -144,8 +119,8 @@ def sweep(
         A `SweepResult`. Each reason to doubt it is also issued as a `MupkitWarning`.
 
     Raises:
-        MupkitError: If an argument is wrong, or `out` holds another sweep. What `train` raises
-            passes through, and the finished trials stay in `out`.
+        MupkitError: If an argument is wrong, or `out` holds another sweep, or holds trials and
+            `resume` is false. What `train` raises passes through, and the finished trials stay.
 
     Example:
         >>> import math, mupkit
@@ -182,11 +157,13 @@ def sweep(
         argument=lambda name: f"ranges[{name!r}]" if name in ends else f"space[{name!r}]",
     )
     arguments.require_consistent(design)
+    if resume and not out:
+        raise MupkitError("resume=True needs `out`, the folder that holds the trials.")
     if search:
         require("optuna", "search")
     function = UserFunction(train, design, objects)
     base = None if base_width is None else arguments.count("base_width", base_width)
-    result = _run(function, base, out)
+    result = _run(function, base, out, resume)
     for text in result.warnings:
         warnings.warn(f"In this sweep, {text}", MupkitWarning, stacklevel=2)
     return result

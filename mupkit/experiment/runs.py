@@ -1,12 +1,12 @@
 """Where a command's results go, and whether stored results are those of the same run."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from mupkit import files
+from mupkit import files, redaction
 from mupkit.engines import world
 from mupkit.errors import MupkitError
 from mupkit.folders import locked
@@ -26,11 +26,15 @@ _ADDED = {
     "use_qk_layernorm": False,
 }
 _MEANINGS = {
-    "code_checksum": "the code of the loss or the optimizer has changed",
     "data": "the corpus has changed",
     "corpus_checksums": "the corpus has changed",
-    "model_checksum": "the model's code or layers have changed",
+    "model_checksum": "the model's config or layers have changed",
+    "layers_checksum": "the model's code or layers have changed",
+    "source_checksum": "the model's code, the loss or the optimizer has changed",
 }
+# base_width holds the value, whether or not mup_base_width stated it. A function's name says
+# nothing of what it does, and no run has a code_checksum but a stored one.
+_NOT_COMPARED = ("mup_base_width", ROUNDED, "function", "code_checksum")
 
 
 def digest(identity: Identity) -> str:
@@ -52,8 +56,10 @@ def differences(stored: Identity, identity: Identity, free: Collection[str] = ()
     if stored.get("optimizer", {}).get("type") == "cpu_torch_adam":  # version 1 gave it L2 decay
         stored = stored | {"optimizer": stored["optimizer"] | {"type": "adam_l2"}}
     stored = {key: value for key, value in _ADDED.items() if key in now} | stored
-    # base_width holds the value, whether or not mup_base_width stated it.
-    keys = [key for key in stored if key not in (*free, "mup_base_width", ROUNDED)]
+    stored = redaction.without_urls(stored)
+    if not now.get("model_checksum"):
+        free = (*free, "model_checksum")
+    keys = [key for key in stored if key not in (*free, *_NOT_COMPARED)]
     changed = [key for key in keys if now.get(key) != stored[key]]
     texts = (_MEANINGS.get(k, f"{k} was {stored[k]!r} and is {now.get(k)!r}") for k in changed)
     return list(dict.fromkeys(texts))
@@ -67,9 +73,27 @@ def refuse_changes(folder: Path, changes: list[str]) -> None:
         )
 
 
+def own_model(identity: Identity) -> str | None:
+    """The user's function that builds the model, if no config describes it."""
+    spec = identity.get("mupkit_model")
+    return spec if spec and not spec.startswith("hf:") else None
+
+
+def own_code(identity: Identity) -> list[str]:
+    """The user's functions that a run calls. mupkit cannot know whether they have changed."""
+    others = map(identity.get, ("function", "mupkit_loss", "mupkit_optimizer"))
+    return [spec for spec in (own_model(identity), *others) if spec]
+
+
 def unverified(stored: Identity, identity: Identity) -> list[str]:
-    """A note, if the stored run has no checksum of the user's model."""
-    if "model_checksum" in stored or not identity.get("mupkit_model"):
+    """A note that names what may have changed unseen since the stored run, if anything may."""
+    specs = own_code(identity)
+    if identity.get("model_checksum") and "model_checksum" not in stored:
+        specs.insert(0, identity["mupkit_model"])
+    if not specs:
         return []
-    name = identity["mupkit_model"]
-    return [f"The stored run has no checksum of {name}, which is taken to be unchanged."]
+    return [f"Taken to be unchanged since the stored run: {', '.join(specs)}."]
+
+
+def newest_first(paths: Iterable[Path]) -> list[Path]:
+    return sorted(paths, key=lambda path: (-path.stat().st_mtime_ns, path))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from mupkit import files
+from mupkit import files, limits
 from mupkit.adapters.huggingface import is_model_type, load_config
 from mupkit.engines import Engine, world
 from mupkit.errors import MupkitError, require
@@ -158,6 +158,7 @@ def open_sweep(
     target_depth: int | None = None,
     out: str | None = None,
     jobs: int | None = None,
+    resume: bool = False,
 ) -> Iterator[Sweep]:
     """Refuse bad input, and hold the sweep's folder for the length of the block."""
     if search:
@@ -191,6 +192,7 @@ def open_sweep(
     if target_depth and not model.depth:
         raise MupkitError("--target-depth needs a model that takes a depth. See --layers.")
     target_depth = target_depth or _own_depth(config) or max(depths, default=model.depth)
+    limits.at_most(limits.LAYERS, target_depth or 0, "The config's number of layers")
     if not depths and target_depth != model.depth:
         notes.append(
             f"The trials have {model.depth} layers, and target.yml has {target_depth}, under the "
@@ -220,8 +222,13 @@ def open_sweep(
             recipe, changes, size_notes = recipe.continuing(stored.settings)
             identity, notes = identity | changes, notes + size_notes
         notes += recipe.notes([*widths, target_width], clips=bool(config.gradient_clipping))
+        folder = SweepFolder(path)
+        folder.require_same_sweep(identity, grid, resume=resume)
+        world.gather(None)
         if rank == 0:
-            notes += SweepFolder(path).prepare(identity, grid, borrow=out is None)
+            notes += folder.prepare(identity, grid)
+            if out is None:
+                notes += folder.borrow(identity, grid, resume=resume)
         world.gather(None)
         target = Size(width=target_width, depth=target_depth)
         folder = SweepFolder(path)

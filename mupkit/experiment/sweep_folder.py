@@ -61,7 +61,7 @@ class _SweepFile(Versioned):
     def differences(self, identity: runs.Identity) -> list[str]:
         if ("function" in self.settings) != ("function" in identity):
             return ["one is a sweep by the command, and the other of a function"]
-        return runs.differences(self.identity, identity, free=["function"])
+        return runs.differences(self.identity, identity)
 
 
 class _TrialFile(TrialResult):
@@ -126,13 +126,27 @@ class SweepFolder:
             results.append(TrialResult(**trial.model_dump(exclude={"mark"})))
         return results
 
-    def prepare(self, identity: runs.Identity, grid: Grid, *, borrow: bool) -> list[str]:
-        """On one rank: refuse what is in the way, and store the settings. Returns notes."""
+    def require_same_sweep(self, identity: runs.Identity, grid: Grid, *, resume: bool) -> None:
+        """Refuse trials with other settings, and those of the user's code unless told to resume."""
+        if not self.stored:
+            return
+        changes = self.stored.differences(identity) + grid.departures(self.stored.grid)
+        runs.refuse_changes(self.path, changes)
+        specs = runs.own_code(identity)
+        if specs and not resume and names_in(self.path, "trials/*.json"):
+            is_call = "function" in identity
+            flag, out = ("resume=True", "`out`") if is_call else ("--resume", "--out")
+            raise MupkitError(
+                f"{self.path} already holds trials, and mupkit cannot know whether "
+                f"{' or '.join(specs)} has changed since. Give {flag} to keep them all and run the "
+                f"missing ones, or choose another {out} to start afresh."
+            )
+
+    def prepare(self, identity: runs.Identity, grid: Grid) -> list[str]:
+        """On one rank: refuse files that are in the way, and store the settings. Returns notes."""
         stored, output = self.stored, OutputFolder(self.path)
         mark, unmarked, notes = runs.digest(identity), [], []
         if stored:
-            changes = stored.differences(identity) + grid.departures(stored.grid)
-            runs.refuse_changes(self.path, changes)
             notes += runs.unverified(stored.settings, identity)
             earlier = stored.grid.all_keys()
             mark = stored.mark or mark
@@ -144,13 +158,14 @@ class SweepFolder:
         settings = identity | _stored_grid(grid)
         self.stored = _SweepFile(settings=settings, mark=mark, unmarked=unmarked)
         self.stored.save(self.file)
-        return notes + (self._borrow(identity, grid) if borrow else [])
+        return notes
 
-    def _borrow(self, identity: runs.Identity, grid: Grid) -> list[str]:
+    def borrow(self, identity: runs.Identity, grid: Grid, *, resume: bool) -> list[str]:
         """Without `--out`, a larger grid gets a new folder, and the trials of smaller ones."""
         notes = []
         for other, stored in _default_folders(identity):
-            if grid.departures(stored.grid) or runs.unverified(stored.settings, identity):
+            is_trusted = resume or not runs.unverified(stored.settings, identity)
+            if grid.departures(stored.grid) or not is_trusted:
                 continue
             if stored.settings.get(runs.ROUNDED, False) != identity[runs.ROUNDED]:
                 continue
@@ -165,16 +180,13 @@ class SweepFolder:
         """An earlier summary's other files would pass for this one's, and are removed."""
         output = OutputFolder(self.path)
         output.require_ours(_SUMMARY)
-        with output.drafting() as draft:
-            for name, content in contents.items():
-                (draft / name).write_bytes(content)
-            output.publish()
+        output.write(contents)
         output.remove({*_SUMMARY} - contents.keys())
 
 
 def _default_folders(identity: runs.Identity) -> Iterator[tuple[SweepFolder, _SweepFile]]:
     """Those whose trials have these settings."""
-    for path in sorted(RUNS.glob("sweep-*")):
+    for path in runs.newest_first(RUNS.glob("sweep-*")):
         with suppress(MupkitError):
             folder = SweepFolder(path)
             if folder.stored and not folder.stored.differences(identity):

@@ -8,6 +8,8 @@ import yaml
 from mupkit.experiment.config import VERSION, RunConfig, TunedAt
 from mupkit.experiment.recipe import Recipe
 from mupkit.experiment.trial_settings import CONSTANTS
+from mupkit.neox.keys import REFUSED
+from mupkit.neox.settings import Architecture
 
 
 class _Dumper(yaml.SafeDumper):
@@ -25,10 +27,16 @@ def to_yaml(values: dict[str, Any]) -> bytes:
     return yaml.dump(values, Dumper=_Dumper).encode()
 
 
+def _is_harmless(key: str, value: Any) -> bool:
+    """Whether a setting describes the model, or is a number. Other text may be a secret."""
+    return key in Architecture.model_fields or key in REFUSED or isinstance(value, int | float)
+
+
 def target_config(recipe: Recipe, width: int, depth: int | None) -> bytes:
     """The user's config, with the target's size and the recipe's settings."""
     config = recipe.config
-    values = {k: v for k, v in config.neox.values.items() if k not in RunConfig.model_fields}
+    others = {k: v for k, v in config.neox.values.items() if k not in RunConfig.model_fields}
+    values = {key: value for key, value in others.items() if _is_harmless(key, value)}
     stated = config.model_fields_set | {*CONSTANTS}
     values |= config.model_dump(mode="json", include=stated, exclude_none=True)
     values |= recipe.model.config_values(width, depth) | {

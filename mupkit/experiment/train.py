@@ -26,6 +26,7 @@ from mupkit.experiment.engine import (
 )
 from mupkit.experiment.export import export_run
 from mupkit.experiment.memory import require_memory
+from mupkit.experiment.model_checksum import layers_checksum, source_checksum
 from mupkit.experiment.own_optimizer import LR_SCALE
 from mupkit.experiment.recipe import Recipe
 from mupkit.experiment.schedule import LENGTHS, WARMUP_STEPS, continued, learning_rate, warmup_steps
@@ -190,6 +191,11 @@ def open_training(
         "accumulation": engine.accumulation,
         "deepspeed_numerics": numerics(config),
     }
+    # A preempted job must resume by itself, but never with weights that are visibly another's.
+    if specs := runs.own_code(identity):
+        identity["source_checksum"] = source_checksum(specs)
+    if runs.own_model(identity):
+        identity["layers_checksum"] = layers_checksum(recipe.model, recipe.base_width)
     path = Path(out) if out else engine.gather(default_folder(identity))[0]
     with runs.holding(path, engine.rank):
         folder = RunFolder(path)

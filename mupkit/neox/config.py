@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from mupkit import redaction
 from mupkit.errors import MupkitError
 from mupkit.fields import as_option, not_used
 from mupkit.files import PathLike
@@ -33,7 +34,7 @@ _UNSUPPORTED_SWITCHES = {
 
 @dataclass(frozen=True)
 class NeoXConfig:
-    """Merged files: `values` as written, with the file that each key came from."""
+    """Merged files: `values` as written but for URLs, with the file that each key came from."""
 
     values: dict[str, Any] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)
@@ -128,7 +129,7 @@ def read_neox(
                     f"in {path}."
                 )
             sources.setdefault(key, str(path))
-    config = NeoXConfig(values, sources)
+    config = NeoXConfig(redaction.without_urls(values), sources)  # mupkit opens no URL
     notes = _unknown_notes(sources, sorted({*Architecture.model_fields, *known, *keys.KNOWN}))
     notes += config.unused_notes(keys.MODEL)
     if unread := config.asked_for(keys.UNREAD_BY_NEOX):

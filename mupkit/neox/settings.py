@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
+from mupkit import limits
 from mupkit.fields import Choice, Count, Fraction, Positive, Settings
 
 InitMethod = Annotated[
@@ -30,7 +31,7 @@ class Architecture(Settings):
         16
     """
 
-    num_layers: Annotated[Count, Field(le=4096)]
+    num_layers: Annotated[Count, Field(le=limits.LAYERS)]
     hidden_size: Count
     num_attention_heads: Count
     num_kv_heads: Count | None = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from mupkit import files
+from mupkit import files, redaction
 from mupkit.errors import MupkitError
 from mupkit.folders import OutputFolder, locked
 from mupkit.scaling.patch import plan_of
@@ -17,7 +17,7 @@ from mupkit.transfer.proxy import Proxy, choose_optimizer, mismatches, read_prox
 from mupkit.transfer.run_size import Sizes
 from mupkit.transfer.setup_file import setup_text
 from mupkit.transfer.setup_template import Rule
-from mupkit.transfer.target import RunSize, Target, agreed
+from mupkit.transfer.target import RunSize, Target, Written, agreed
 from mupkit.tuning.batch_rules import BATCH_RULES, Values
 from mupkit.tuning.tuned import Tuned
 
@@ -106,6 +106,17 @@ def _clipping_notes(proxy: Proxy, plan: Plan) -> list[str]:
     return notes
 
 
+def _without_credentials(written: Written) -> Written:
+    texts = {name: redaction.without_credentials(text) for name, text in written.files.items()}
+    warnings = [
+        f"{name} has {redaction.MASK} for the login or query of a URL. Put that back before you "
+        "train, or give it through the environment."
+        for name in texts
+        if texts[name] != written.files[name]
+    ]
+    return written._replace(files=texts, warnings=written.warnings + warnings)
+
+
 def hand_off(
     tuned: Tuned,
     target: Target,
@@ -143,7 +154,7 @@ def hand_off(
             "mupkit.parametrize, this command takes --branches, and always folds.)"
         ) from error
     plan, rules = plan_of(model), target.named(rules_of(model, kind))
-    written = target.write(after, kind)
+    written = _without_credentials(target.write(after, kind))
     warnings = [
         *(f"From the sweep: {warning}" for warning in tuned.warnings),
         *mismatches(proxy, target, tuned, kind),
@@ -179,8 +190,5 @@ def save(handoff: Handoff, folder: Path) -> None:
                 "another --out."
             )
         output.require_ours(sorted({*earlier, *handoff.files}))
-        with output.drafting() as draft:
-            for name, content in handoff.files.items():
-                (draft / name).write_bytes(content)
-            output.publish()
+        output.write(handoff.files)
         output.remove(earlier - handoff.files.keys())

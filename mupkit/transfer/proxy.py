@@ -6,7 +6,7 @@ from typing import Any
 
 from mupkit.errors import MupkitError
 from mupkit.experiment.config import RunConfig
-from mupkit.experiment.model_checksum import model_checksum
+from mupkit.experiment.model_checksum import config_checksum
 from mupkit.experiment.models import load_model
 from mupkit.neox.config import NeoXConfig
 from mupkit.transfer import settings
@@ -53,7 +53,7 @@ def read_proxy(tuned: Tuned) -> Proxy:
         sized = config.updated(num_layers=config.num_layers or tuned.base_depth)
         spec = load_model(sized, config.vocabulary(None))
         stored, warnings = tuned.proxy.get("model_checksum"), []
-        if stored and stored != model_checksum(spec, name, tuned.base_width):
+        if stored and stored != config_checksum(spec, name, tuned.base_width):
             warnings.append(
                 f"{name} has changed since the sweep, or that had another vocabulary. The proxy is "
                 "read from it as it is now; if its heads were others, give --base-heads."

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mupkit import files, redaction
 from mupkit.errors import MupkitError
 from mupkit.tuning.design import Design
 from mupkit.tuning.fits import is_numeric
@@ -29,14 +30,22 @@ def counts(name: str, values: Any) -> list[int]:
     return sorted({count(name, value) for value in listed(name, values)})
 
 
+def _shareable(text: str) -> str:
+    """Text without a URL's credentials. A digest tells apart values that differ only in those."""
+    masked = redaction.without_credentials(text)
+    return text if masked == text else f"{masked} ({files.checksum(text.encode())[:4]})"
+
+
 def stored_form(name: str, value: Any) -> Value:
     """What JSON cannot hold, such as a class, is stored under its name."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and math.isnan(value):
         raise MupkitError(f"{name} has a value that is NaN.")
-    if value is None or type(value) in (bool, int, str):
+    if value is None or type(value) in (bool, int):
         return value
+    if type(value) is str:
+        return _shareable(value)
     if isinstance(value, float) and math.isfinite(value):
         return float(value)
     if isinstance(value, list | tuple) and all(isinstance(v, int | float | str) for v in value):
@@ -49,7 +58,7 @@ def stored_form(name: str, value: Any) -> Value:
             f"{name} has a value with no lasting name, {text}, so its trials could not be found "
             "again. List names, and look the objects up inside the function."
         )
-    return text
+    return _shareable(text)
 
 
 def read_values(name: str, values: Any) -> dict[Value, Any]:

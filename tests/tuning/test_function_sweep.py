@@ -1,10 +1,9 @@
 """`mupkit.sweep` on functions whose optimum is known."""
 
-import importlib
+import csv
 import math
 import random
 import re
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +15,7 @@ import torch
 import mupkit
 from mupkit import MupkitError, MupkitWarning
 from mupkit.experiment.tuned import read_tuned
+from tests.cli.helpers import contents
 
 pytestmark = pytest.mark.usefixtures("here")
 LRS = [2.0**octave for octave in range(-10, -3)]
@@ -82,8 +82,8 @@ def test_an_error_loses_no_trial_and_a_larger_grid_repeats_none():
     with pytest.raises(MupkitError, match="has not finished"):
         read_tuned(Path("o"))
     train, second = recorded(valley)
-    mupkit.sweep(train, [32], {"lr": LRS[:5]}, out="o")
-    result = mupkit.sweep(train, [16, 32], {"lr": LRS}, out="o", seeds=2)
+    mupkit.sweep(train, [32], {"lr": LRS[:5]}, out="o", resume=True)
+    result = mupkit.sweep(train, [16, 32], {"lr": LRS}, out="o", seeds=2, resume=True)
     assert (
         len({repr(call) for call in first + second})
         == len(first + second)
@@ -96,27 +96,41 @@ def test_an_error_loses_no_trial_and_a_larger_grid_repeats_none():
 
 
 @NO_DOUBTS
-def test_an_edit_that_changes_the_losses_is_refused(monkeypatch, here):
-    monkeypatch.syspath_prepend(here)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+def test_stored_trials_are_refused_until_the_user_vouches_for_them(here):
+    config = {"best": 2.0}
 
-    def sweep(best, extra=""):
-        Path("edited.py").write_text(
-            f"BEST = {best}\ndef loss(lr):\n    return 1 + abs(lr - BEST)\n"
-            f"def train(width, lr):\n{extra}    return loss(lr)\n"
-        )
-        sys.modules.pop("edited", None)
-        importlib.invalidate_caches()
-        return mupkit.sweep(
-            importlib.import_module("edited").train, [8], {"lr": [1.0, 2.0, 4.0]}, out="o"
-        )
+    def sweep(**options):
+        train = lambda width, lr: 1 + math.log2(lr / config["best"]) ** 2  # noqa: E731
+        return mupkit.sweep(train, [8], {"lr": [1.0, 2.0, 4.0]}, **{"out": "o"} | options).best
 
-    first = sweep(2)
-    with pytest.raises(MupkitError, match=r"gave 1 now gives 1\.5"):
-        sweep(2.5)
-    assert sweep(2).best == first.best
-    with pytest.warns(MupkitWarning, match="stored trials are kept"):
-        assert sweep(2, "    print(lr)\n").best == first.best
+    assert sweep() == pytest.approx({"lr": 2})
+    config["best"], before = 1.5, contents(here)
+    with pytest.raises(MupkitError, match=r"already holds trials.*resume=True"):
+        sweep()
+    assert contents(here) == before
+    assert sweep(resume=True) == pytest.approx({"lr": 2})
+    assert sweep(out="new", resume=True) == pytest.approx({"lr": 1.5})
+    with pytest.raises(MupkitError, match="needs `out`"):
+        sweep(out=None, resume=True)
+
+
+@NO_DOUBTS
+def test_a_sweep_that_finished_no_trial_starts_again_unasked():
+    with pytest.raises(RuntimeError, match="out of memory"):
+        mupkit.sweep(recorded(valley, fail_at=0)[0], [32], {"lr": LRS}, out="o")
+    assert len(mupkit.sweep(valley, [32], {"lr": LRS}, out="o").frame) == len(LRS)
+
+
+@NO_DOUBTS
+def test_text_values_keep_to_their_rows_and_their_credentials_are_not_stored(here):
+    urls = [f"https://me:{key}@data.invalid/a?sig={key}" for key in ("HUNTER1", "HUNTER2")]
+    values = ["cr\rin it", "lf\nin it", *urls]
+    result = mupkit.sweep(lambda width, data: -values.index(data), [8], {"data": values}, out="o")
+    assert result.best == {"data": urls[1]}
+    with open("o/trials.csv", newline="") as file:
+        stored = [row["data"] for row in csv.DictReader(file)]
+    assert (len({*stored}), {*values[:2]} < {*stored}) == (4, True)
+    assert not any(b"HUNTER" in content for content in contents(here).values())
 
 
 @NO_DOUBTS
@@ -133,7 +147,7 @@ def test_values_that_are_no_floats_are_chosen_and_reach_the_function_as_given():
         "clip": [1.0, math.inf],
     }
     for _ in range(2):
-        best = mupkit.sweep(train, [32], space, out="o").best
+        best = mupkit.sweep(train, [32], space, out="o", resume=True).best
         assert best.pop("lr") == pytest.approx(2**-7.3, rel=1e-3)
         assert best == {
             "rank": 4,
@@ -218,7 +232,7 @@ def test_a_search_tunes_all_settings_and_prunes_only_what_cannot_win():
         return final
 
     verbosity = optuna.logging.get_verbosity()
-    options = {"ranges": {"weight_decay": (1e-4, 1.0)}, "search": 40, "out": "o"}
+    options = {"ranges": {"weight_decay": (1e-4, 1.0)}, "search": 40, "out": "o", "resume": True}
     result = mupkit.sweep(train, [32, 64], {"lr": LRS[::2]}, **options)
     on_grid = result.frame.query("stage == 'grid' and width == 32")["loss"].min()
     assert valley(32, **result.best) < 2.26 < 2.35 < on_grid
