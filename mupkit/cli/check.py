@@ -11,8 +11,9 @@ from mupkit.experiment.runs import holding
 
 
 def run(args: Namespace) -> int:
-    if args.timeout:
-        raise MupkitError("--timeout is for a training command, which goes after --.")
+    for flag in ("timeout", "resume"):
+        if vars(args)[flag]:
+            raise MupkitError(f"--{flag} is for a training command, which goes after --.")
     config, code = options.run_config(args), options.own_code(args)
     check = Check(
         config, code, args.widths, args.depths, args.steps, options.engine_options(args), args.out

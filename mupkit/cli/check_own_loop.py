@@ -18,7 +18,7 @@ from mupkit.cli.arguments import build_parser
 from mupkit.cli.status import INTERRUPTED, STATUS
 from mupkit.errors import MupkitError
 
-_SCRIPT_FLAGS = ("widths", "depths", "seeds", "steps", "timeout", "quick")
+_SCRIPT_FLAGS = ("widths", "depths", "seeds", "steps", "timeout", "quick", "resume")
 _COMMON_FLAGS = ("out", "embedding_lr_exponent")
 
 
@@ -62,5 +62,7 @@ def run(args: Namespace) -> int:
             _ending_as_on_ctrl_c(),
             terminal.progress(len(check.grid.sizes) * args.seeds, 0) as advance,
         ):
-            report = check.run(folder / "records", advance, accepted, quick=args.quick)
+            report = check.run(
+                folder / "records", advance, accepted, quick=args.quick, resume=args.resume
+            )
         return _conclude(report, folder)

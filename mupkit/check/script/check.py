@@ -4,16 +4,25 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from mupkit import names
 from mupkit.check.budget import Effort, until_clear
 from mupkit.check.judge import Judgement, judge_watched
 from mupkit.check.records import RunRecord
 from mupkit.check.report import Report
 from mupkit.check.script.command import fill, placeholders
-from mupkit.check.script.process import failure, run_watched
+from mupkit.check.script.leftovers import Leftovers, short_path
+from mupkit.check.script.process import Outcome, failure, run_watched
 from mupkit.check.script.protocol import Request
+from mupkit.check.script.shown import path_scrubber, shown_command
 from mupkit.check.script.store import Store
 from mupkit.check.sizes import Grid, Size
 from mupkit.errors import MupkitError
+
+_UNUSED_SEED = 86_028_121
+_START_AFRESH = (
+    "A check judges the init and the first steps, so the script must start from scratch. Turn "
+    "resuming off, or put {out} where it takes the folder of its checkpoints."
+)
 
 
 class ScriptCheck:
@@ -46,6 +55,36 @@ class ScriptCheck:
             if name in used and not given:
                 raise MupkitError(f"The command has {{{name}}}, so give --{name}s.")
         fill(command, {"width": 1, "depth": 1, "seed": 0})
+        self._leftovers = Leftovers()
+        self._loaded: dict[str, str] = {}
+        """By matrix, the file from which some run took it."""
+
+    def _read_loaded(self, command: list[str], request: Request, outcome: Outcome) -> None:
+        """Note the matrices that a run took from a file.
+
+        A file may only have come from the same seed, so a run under another must match it too.
+        """
+        sources = {name: path for name, path in outcome.sources.items() if path}
+        if sources.keys() - self._loaded.keys():
+            changes = {"seed": _UNUSED_SEED, "shift_seeds": True, "audit": False}
+            other = request.model_copy(update=changes)
+            again = run_watched(command, other, self.timeout, self._leftovers).sources
+            self._loaded |= {name: path for name, path in sources.items() if again.get(name)}
+
+    def _require_fresh(
+        self, command: list[str], request: Request, outcome: Outcome, earlier: list[RunRecord]
+    ) -> None:
+        """Refuse a run that resumed. A pretrained part whose size never changes may be loaded."""
+        if outcome.record.watched and outcome.record.watched.resumed:
+            problem = "The script resumed a run: its optimizer had stepped before."
+            raise failure(command, f"{problem} {_START_AFRESH}", outcome.output)
+        self._read_loaded(command, request, outcome)
+        shapes = [record.structure.shapes for record in (*earlier, outcome.record)]
+        is_whole = outcome.sources.keys() <= self._loaded.keys()
+        for name, path in self._loaded.items():
+            if is_whole or len({shape.get(name) for shape in shapes}) > 1:
+                problem = f"The script resumed a run: {name} starts as it is in {short_path(path)}."
+                raise failure(command, f"{problem} {_START_AFRESH}", outcome.output)
 
     def _record(
         self, size: Size, seed: int, steps: int, earlier: list[RunRecord], store: Store
@@ -64,7 +103,8 @@ class ScriptCheck:
         command = fill(self.command, {"width": size.width, "depth": size.depth or 0, "seed": seed})
         if record := store.find(command, request):
             return record
-        outcome = run_watched(command, request, self.timeout)
+        outcome = run_watched(command, request, self.timeout, self._leftovers)
+        self._require_fresh(command, request, outcome, earlier)
         if first and first.structure.shapes == outcome.record.structure.shapes:
             for axis in self.grid.axes:
                 if (smallest := first.size(axis)) != getattr(size, axis):
@@ -73,7 +113,7 @@ class ScriptCheck:
                         f"same shapes at {smallest} and at {getattr(size, axis)}."
                     )
                     raise failure(command, problem, outcome.output)
-        store.add(command, request, outcome)
+        store.add(command, request, outcome.record)
         return outcome.record
 
     def _seed_note(self, seeds: int, varied: bool) -> list[str]:
@@ -89,6 +129,12 @@ class ScriptCheck:
             ]
         return []
 
+    def _file_notes(self) -> list[str]:
+        notes = [*self._leftovers.notes(path_scrubber(self.command, self._leftovers.paths))]
+        if self._loaded:
+            notes.append(f"Loaded from a file, not initialized: {names.summarize(self._loaded)}.")
+        return notes
+
     def run(
         self,
         folder: Path,
@@ -96,8 +142,9 @@ class ScriptCheck:
         embedding_lr_exponent: float = 0.0,
         *,
         quick: bool = False,
+        resume: bool = False,
     ) -> Report:
-        store, varied, seeds = Store(folder), True, self.seeds
+        store, varied, seeds = Store(folder, resume=resume), True, self.seeds
         finished: dict[tuple[Size, int, int], RunRecord] = {}
 
         def check(effort: Effort) -> Judgement:
@@ -128,5 +175,6 @@ class ScriptCheck:
         if not report.settings["interrupted"]:
             store.finish()
         report.notes[:0] = [*store.notes(), *self._seed_note(seeds, varied)]
-        report.settings["command"] = list(self.command)
+        report.notes += self._file_notes()
+        report.settings["command"] = shown_command(self.command)
         return report

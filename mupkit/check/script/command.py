@@ -3,15 +3,20 @@
 import re
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from pathlib import Path
 
 from mupkit.errors import MupkitError
 
 # Other braces are the script's own, as in JSON, and `${width}` is a shell's.
-_PLACEHOLDER = re.compile(r"(?<!\$)\{\s*(width|depth|seed)\s*([-+*/%^][^{}]*)?\}")
+PLACEHOLDER = re.compile(r"(?<!\$)\{\s*(width|depth|seed|out)\s*([-+*/%^][^{}]*)?\}")
 _OPERATION = re.compile(r"([*/])\s*(\d+(?:\.\d+)?)\s*")
 
 
 def _value(match: re.Match[str], values: Mapping[str, int]) -> str:
+    if match[1] == "out":
+        if match[2]:
+            raise MupkitError(f"Cannot read {match[0]}. For a file in it, write {{out}}/name.")
+        return match[0]
     value, operations = Fraction(values[match[1]]), match[2] or ""
     steps = [(sign, Fraction(number)) for sign, number in _OPERATION.findall(operations)]
     if _OPERATION.sub("", operations) or not all(number for _, number in steps):
@@ -25,9 +30,14 @@ def _value(match: re.Match[str], values: Mapping[str, int]) -> str:
 
 
 def placeholders(command: Sequence[str]) -> set[str]:
-    return {match[1] for word in command for match in _PLACEHOLDER.finditer(word)}
+    return {match[1] for word in command for match in PLACEHOLDER.finditer(word)}
 
 
 def fill(command: Sequence[str], values: Mapping[str, int]) -> list[str]:
-    """A whole number has no point, unless the placeholder has one, as in `{width/64.0}`."""
-    return [_PLACEHOLDER.sub(lambda match: _value(match, values), word) for word in command]
+    """Fill in the numbers. A whole one has no point, unless the placeholder has one."""
+    return [PLACEHOLDER.sub(lambda match: _value(match, values), word) for word in command]
+
+
+def fill_out(command: Sequence[str], folder: Path) -> list[str]:
+    """Fill in `{out}`, the one placeholder that `fill` leaves."""
+    return [PLACEHOLDER.sub(lambda match: str(folder), word) for word in command]

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import math
 import os
 import sys
 import time
@@ -12,11 +13,14 @@ from typing import Any, NoReturn
 
 import psutil
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from mupkit import compat, files
 from mupkit.check.records import RunRecord
-from mupkit.check.script import protocol
+from mupkit.check.script import leftovers, loaded, protocol
+from mupkit.check.script.overlay.journal import WEIGHTS
 from mupkit.check.thresholds import THRESHOLDS
+from mupkit.check.watch.recording import Recording
 from mupkit.check.watch.steps import OptimizerStep
 from mupkit.check.watch.watcher import Watcher, is_first_rank
 from mupkit.errors import MupkitError
@@ -30,17 +34,26 @@ def _compile_eagerly(compile_: Callable[..., Any], *args: Any, **kwargs: Any) ->
     return compile_(*args, **kwargs)
 
 
+def _signs(weight: torch.Tensor) -> str:
+    """Those of a matrix's middle, since its first row may be padding. Nothing for a vector."""
+    if weight.ndim < 2 or not weight.is_floating_point():
+        return ""
+    start = max(0, (weight.numel() - loaded.SIGNS) // 2)
+    entries = weight.detach().flatten()[start : start + loaded.SIGNS].tolist()
+    return "".join("-" if math.copysign(1, entry) < 0 else "+" for entry in entries)
+
+
 class ScriptWatcher(Watcher):
     def __init__(self, folder: Path) -> None:
         self.folder, self.request = folder, protocol.Request.load(folder / protocol.REQUEST)
         settings = self.request.model_dump(include={"width", "depth", "seed", "steps", "audit"})
         super().__init__(**settings)
         self._unboosted: list[tuple[dict[str, Any], Any]] = []
-        self._was_fresh, self._has_stepped, self._is_first_rank = False, False, True
+        self._was_fresh, self._has_weights, self._is_first_rank = False, False, True
 
     def attach(self) -> None:
         super().attach()
-        self.hooks.enter_context(compat.wrapping(torch, "save", self._save))
+        self.hooks.enter_context(register_module_parameter_registration_hook(self._note_weights))
         self.hooks.enter_context(compat.wrapping(torch, "compile", _compile_eagerly))
         # Frozen objects would hide from the search for the optimizers.
         self.hooks.enter_context(compat.wrapping(gc, "freeze", lambda freeze: None))
@@ -49,6 +62,22 @@ class ScriptWatcher(Watcher):
             for owner in (torch, torch.random):
                 self.hooks.enter_context(compat.wrapping(owner, "manual_seed", self._seed))
         torch.default_generator.manual_seed(self.request.seed)  # for a script that sets none
+
+    def _note_weights(self, *registration: Any) -> None:
+        """Tell the overlay that a file written from now on may be a checkpoint."""
+        if not self._has_weights:
+            self._has_weights = True
+            (self.folder / WEIGHTS).touch()
+
+    def read_structure(self, recording: Recording) -> None:
+        if recording.structure is None:
+            weights = recording.weights
+            trained = [name for name, p in weights.parameters.items() if p.requires_grad]
+            # Every rank reads every weight, since sharded ones are gathered.
+            signs = {name: _signs(weights.weight(name)) for name in trained}
+            if is_first_rank():
+                files.write_files(self.folder, {protocol.SIGNS: files.to_json(signs)})
+        super().read_structure(recording)
 
     def _seed(self, manual_seed: Callable[[int], Any], seed: int) -> Any:
         return manual_seed((int(seed) + self.request.seed * _SEED_STRIDE) % 2**64)
@@ -78,7 +107,6 @@ class ScriptWatcher(Watcher):
         if step.skipped and not step.is_idle and self.lr_boosts:
             self.lr_boosts.pop()
         self._is_first_rank = is_first_rank()  # the script may leave its group before it exits
-        self._has_stepped |= self.recording is not None
         super().after_update(step)
 
     def _halt(self, name: str, content: bytes | None) -> NoReturn:
@@ -91,6 +119,8 @@ class ScriptWatcher(Watcher):
                 files.write_files(self.folder, {name: content})
         while psutil.pid_exists(self.request.parent) and self.folder.exists():
             time.sleep(0.2)
+        with suppress(OSError):  # mupkit was killed, and cannot do this
+            leftovers.remove_outputs(leftovers.read_journal(self.folder))
         os._exit(1)
 
     def finish(self, record: RunRecord) -> NoReturn:
@@ -98,14 +128,6 @@ class ScriptWatcher(Watcher):
 
     def fail(self, error: MupkitError) -> NoReturn:
         self._halt(protocol.ERROR, str(error).encode(errors="replace"))
-
-    def _save(self, save: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        """Pickling a tensor comes here too, with a buffer."""
-        if self._has_stepped and isinstance(f, str | os.PathLike):
-            if self.recording and self.recording.losses:
-                self.finish(self.record("checkpoint"))
-            self.fail(MupkitError(f"It was about to save {f} before any update. Turn saving off."))
-        save(obj, f, *args, **kwargs)
 
     def _at_exit(self) -> None:
         if self.recording and self.recording.losses and self._is_first_rank:

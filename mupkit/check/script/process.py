@@ -9,13 +9,16 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import psutil
 
 from mupkit import files
 from mupkit.check.records import RunRecord
 from mupkit.check.script import protocol, startup
+from mupkit.check.script.command import fill_out
+from mupkit.check.script.leftovers import Leftovers, read_journal
+from mupkit.check.script.loaded import find_loaded
 from mupkit.errors import MupkitError
 
 _POLL_SECONDS = 0.05
@@ -26,16 +29,17 @@ _UNWATCHED = (
     "to that and not replace it (PYTHONPATH=src:$PYTHONPATH), and Python must run without -I, -E "
     "or -S. In a container or a queue's job, use mupkit.observe."
 )
+_OWN_FOLDER = (
+    "If it tried to resume, or needs an empty folder, put {out} where it takes its output folder."
+)
 
 
 class Outcome(NamedTuple):
     record: RunRecord
-    opened: bytes
-    """The content of `protocol.OPENED`."""
+    sources: dict[str, str | None]
+    """For each trained matrix that could be looked for, the old file that holds its start."""
     output: str
     """The end of what the command printed."""
-    started: int
-    """In nanoseconds, by the clock of the files' times."""
 
 
 def failure(command: Sequence[str], problem: str, output: str) -> MupkitError:
@@ -53,29 +57,27 @@ def _environment(folder: Path) -> dict[str, str]:
     }
 
 
-def _tail(path: Path) -> str:
-    with open(path, "rb") as file:
-        file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
-        lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
+def _tail(file: IO[bytes]) -> str:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+    lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
     return "\n".join(f"    {line[:300]}" for line in lines[-_TAIL_LINES:])
 
 
 class _Job:
-    def __init__(self, command: Sequence[str], folder: Path) -> None:
+    def __init__(self, command: Sequence[str], folder: Path, output: IO[bytes]) -> None:
         self.folder = folder
-        with open(folder / protocol.OUTPUT, "wb") as output:
-            try:
-                # In a session of its own, Ctrl-C does not reach a handler that would save.
-                self.leader = psutil.Popen(
-                    command,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=subprocess.STDOUT,
-                    env=_environment(folder),
-                    start_new_session=True,
-                )
-            except OSError as error:
-                raise MupkitError(f"Cannot run {command[0]}: {error.strerror}.") from error
+        try:
+            # In a session of its own, Ctrl-C does not reach a handler that would save.
+            self.leader = psutil.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env=_environment(folder),
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise MupkitError(f"Cannot run {command[0]}: {error.strerror}.") from error
         self._known: set[psutil.Process] = set()
 
     def _is_member(self, process: psutil.Process) -> bool:
@@ -145,7 +147,7 @@ class _Job:
         if status < 0:
             return f"It was killed by signal {-status} ({signal.strsignal(-status)})."
         if status:
-            return f"It crashed with exit status {status}."
+            return f"It crashed with exit status {status}. {_OWN_FOLDER}"
         if (last := self.folder / protocol.LAST_RECORD).exists():
             last.rename(self.folder / protocol.RECORD)
             return None
@@ -153,27 +155,44 @@ class _Job:
             return f"It ended, and never stepped an optimizer. {_UNWATCHED}"
         return (
             "It ended, and never stepped a torch optimizer, with a learning rate above zero, after "
-            "a backward pass of an nn.Module."
+            f"a backward pass of an nn.Module. {_OWN_FOLDER}"
         )
 
 
-def run_watched(command: Sequence[str], request: protocol.Request, timeout: float) -> Outcome:
-    with tempfile.TemporaryDirectory(prefix="mupkit-") as name:
-        folder = Path(name)
-        request.save(folder / protocol.REQUEST)
-        started = (folder / protocol.REQUEST).stat().st_mtime_ns
-        job = _Job(command, folder)
+def _run_to_its_end(job: _Job, timeout: float, leftovers: Leftovers) -> str | None:
+    """Return what went wrong. However the run ends, its processes and its outputs are gone."""
+
+    def clear() -> None:
+        job.kill()
+        leftovers.end_run(job.folder)
+
+    try:
+        return job.wait(timeout)
+    finally:
         try:
-            problem = job.wait(timeout)
-        finally:
-            try:
-                job.kill()
-            except KeyboardInterrupt:  # a second one must not leave processes stopped
-                job.kill()
-                raise
-        output = _tail(folder / protocol.OUTPUT)
+            clear()
+        except KeyboardInterrupt:  # a second one must not leave processes stopped, or a lock
+            clear()
+            raise
+
+
+def run_watched(
+    command: Sequence[str], request: protocol.Request, timeout: float, leftovers: Leftovers
+) -> Outcome:
+    """`command` has its numbers filled in, and may still have `{out}`."""
+    # The output has no name on disk, since a script may print its secrets.
+    with tempfile.TemporaryDirectory(prefix="mupkit-") as name, tempfile.TemporaryFile() as log:
+        folder = Path(name).resolve()
+        request.save(folder / protocol.REQUEST)
+        leftovers.begin_run(folder)
+        out = files.prepare_folder(folder / protocol.OUT)
+        problem = _run_to_its_end(_Job(fill_out(command, out), folder, log), timeout, leftovers)
+        output = _tail(log)
         if problem:
             size = f"depth {request.depth}" if request.depth else f"width {request.width}"
-            raise failure(command, f"The script gave no record at {size}. {problem}", output)
+            problem = f"The script gave no record at {size}. {problem}"
+            raise failure(command, "\n".join([problem, *leftovers.notes()]), output)
         record = RunRecord.load(folder / protocol.RECORD)
-        return Outcome(record, (folder / protocol.OPENED).read_bytes(), output, started)
+        signs = files.read_json(folder / protocol.SIGNS)
+        weights = sum(tensor.size for tensor in record.structure.tensors.values())
+        return Outcome(record, find_loaded(signs, read_journal(folder).read, weights), output)

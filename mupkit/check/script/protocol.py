@@ -3,18 +3,19 @@
 from mupkit.stored import Data
 
 VARIABLE = "MUPKIT_WATCH"
-"""In the script's environment: the folder. `startup/sitecustomize.py` knows it, and three names."""
+"""In the script's environment: the folder. `startup/sitecustomize.py` knows it, and two names."""
 
 REQUEST = "request.json"
 RECORD = "record.json"
 LAST_RECORD = "last-record.json"
 """Of a script that ended by itself. It stands only if the script did not crash."""
 ERROR = "error.txt"
-OPENED = "opened"
-"""What the script's Python processes opened: `r` or `w`, a path, and a zero byte."""
+SIGNS = "signs.json"
+"""By matrix, some of its signs before the first update."""
 STARTED = "started"
 """Made as torch is imported."""
-OUTPUT = "output.txt"
+OUT = "out"
+"""The folder that `{out}` stands for."""
 
 
 class Request(Data):

@@ -127,7 +127,8 @@ class Watcher(StepWatch):
         if step.optimizer not in self._rates and (self.recording or step.has_closure):
             self._rates[step.optimizer] = Rates(step, self.audit)
 
-    def _read_structure(self, recording: Recording) -> None:
+    def read_structure(self, recording: Recording) -> None:
+        """Read the model once, before any update."""
         if recording.structure is None:
             self.passes.attention = recording.read_structure()
 
@@ -138,9 +139,10 @@ class Watcher(StepWatch):
                 "nn.Module. Gradients that come in any other way cannot be watched."
             )
             return
-        self._read_structure(recording)
-        if step.optimizer not in recording.optimizers and not step.is_idle:
+        self.read_structure(recording)
+        if step.optimizer not in recording.optimizers:
             self._resumed |= step.is_resumed and not self._rates[step.optimizer].seen
+        if step.optimizer not in recording.optimizers and not step.is_idle:
             recording.add_optimizer(step, self.built_lrs(step))
             if step.optimizer in recording.optimizers:
                 names = recording.weights.names
@@ -162,7 +164,7 @@ class Watcher(StepWatch):
 
     def record(self, ending: Ending | None = None) -> RunRecord:
         assert self.recording and self.seed is not None
-        self._read_structure(self.recording)
+        self.read_structure(self.recording)
         rates = [self._rates[o] for o in self.recording.optimizers if self._rates[o].seen]
         watched = Watched(
             setup=self.recording.describe(),

@@ -10,14 +10,17 @@ import time
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+import torch
+from torch import nn
 
 import mupkit
-from tests.cli.helpers import run
+from tests.cli.helpers import contents, run
 from tests.helpers import ROOT, causes
 
-# It imports nothing of mupkit's. `{before}` and `{after}` take a test's own lines.
+# It imports nothing of mupkit's. `{before}`, `{built}` and `{after}` take a test's own lines.
 SCRIPT = """
 import os, subprocess, sys, time
 width = int(sys.argv[1])
@@ -33,6 +36,7 @@ model.append(nn.Linear(width, 4, bias=False))
 nn.init.zeros_(model[4].weight)
 wide, rest = [model[2].weight, model[4].weight], [*model[0].parameters(), model[2].bias]
 optimizer = torch.optim.Adam([dict(params=wide, lr=0.1 * 32 / width), dict(params=rest, lr=0.1)])
+{built}
 scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, step / 1e5))
 model = torch.compile(model, fullgraph=True) if "compile" in sys.argv else model
 assert hasattr(model, "_orig_mod") == ("compile" in sys.argv)
@@ -47,8 +51,8 @@ torch.save(model.state_dict(), "checkpoint.pt")
 """
 
 
-def write(before="", after=""):
-    Path("train.py").write_text(SCRIPT.format(before=before, after=after))
+def write(before="", after="", built=""):
+    Path("train.py").write_text(SCRIPT.format(before=before, built=built, after=after))
     return [sys.executable, "train.py", "{width}"]
 
 
@@ -85,14 +89,69 @@ def test_shell_script_is_stopped_whole_and_its_warm_up_skipped(here, capsys):
     assert mupkit.Report.load("again").shares == report.shares
 
 
-def test_seed_that_changes_nothing_counts_once_and_a_save_ends_the_run(here, capsys):
+def test_seed_that_changes_nothing_counts_once_and_saving_harms_nothing(here, capsys):
     Path("checkpoint.pt").write_text("a month of work")
-    command = write(after="step == 2 and torch.save(model.state_dict(), 'checkpoint.pt')")
-    status, out, _ = check(capsys, [*command, "{seed}", "compile"], "--seeds", 3)
+    built = """
+assert not os.listdir(sys.argv[3]) and not os.path.exists("step-0.pt")
+for path in ("checkpoint.pt", sys.argv[3] + "/model.pt", "log-of-HUNTER2"):
+    torch.save(model.state_dict(), path)
+"""
+    command = write(built=built, after="torch.save(model.state_dict(), f'step-{step}.pt')")
+    command = ["env", "TOKEN=HUNTER1", *command, "{seed}", "{out}", "compile", "--key=HUNTER2"]
+    status, out, _ = check(capsys, command, "--seeds", 3)
     assert Path("checkpoint.pt").read_text() == "a month of work"
+    assert sorted(path.name for path in here.iterdir()) == [
+        "calls",
+        "checkpoint.pt",
+        "out",
+        "train.py",
+    ]
     assert (status, [width for width, _ in calls()]) == (0, [32, 32, 256])
     assert "Seeds were not varied: {seed} changed nothing" in out
-    assert "stopped as it was about to save, after step 2" in out
+    report = mupkit.Report.load("out")
+    held_back, removed, kept = (note.rpartition(": ")[2] for note in report.notes[-3:])
+    assert (held_back, kept) == ("checkpoint.pt.", "calls.")
+    assert removed == "log-of-***, step-0.pt, step-1.pt, step-2.pt, step-3.pt."
+    assert report.settings["command"][-4:] == ["{seed}", "{out}", "***", "--key=***"]
+    assert not any(b"HUNTER" in content for content in contents(here / "out").values())
+
+
+def starting_weights(width, seed):
+    """The script's own, if the seed is 1337."""
+    torch.manual_seed(seed)
+    layers = nn.Linear(8, width), nn.ReLU(), nn.Linear(width, width)
+    return nn.Sequential(*layers).state_dict()
+
+
+def test_run_that_takes_a_growing_matrix_from_a_checkpoint_is_an_error(here, capsys):
+    np.save("32.npy", starting_weights(32, seed=1)["2.weight"])
+    load = "model[2].weight.data.copy_(torch.tensor(numpy.load('32.npy')))"
+    status, _, error = check(capsys, write("import numpy", built=f"width == 32 and {load}"))
+    assert (status, Path("out/report.json").exists()) == (2, False)
+    assert re.search(r"resumed a run: 2.weight starts as it is in 32\.npy.*\{out\}", error), error
+
+
+def test_run_that_resumes_its_optimizer_is_an_error(here, capsys):
+    built = """
+for p in model.parameters():
+    optimizer.state[p] = dict(step=torch.tensor(500.0), exp_avg=p.data * 0, exp_avg_sq=p.data**2)
+"""
+    status, _, error = check(capsys, write(built=built))
+    assert (status, "resumed a run: its optimizer" in error, len(calls())) == (2, True, 1), error
+
+
+def test_pretrained_table_and_a_checkpoint_that_is_only_read_are_no_resume(here, capsys):
+    torch.save(starting_weights(32, seed=1337), "same-seed.pt")
+    torch.save(torch.randn(64, 8), "table.pt")
+    built = """
+torch.load("same-seed.pt")
+model.table = nn.Parameter(torch.load("table.pt"))
+optimizer.add_param_group(dict(params=[model.table], lr=0.1))
+model.register_forward_pre_hook(lambda model, x: x[0] + model.table.mean(0))
+"""
+    status, out, error = check(capsys, write(built=built))
+    assert status != 2, error
+    assert "Loaded from a file, not initialized: table." in out
 
 
 @pytest.mark.parametrize(
@@ -103,7 +162,6 @@ def test_seed_that_changes_nothing_counts_once_and_a_save_ends_the_run(here, cap
         ("os.kill(os.getpid(), 9)", "", "killed by signal 9"),
         ("import torch; sys.exit()", "", "never stepped a torch optimizer"),
         ("width = 32", "", "ignores {width}.* at 32 and at 256"),
-        ("", "torch.save(model, 'model.pt')", "about to save model.pt before any update"),
     ],
 )
 def test_script_that_gives_no_record_is_explained(before, after, message, here, capsys):
@@ -150,10 +208,15 @@ def test_environments_own_sitecustomize_still_runs(here, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_interrupt_keeps_the_finished_sizes_and_a_rerun_repeats_none(
-    number, here, capsys, monkeypatch
+def test_interrupt_keeps_the_finished_sizes_and_no_lock_and_resume_repeats_none(
+    number, here, capsys
 ):
-    command = write("while width == 256 and os.path.exists('hang'): time.sleep(0.1)")
+    command = write("""
+os.open("lock", os.O_CREAT | os.O_EXCL)
+while width == 256 and os.path.exists("hang"):
+    time.sleep(0.1)
+os.remove("lock")
+""")
     Path("hang").touch()
     flags = ["--widths", "32", "256", "--seeds", "1", "--out", "out", "--", *command]
     # A shell ignores Ctrl-C for its background jobs, and their children inherit that.
@@ -161,19 +224,21 @@ def test_interrupt_keeps_the_finished_sizes_and_a_rerun_repeats_none(
     script = ROOT / "scripts/coord_check.py"
     with subprocess.Popen([sys.executable, script, *flags], preexec_fn=heed) as job:
         deadline = time.monotonic() + 120
-        while not (Path("calls").exists() and len(calls()) == 2) and time.monotonic() < deadline:
+        while time.monotonic() < deadline:
+            if Path("calls").exists() and len(calls()) == 2 and Path("lock").exists():
+                break
             time.sleep(0.1)
         job.send_signal(number)
     assert (job.returncode, alive([pid for _, pid in calls()])) == (130, [])
     assert mupkit.Report.load("out").settings["widths"] == [32]
+    assert not Path("lock").exists()
     if number == signal.SIGTERM:
         return
     Path("hang").unlink()
     for _ in range(2):
-        status, out, _ = check(capsys, command)
+        status, out, _ = check(capsys, command, "--resume")
         assert (status, [width for width, _ in calls()]) == (0, [32, 256, 256])
     assert "2 runs were not repeated" in out
-    monkeypatch.setenv("A_SETTING", "changed")
     check(capsys, command)
     assert [width for width, _ in calls()][3:] == [32, 256]
 
@@ -190,6 +255,7 @@ def test_interrupt_keeps_the_finished_sizes_and_a_rerun_repeats_none(
         ("--widths 32 64 -- no-such-program {width}", "Cannot run no-such-program"),
         ("--widths 32 64 --timeout 5", "is for a training command"),
         ("--records . --widths 32 64", "--widths has no effect"),
+        ("--records . --resume", "--resume has no effect"),
         ("--records .", "holds no record"),
         ("--records absent", "is not a folder"),
     ],

@@ -1,7 +1,9 @@
+from pathlib import Path
+
 import pytest
 
 from mupkit import MupkitError
-from mupkit.check.script.command import fill
+from mupkit.check.script.command import fill, fill_out
 
 VALUES = {"width": 96, "depth": 4, "seed": 2}
 
@@ -24,7 +26,14 @@ def test_placeholders_are_filled_and_other_braces_left(word, filled):
     assert fill([word], VALUES) == [filled]
 
 
-@pytest.mark.parametrize("word", ["{width//64}", "{width+1}", "{width/0}", "{width*__import__}"])
+@pytest.mark.parametrize(
+    "word", ["{width//64}", "{width+1}", "{width/0}", "{width*__import__}", "{out/2}"]
+)
 def test_placeholder_that_cannot_be_read_is_named(word):
     with pytest.raises(MupkitError, match="Cannot read"):
         fill([word], VALUES)
+
+
+def test_out_is_filled_last_and_as_it_is():
+    command = fill(["--dir={out}/w{width}", "${out}"], VALUES)
+    assert fill_out(command, Path(r"/a\1/{seed}")) == [r"--dir=/a\1/{seed}/w96", "${out}"]

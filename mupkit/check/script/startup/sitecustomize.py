@@ -1,4 +1,4 @@
-"""Runs first in each Python process of a checked command, and starts the watcher with torch.
+"""Runs first in each Python process of a checked command. Starts the overlay, and the watcher.
 
 It may run in a Python that lacks mupkit's requirements, and so imports the standard library only.
 """
@@ -12,34 +12,14 @@ import sys
 
 TYPE_CHECKING = False  # `typing` would slow down every helper that a script starts
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import ModuleType
-    from typing import Any
+    from typing import Any, NoReturn
 
 _FOLDER = os.environ.get("MUPKIT_WATCH", "")
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_OVERLAY = os.path.join(os.path.dirname(_HERE), "overlay")
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
-
-
-def _note_opened_files() -> None:
-    """A record is reused only while every file that went into it is unchanged."""
-    log, noted = os.path.join(_FOLDER, "opened"), set()
-
-    def append(entry: bytes) -> None:
-        try:
-            with open(log, "ab", buffering=0) as file:
-                file.write(entry)
-        except OSError:
-            pass  # the run is over, and its folder gone
-
-    def hook(event: str, args: tuple[Any, ...]) -> None:
-        if event == "open" and isinstance(args[0], (str, bytes)) and args[0] != log:
-            mode = b"w" if args[2] & (os.O_WRONLY | os.O_RDWR) else b"r"
-            entry = mode + os.fsencode(os.path.abspath(args[0])) + b"\0"
-            if entry not in noted:
-                noted.add(entry)
-                append(entry)
-
-    sys.addaudithook(hook)
 
 
 def _run(spec: Any) -> None:
@@ -47,42 +27,70 @@ def _run(spec: Any) -> None:
     spec.loader.exec_module(sys.modules[spec.name])
 
 
-def _start_watcher() -> None:
+def _load_package(name: str, folder: str) -> None:
+    """Import a package by its path. The script's environment need not have mupkit installed."""
+    if name not in sys.modules:
+        _run(importlib.util.spec_from_file_location(name, f"{folder}/__init__.py"))
+
+
+def _stop(what: str, error: Exception, advice: str) -> NoReturn:
+    """End the process, which must not go on unguarded. Python ignores an exception from here."""
     try:
-        if "mupkit" not in sys.modules:  # the script's environment need not have it installed
-            _run(importlib.util.spec_from_file_location("mupkit", f"{_PACKAGE}/__init__.py"))
-        importlib.import_module("mupkit.check.script.inside").start(_FOLDER)
-    except Exception as error:
         with open(os.path.join(_FOLDER, "error.txt"), "w", encoding="utf-8") as file:
-            file.write(
-                f"The watcher cannot run in {sys.executable} ({type(error).__name__}: {error}). "
-                "Install mupkit in the script's environment."
-            )
+            cause = f"{type(error).__name__}: {error}"
+            file.write(f"{what} cannot run in {sys.executable} ({cause}). {advice}")
+    finally:
         os._exit(1)
 
 
-class _AfterTorch:
+def _start_watcher() -> None:
+    try:
+        _load_package("mupkit", _PACKAGE)
+        importlib.import_module("mupkit.check.script.inside").start(_FOLDER)
+    except Exception as error:
+        _stop("The watcher", error, "Install mupkit in the script's environment.")
+
+
+class _AfterImport:
     """An import finder. The script imports torch when it likes, after its own settings."""
 
+    def __init__(self, actions: dict[str, Callable[[ModuleType], None]]) -> None:
+        self.actions = actions
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch":
+        if name not in self.actions:
             return None
-        finders = (finder for finder in sys.meta_path if finder is not self)
+        finders = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
-        if spec is None:
+        if spec is None or spec.loader is None:
             return None
         loader: Any = spec.loader
         execute = loader.exec_module
 
-        def execute_and_watch(module: ModuleType) -> None:
+        def execute_and_act(module: ModuleType) -> None:
             del loader.exec_module
-            sys.meta_path.remove(self)
-            open(os.path.join(_FOLDER, "started"), "wb").close()
+            action = self.actions.pop(name, None)
+            if name == "torch":
+                open(os.path.join(_FOLDER, "started"), "wb").close()
             execute(module)
-            _start_watcher()
+            if action:
+                action(module)
+                if name == "torch":
+                    _start_watcher()
 
-        loader.exec_module = execute_and_watch
+        loader.exec_module = execute_and_act
         return spec
+
+
+def _start_overlay() -> None:
+    try:
+        _load_package("_mupkit_overlay", _OVERLAY)
+        router = importlib.import_module("_mupkit_overlay.calls").Router(_FOLDER)
+        actions = importlib.import_module("_mupkit_overlay.native").after_imports(router)
+        router.install()
+    except Exception as error:
+        _stop("The guard of your files", error, "It needs Python 3.8 or later.")
+    sys.meta_path.insert(0, _AfterImport(actions))
 
 
 def _run_hidden_sitecustomize() -> None:
@@ -93,6 +101,5 @@ def _run_hidden_sitecustomize() -> None:
 
 
 if _FOLDER and __name__ == "sitecustomize":
-    _note_opened_files()
-    sys.meta_path.insert(0, _AfterTorch())
+    _start_overlay()
     _run_hidden_sitecustomize()

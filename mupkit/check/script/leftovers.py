@@ -1,0 +1,96 @@
+"""Clear away what a run wrote, and say what the runs of a check did to the files."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from mupkit.check.script.overlay.journal import EARLIER, FOLDER, OUTPUT, TEMPORARY, Journal
+
+_MOST_LISTED = 24
+
+
+def read_journal(folder: Path) -> Journal:
+    journal = Journal(str(folder))
+    with journal.locked():
+        return journal
+
+
+def remove_outputs(journal: Journal) -> set[str]:
+    """Delete, one by one, the new files that the next run must not see. Returns their paths."""
+    removed = set()
+    for path in sorted(journal.made, reverse=True):  # a folder's files come before the folder
+        with suppress(OSError):
+            if journal.made[path] == FOLDER:
+                os.rmdir(path)
+            elif journal.made[path] in (OUTPUT, TEMPORARY):
+                os.remove(path)
+                removed.add(path)
+    return removed
+
+
+def short_path(path: str) -> Path:
+    for folder, name in ((Path.cwd(), ""), (Path(os.path.expanduser("~")), "~")):
+        if Path(path).is_relative_to(folder):
+            return name / Path(path).relative_to(folder)
+    return Path(path)
+
+
+def _listed(paths: Collection[str], scrub: Callable[[str], str]) -> str:
+    """Name each path. Where there are many, the deepest are counted by their folders."""
+    short = sorted(map(short_path, paths), key=lambda path: (len(path.parts), path))
+    for depth in range(max(1, len(short[-1].parts)), 0, -1):
+        groups = defaultdict(list)
+        for path in short:
+            groups[Path(*path.parts[:depth])].append(path)
+        if len(groups) <= _MOST_LISTED:
+            break
+    names = [
+        scrub(str(group[0])) if len(group) == 1 else f"{scrub(str(folder))}/ ({len(group)} files)"
+        for folder, group in groups.items()
+    ]
+    more = f" and {len(names) - _MOST_LISTED} more" if names[_MOST_LISTED:] else ""
+    return ", ".join(names[:_MOST_LISTED]) + more
+
+
+class Leftovers:
+    """Follows the files through all the runs of one check."""
+
+    def __init__(self) -> None:
+        self._started = time.time_ns()
+        self._kept: set[str] = set()
+        self._removed: set[str] = set()
+        self._held_back: set[str] = set()
+
+    @property
+    def paths(self) -> set[str]:
+        return self._kept | self._removed | self._held_back
+
+    def begin_run(self, folder: Path) -> None:
+        """Start the run's journal. What earlier runs made is no file of the user's."""
+        journal = Journal(str(folder))
+        with journal.locked():
+            journal.add("started", detail=str(self._started))
+            for path in self._kept:
+                journal.add("made", path, FOLDER if os.path.isdir(path) else EARLIER)
+
+    def end_run(self, folder: Path) -> None:
+        """Once all of the run's processes are dead."""
+        journal = read_journal(folder)
+        self._removed |= remove_outputs(journal)
+        self._kept = set(filter(os.path.lexists, journal.made))
+        self._held_back |= journal.held_back
+
+    def notes(self, scrub: Callable[[str], str] = str) -> Iterator[str]:
+        """`scrub` takes out of a path what must not be shown."""
+        if self._held_back:
+            yield (
+                "Held back: the script tried to change or delete these, and they are as they "
+                f"were: {_listed(self._held_back, scrub)}."
+            )
+        if self._removed:
+            yield f"Created, and removed after each run: {_listed(self._removed, scrub)}."
+        if kept := [path for path in self._kept if not os.path.isdir(path)]:
+            yield f"Created, and left in place: {_listed(kept, scrub)}."

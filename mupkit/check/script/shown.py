@@ -1,0 +1,73 @@
+"""What a report may show of a command: the program, flags' names, placeholders and numbers."""
+
+import os
+import re
+from collections.abc import Callable, Collection, Sequence
+from fnmatch import fnmatchcase
+from pathlib import PurePath
+
+from mupkit.check.script.command import PLACEHOLDER
+from mupkit.redaction import MASK
+
+_PATH = r"[\w./~+-]*"
+_PYTHON = re.compile(rf"({_PATH}/)?python[\d.]*")
+_PROGRAM = re.compile(rf"{_PATH}\.(py|sh)|({_PATH}/)?(torchrun|deepspeed|accelerate)")
+_FLAG = re.compile(r"--|--[a-z][a-z\d_.-]*|-[A-Za-z]")
+_SETTING = re.compile(r"[-+]{0,2}[A-Za-z_][\w.-]*")
+_NUMBER = re.compile(r"[-+]?(\d{1,10}(\.\d{0,10})?|\.\d{1,10})([eE][-+]?\d{1,3})?")
+_PIECE = re.compile(r"[\w-]{6,}")
+"""A stretch of a word that is long enough to be a secret."""
+
+
+def _value(text: str) -> str:
+    """A number as it is, and of anything else only the placeholders."""
+    if _NUMBER.fullmatch(text):
+        return text
+    shown, end = "", 0
+    for match in PLACEHOLDER.finditer(text):
+        shown += (MASK if match.start() > end else "") + match[0]
+        end = match.end()
+    return shown + (MASK if end < len(text) else "")
+
+
+def _is_program(word: str, before: Sequence[str]) -> bool:
+    is_module = len(before) > 1 and before[-1] == "-m" and _PYTHON.fullmatch(before[-2])
+    if not before or is_module:
+        return bool(re.fullmatch(_PATH, word))
+    return bool(_PYTHON.fullmatch(word) or _PROGRAM.fullmatch(word))
+
+
+def _word(word: str, before: Sequence[str]) -> str:
+    if _is_program(word, before) or _FLAG.fullmatch(word):
+        return word
+    name, _, value = word.partition("=")
+    # A flag's value may hold an = too, and a key in base64 ends in one or two.
+    may_be_value = bool(before and _FLAG.fullmatch(before[-1])) or not value.strip("=")
+    is_setting = _SETTING.fullmatch(name) and (not may_be_value or PLACEHOLDER.search(value))
+    if "=" in word and (_FLAG.fullmatch(name) or is_setting):
+        return f"{name}={_value(value)}"
+    return _value(word)
+
+
+def shown_command(command: Sequence[str]) -> list[str]:
+    return [_word(word, command[:index]) for index, word in enumerate(command)]
+
+
+def path_scrubber(command: Sequence[str], paths: Collection[str]) -> Callable[[str], str]:
+    """Return a function that takes the withheld words out of a path that a script built from them.
+
+    A word that is itself one of `paths`, or the folder of one, is known to be a path.
+    """
+    known = {str(part) for path in map(PurePath, paths) for part in (path, *path.parents)}
+    pieces: set[str] = set()
+    for word, shown in zip(command, shown_command(command), strict=True):
+        pattern = os.path.realpath(PLACEHOLDER.sub("*", word.partition("=")[2] or word))
+        if not any(fnmatchcase(path, pattern) for path in known):
+            pieces |= {piece for piece in _PIECE.findall(word) if piece not in shown}
+
+    def scrub(path: str) -> str:
+        for piece in sorted(pieces, key=len, reverse=True):
+            path = path.replace(piece, MASK)
+        return path
+
+    return scrub
