@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from mupkit import MupkitError
@@ -45,3 +47,11 @@ def test_record_that_someone_else_wrote_is_not_replaced(folder):
     RECORD.save(folder / "width-32-seed-1.json")
     with pytest.raises(MupkitError, match="not from this command"):
         Store(folder, resume=False).find(COMMAND, REQUEST.model_copy(update={"seed": 1}))
+
+
+def test_index_of_version_1_is_resumed(folder):
+    index = json.loads((folder / "runs.json").read_text())
+    runs = {name: run | {"environment": "9f2c"} for name, run in index["runs"].items()}
+    released = {"version": 1, "runs": runs, "inputs": {"run.sh": [12, 34]}, "finished": True}
+    (folder / "runs.json").write_text(json.dumps(index | released))
+    assert Store(folder, resume=True).find(COMMAND, REQUEST) == RECORD
