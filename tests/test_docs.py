@@ -14,7 +14,7 @@ from scripts import api_reference
 from tests.helpers import ROOT
 
 README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"
-PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [README, ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 NUMBER = re.compile(r"(?<= )\d+(?:\.\d+)?(?=,? )")
 
@@ -150,7 +150,7 @@ def test_pages_that_the_source_names_exist():
 
 def test_readme_lists_every_page():
     text = README.read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"](docs/{page.name})" not in text] == []
+    assert [page.name for page in PAGES[1:] if f"]({page.relative_to(ROOT)})" not in text] == []
 
 
 def test_api_reference_is_current():
