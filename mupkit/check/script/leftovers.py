@@ -79,7 +79,9 @@ class Leftovers:
     def end_run(self, folder: Path) -> None:
         """Once all of the run's processes are dead."""
         journal = read_journal(folder)
-        self._removed |= remove_outputs(journal)
+        # A draft that the script renamed is known by its new name, though it never moved.
+        removed = {journal.origins.get(path, path) for path in remove_outputs(journal)}
+        self._removed |= removed - journal.held_back
         self._kept = set(filter(os.path.lexists, journal.made))
         self._held_back |= journal.held_back
 

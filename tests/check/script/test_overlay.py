@@ -226,3 +226,10 @@ def test_many_files_are_counted_by_their_folder(here):
     plant("best.pt", *(f"out/step-{step}/{rank}.pt" for step in (1, 2) for rank in range(40)))
     notes = guarded("shutil.rmtree('out'), os.remove('best.pt')")
     assert "best.pt, out, out/step-1/ (41 files), out/step-2/ (41 files)" in notes
+
+
+def test_draft_that_replaces_an_old_file_is_reported_under_that_name_alone(here):
+    plant("last.ckpt")
+    notes = guarded("Path('draft').write_text('new'), os.replace('draft', 'last.ckpt')")
+    assert contents(here) == {"last.ckpt": b"old last.ckpt"}
+    assert notes.endswith("they are as they were: last.ckpt.")
