@@ -105,7 +105,7 @@ def early_rank(out):
     rank, folder = dist.get_rank(), Path(out, "early")
     grid = Grid(widths=[8], space={"lr": [0.1]}, seeds=2)
     if rank == 0:
-        SweepFolder(prepare_folder(folder)).prepare({"base_width": 8}, grid, borrow=False)
+        SweepFolder(prepare_folder(folder)).prepare({"base_width": 8}, grid)
 
     def train(trial, report):
         time.sleep(6 * rank)

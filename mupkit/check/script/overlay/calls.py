@@ -106,6 +106,15 @@ class Router:
             place = self._find(path, dir_fd, follow=not flags & (os.O_NOFOLLOW | os.O_EXCL))
             return _argument(path, self.view.open(place, flags))
 
+    def _to_look_at(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Any:
+        """Like `to_open`, but quick while nothing is diverted, and it puts nothing on record."""
+        if not _is_path(path):
+            return path
+        with _inside(), self.journal.locked():
+            if not self.journal.diverted:
+                return path
+            return _argument(path, self._find(path, dir_fd, follow))
+
     def is_old(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> bool:
         if not (_is_path(path) or isinstance(path, int)):
             return False
@@ -151,11 +160,7 @@ class Router:
 
     def _look(self, call: Function, path: Any = None, *args: Any, **kwargs: Any) -> Any:
         follow = kwargs.get("follow_symlinks", call.__name__ not in ("lstat", "readlink"))
-        if _is_path(path):
-            with self.journal.locked():
-                if self.journal.diverted:
-                    path = _argument(path, self._find(path, kwargs.get("dir_fd"), follow))
-        return call(path, *args, **kwargs)
+        return call(self._to_look_at(path, kwargs.get("dir_fd"), follow), *args, **kwargs)
 
     def _set_attribute(self, call: Function, path: Any, *args: Any, **kwargs: Any) -> None:
         """An old file keeps its mode, owner and times."""
@@ -237,7 +242,7 @@ class Router:
 
         def get_diverted_code(source: Any, name: str) -> Any:
             path = source.path
-            if _thread.is_inside or self.to_open(path, os.O_RDONLY) is path:
+            if _thread.is_inside or self._to_look_at(path) is path:
                 return get_code(source, name)
             with open(path, "rb") as file:
                 return source.source_to_code(file.read(), path)
