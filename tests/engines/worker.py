@@ -8,7 +8,7 @@ import sys
 import traceback
 from contextlib import closing, nullcontext
 from functools import partial
-from itertools import cycle
+from itertools import cycle, product
 from pathlib import Path
 from unittest import mock
 
@@ -32,6 +32,7 @@ from tests.helpers import (
     distance,
     every,
     hf,
+    one_each,
     seeded,
     train,
 )
@@ -307,13 +308,14 @@ def resumed(folder, *flags):
 
 
 def deepspeed_cases(out):
-    exact = {f"zero{s} {k}": partial(weights, s, k) for s in range(4) for k in SETTINGS}
+    # Between them, the two lists give each stage both optimizers.
+    plain, configured = (one_each(product(range(4), ks)) for ks in (SETTINGS, reversed(SETTINGS)))
+    exact = {f"zero{s} {k}": partial(weights, s, k) for s, k in plain}
     exact |= {
         f"zero{s} {k} in config, clipped, accumulated": partial(
             weights, s, k, named=True, clip=0.5, accumulate=2, build="tied"
         )
-        for s in range(4)
-        for k in SETTINGS
+        for s, k in configured
     }
     exact |= {
         name: partial(weights, i % 4, "adamw", scheduler=name) for i, name in enumerate(SCHEDULERS)

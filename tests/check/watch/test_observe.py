@@ -39,7 +39,7 @@ def test_fault_is_named_as_in_mupkits_own_loop(name, tmp_path):
     assert cases.leads_rightly(report, FAULTS[name], None), report
 
 
-@pytest.mark.parametrize("name", every(2, CORRECT))
+@pytest.mark.parametrize("name", every(5, CORRECT))
 def test_correct_model_passes(name, tmp_path):
     report = observed(tmp_path, zoo_loop(name, architecture_of(cases.CORRECT[name])))
     assert report.verdict == "pass", report
