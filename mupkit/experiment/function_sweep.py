@@ -32,10 +32,9 @@ def _ranks() -> tuple[int, int]:
     return 0, 1
 
 
-def _prepare(path: Path, function: UserFunction, base_width: int, rank: int, resume: bool) -> None:
-    """Refuse a folder that holds another sweep, and store this one's settings."""
-    design, folder = function.design, SweepFolder(path)
-    identity = {
+def _identity(function: UserFunction, base_width: int) -> runs.Identity:
+    design = function.design
+    return {
         "function": getattr(function.train, "__name__", "the function"),
         "base_width": base_width,
         "ranges": design.ranges,
@@ -43,11 +42,6 @@ def _prepare(path: Path, function: UserFunction, base_width: int, rank: int, res
         "batch_size": design.batch_size,
         "steps": design.steps,
     }
-    folder.require_same_sweep(identity, design.grid, resume=resume)
-    world.gather(None)
-    if rank == 0:
-        folder.prepare(identity, design.grid)
-    world.gather(None)
 
 
 def _run(
@@ -57,17 +51,18 @@ def _run(
     with ExitStack() as stack:
         path = Path(out or world.gather(stack.enter_context(tempfile.TemporaryDirectory()))[0])
         stack.enter_context(runs.holding(path, rank))
-        base_width = base_width or SweepFolder(path).base_width or function.design.grid.widths[0]
-        _prepare(path, function, base_width, rank, resume)
-        runner = FolderRunner(SweepFolder(path), function, rank=rank, ranks=ranks, together=True)
+        folder, grid = SweepFolder(path), function.design.grid
+        base_width = base_width or folder.base_width or grid.widths[0]
+        folder.claim(_identity(function, base_width), grid, rank, resume=resume)
+        runner = FolderRunner(folder, function, rank=rank, ranks=ranks, together=True)
         found = run_stages(function.design, runner)
         result = SweepResult(found, function.objects)
         if out and rank == 0:
             contents = {"trials.csv": files.to_csv(result.frame), "sweep.png": as_png(found)}
-            contents[PAGE] = as_page(found, runner.folder.next_commands())
+            contents[PAGE] = as_page(found, folder.next_commands())
             if found.best:
                 contents["tuned.json"] = as_tuned(found, base_width).to_json()
-            runner.folder.write_summary(contents)
+            folder.write_summary(contents)
         world.gather(None)
     return result
 

@@ -218,18 +218,11 @@ def open_sweep(
     rank, ranks = world.join() if world.launched() else (0, 1)
     path = Path(out) if out else world.gather(default_folder(identity, grid))[0]
     with runs.holding(path, rank):
-        if stored := SweepFolder(path).stored:
+        folder = SweepFolder(path)
+        if stored := folder.stored:
             recipe, changes, size_notes = recipe.continuing(stored.settings)
             identity, notes = identity | changes, notes + size_notes
         notes += recipe.notes([*widths, target_width], clips=bool(config.gradient_clipping))
-        folder = SweepFolder(path)
-        folder.require_same_sweep(identity, grid, resume=resume)
-        world.gather(None)
-        if rank == 0:
-            notes += folder.prepare(identity, grid)
-            if out is None:
-                notes += folder.borrow(identity, grid, resume=resume)
-        world.gather(None)
+        notes += folder.claim(identity, grid, rank, resume=resume, borrow=out is None)
         target = Size(width=target_width, depth=target_depth)
-        folder = SweepFolder(path)
         yield Sweep(recipe, data, grid, folder, identity, target, rank, ranks, workers, notes)

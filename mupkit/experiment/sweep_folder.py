@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import model_validator
 
+from mupkit.engines import world
 from mupkit.errors import MupkitError
 from mupkit.experiment import runs
 from mupkit.folders import RUNS, OutputFolder, names_in
@@ -126,7 +127,22 @@ class SweepFolder:
             results.append(TrialResult(**trial.model_dump(exclude={"mark"})))
         return results
 
-    def require_same_sweep(self, identity: runs.Identity, grid: Grid, *, resume: bool) -> None:
+    def claim(
+        self, identity: runs.Identity, grid: Grid, rank: int, *, resume: bool, borrow: bool = False
+    ) -> list[str]:
+        """On every rank: refuse another sweep, and store this one's settings. Returns notes."""
+        self._require_same_sweep(identity, grid, resume=resume)
+        world.gather(None)  # all have read the stored settings before they are replaced
+        notes = []
+        if rank == 0:
+            notes += self.prepare(identity, grid)
+            if borrow:
+                notes += self._borrow(identity, grid, resume=resume)
+        world.gather(None)
+        self.stored = _SweepFile.load(self.file)
+        return notes
+
+    def _require_same_sweep(self, identity: runs.Identity, grid: Grid, *, resume: bool) -> None:
         """Refuse trials with other settings, and those of the user's code unless told to resume."""
         if not self.stored:
             return
@@ -160,7 +176,7 @@ class SweepFolder:
         self.stored.save(self.file)
         return notes
 
-    def borrow(self, identity: runs.Identity, grid: Grid, *, resume: bool) -> list[str]:
+    def _borrow(self, identity: runs.Identity, grid: Grid, *, resume: bool) -> list[str]:
         """Without `--out`, a larger grid gets a new folder, and the trials of smaller ones."""
         notes = []
         for other, stored in _default_folders(identity):
