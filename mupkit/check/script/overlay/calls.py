@@ -183,19 +183,20 @@ class Router:
             for n in names
         )
 
+    def _to_create(self, path: Any, dir_fd: int | None, is_folder: bool) -> Any:
+        """The path to make in place of this one. The caller holds the journal's lock."""
+        if not _is_path(path):
+            return path
+        place = self._find(path, dir_fd, follow=False)
+        return _argument(path, self.view.create(place, is_folder=is_folder))
+
     def _mkdir(self, call: Function, path: Any, *args: Any, **kwargs: Any) -> None:
         with self.journal.locked():
-            if _is_path(path):
-                place = self._find(path, kwargs.get("dir_fd"), follow=False)
-                path = _argument(path, self.view.create(place, is_folder=True))
-            call(path, *args, **kwargs)
+            call(self._to_create(path, kwargs.get("dir_fd"), is_folder=True), *args, **kwargs)
 
     def _symlink(self, call: Function, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
         with self.journal.locked():
-            if _is_path(dst):
-                place = self._find(dst, kwargs.get("dir_fd"), follow=False)
-                dst = _argument(dst, self.view.create(place))
-            call(src, dst, *args, **kwargs)
+            call(src, self._to_create(dst, kwargs.get("dir_fd"), is_folder=False), *args, **kwargs)
 
     def _remove(self, call: Function, path: Any, *, dir_fd: int | None = None) -> None:
         if not _is_path(path):

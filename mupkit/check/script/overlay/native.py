@@ -127,7 +127,7 @@ def _route_memmap(router: Router, numpy: ModuleType) -> None:
     numpy.memmap.__new__ = staticmethod(new_memmap)
 
 
-def after_imports(router: Router) -> dict[str, Callable[[ModuleType], None]]:
+def after_imports(router: Router) -> dict[str, list[Function]]:
     """By module, what to do once it is imported."""
-    actions: dict[str, Callable[[ModuleType], None]] = {"numpy": partial(_route_memmap, router)}
-    return {**dict.fromkeys(_OPENERS, partial(_route_openers, router)), **actions}
+    routes = {**dict.fromkeys(_OPENERS, _route_openers), "numpy": _route_memmap}
+    return {name: [partial(route, router)] for name, route in routes.items()}

@@ -43,7 +43,7 @@ def _stop(what: str, error: Exception, advice: str) -> NoReturn:
         os._exit(1)
 
 
-def _start_watcher() -> None:
+def _start_watcher(torch: ModuleType) -> None:
     try:
         _load_package("mupkit", _PACKAGE)
         importlib.import_module("mupkit.check.script.inside").start(_FOLDER)
@@ -54,7 +54,7 @@ def _start_watcher() -> None:
 class _AfterImport:
     """An import finder. The script imports torch when it likes, after its own settings."""
 
-    def __init__(self, actions: dict[str, Callable[[ModuleType], None]]) -> None:
+    def __init__(self, actions: dict[str, list[Callable[[ModuleType], None]]]) -> None:
         self.actions = actions
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
@@ -69,14 +69,12 @@ class _AfterImport:
 
         def execute_and_act(module: ModuleType) -> None:
             del loader.exec_module
-            action = self.actions.pop(name, None)
+            actions = self.actions.pop(name, [])
             if name == "torch":
                 open(os.path.join(_FOLDER, "started"), "wb").close()
             execute(module)
-            if action:
+            for action in actions:
                 action(module)
-                if name == "torch":
-                    _start_watcher()
 
         loader.exec_module = execute_and_act
         return spec
@@ -90,6 +88,7 @@ def _start_overlay() -> None:
         router.install()
     except Exception as error:
         _stop("The guard of your files", error, "It needs Python 3.8 or later.")
+    actions["torch"].append(_start_watcher)
     sys.meta_path.insert(0, _AfterImport(actions))
 
 
