@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     from mupkit.check.report import Report as Report
     from mupkit.check.watch.api import observe as observe
     from mupkit.experiment.function_sweep import sweep as sweep
-    from mupkit.experiment.guard import guard as guard
+    from mupkit.scaling.clipping import clip_grad_norm_ as clip_grad_norm_
     from mupkit.scaling.export import export_state_dict as export_state_dict
     from mupkit.scaling.groups import param_groups as param_groups
+    from mupkit.scaling.guarding import guard as guard
     from mupkit.scaling.optimizers import make_optimizer as make_optimizer
     from mupkit.scaling.parametrize import apply_plan as apply_plan
     from mupkit.scaling.parametrize import parametrize as parametrize
@@ -34,12 +35,13 @@ _HOMES = {
     "Report": "check.report",
     "SweepResult": "tuning.result",
     "apply_plan": "scaling.parametrize",
+    "clip_grad_norm_": "scaling.clipping",
     "coord_check": "check.api",
     "deepspeed_initialize": "adapters.deepspeed",
     "doctor": "check.doctor",
     "export_safetensors": "adapters.safetensors",
     "export_state_dict": "scaling.export",
-    "guard": "experiment.guard",
+    "guard": "scaling.guarding",
     "make_optimizer": "scaling.optimizers",
     "observe": "check.watch.api",
     "param_groups": "scaling.groups",

@@ -5,7 +5,7 @@ import re
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, ParamSpec
 
 import torch
@@ -26,7 +26,7 @@ P = ParamSpec("P")
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _GLOBAL_STEP_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
-_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)(\.|$)")
+_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(\.|$)")
 
 
 @contextmanager
@@ -135,13 +135,13 @@ def in_backward() -> bool:
 
 
 def unwrap(name: str) -> str:
-    """A dotted name without the segments that `torch.compile` and checkpoint wrappers insert."""
+    """A dotted name without the segments that `torch.compile`, checkpointing and FSDP1 insert."""
     return _WRAPPER.sub("", name).rstrip(".")
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """The module inside any wrappers of `torch.compile` and activation checkpointing."""
-    inner = module._modules.get("_orig_mod", module._modules.get("_checkpoint_wrapped_module"))
+    """The module inside any wrappers of `torch.compile`, activation checkpointing and FSDP1."""
+    inner = next((child for key, child in module._modules.items() if _WRAPPER.match(key)), None)
     return module if inner is None else unwrapped(inner)
 
 
@@ -201,10 +201,6 @@ def compile_apart(module: nn.Module) -> None:
             vars(module)[key] = OrderedDict(table)
 
 
-def step_pre_hooks(optimizer: Optimizer) -> list[Any]:
-    return list(optimizer._optimizer_step_pre_hooks.values())
-
-
 @contextmanager
 def without_global_step_hooks() -> Iterator[None]:
     """Keep steps on made-up tensors from whatever watches the process's optimizers."""
@@ -225,7 +221,7 @@ def set_optimizer_mode(optimizer: Optimizer, *, training: bool) -> None:
 
 def without_hooks(optimizer: Optimizer) -> dict[str, Any]:
     """An optimizer's attributes, less its hooks and what was put in place of its methods."""
-    methods = ("step", "add_param_group", "__reduce_ex__")
+    methods = ("step", "add_param_group", "__reduce_ex__", "mup_step", "mup_keep_alive")
     attributes = {key: value for key, value in vars(optimizer).items() if key not in methods}
     hooks = [key for key in attributes if key.startswith("_optimizer_") and key.endswith("_hooks")]
     return attributes | {key: OrderedDict() for key in hooks}
@@ -259,6 +255,17 @@ def flattens_parameters(module: nn.Module) -> bool:
     """The first FSDP hands the optimizer slices of one flat tensor, which have no shapes."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
+
+
+def is_flattened(parameter: Tensor) -> bool:
+    """Whether the first FSDP has made it such a slice, as it does with `use_orig_params`."""
+    return getattr(parameter, "_fsdp_flattened", False)
+
+
+def unflattened(model: nn.Module) -> AbstractContextManager[Any]:
+    """Make the first FSDP's parameters whole for the block. Every rank must enter."""
+    wrapper: Any = next(filter(flattens_parameters, model.modules()), None)
+    return nullcontext() if wrapper is None else wrapper.summon_full_params(wrapper)
 
 
 def is_sharding_hook(hook: Any) -> bool:

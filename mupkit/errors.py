@@ -3,10 +3,9 @@
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from types import ModuleType
 
-_DIAGNOSING = ContextVar("diagnosing", default=False)
+_diagnoses = 0  # not by thread, since autograd runs hooks on threads of its own
 
 
 class MupkitError(ValueError):
@@ -43,16 +42,17 @@ class MupkitWarning(UserWarning):
 
 @contextmanager
 def diagnosing() -> Iterator[None]:
-    """Inside, a wrong init is left for the report to name, and is no reason to stop."""
-    token = _DIAGNOSING.set(True)
+    """Inside, a fault is left for the report to name, and the guard does not raise."""
+    global _diagnoses
+    _diagnoses += 1
     try:
         yield
     finally:
-        _DIAGNOSING.reset(token)
+        _diagnoses -= 1
 
 
 def is_diagnosing() -> bool:
-    return _DIAGNOSING.get()
+    return _diagnoses > 0
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -18,10 +18,11 @@ from mupkit.engines.deepspeed_safety import (
 )
 from mupkit.errors import MupkitError
 from mupkit.files import PathLike
+from mupkit.scaling.clipping import refuse_own_clipping
 from mupkit.scaling.groups import Grouped, group_model
-from mupkit.scaling.optimizers import divide_during_step, divides_during_step, regroup_frozen
+from mupkit.scaling.optimizers import is_scaled, regroup_frozen, scale_steps
 from mupkit.scaling.patch import plan_of
-from mupkit.scaling.upkeep import expect_training
+from mupkit.scaling.upkeep import repair
 
 
 def _groups_for_config(
@@ -88,7 +89,7 @@ def deepspeed_initialize(
     config = copy.deepcopy(config) if isinstance(config, dict) else read_deepspeed(config)
     if (optimizer is None) == ("optimizer" not in config):
         raise MupkitError("Name an optimizer in the config, or pass optimizer=, but not both.")
-    if optimizer is not None and (group_options or not divides_during_step(optimizer)):
+    if optimizer is not None and (group_options or not is_scaled(optimizer)):
         raise MupkitError(
             "Build the optimizer, with all its options, by mupkit.make_optimizer: DeepSpeed's "
             "schedulers write one lr into every group of any other."
@@ -101,8 +102,8 @@ def deepspeed_initialize(
         if multiplier.site == "parameters" and (split or sharded):
             raise MupkitError(
                 f"The {multiplier.reason} multiplier of {multiplier.module} acts on its "
-                "parameters, which ZeRO 3 and tensor parallelism take apart. Pass fold=True to "
-                "parametrize, or use ZeRO 0 to 2."
+                "parameters, which ZeRO 3 and tensor parallelism take apart. Leave out fold=False, "
+                "or use ZeRO 0 to 2."
             )
 
     deepspeed = start_deepspeed()
@@ -114,6 +115,9 @@ def deepspeed_initialize(
     else:
         grouped = _groups_for_config(model, config, group_options)
         groups = grouped.groups
+    is_sgd = any(group.get("mup", {}).get("proportional") for group in groups)
+    if is_sgd and config.get("gradient_clipping", 1.0):
+        refuse_own_clipping(model, "DeepSpeed", "set gradient_clipping to 0")
     keep_only(groups, module)
     config.setdefault("zero_allow_untested_optimizer", True)
     config.setdefault("zero_force_ds_cpu_optimizer", False)
@@ -129,6 +133,6 @@ def deepspeed_initialize(
     require_own_optimizer(results[0], optimizer or results[0].basic_optimizer)
     undo_empty_step(results[1])
     if optimizer is None:
-        divide_during_step(results[0].basic_optimizer, model, grouped.grouper, scheduler_divides)
-    expect_training(model)  # tensor parallelism has replaced modules
+        scale_steps(results[0].basic_optimizer, model, grouped.grouper, scheduler_divides)
+    repair(model)  # tensor parallelism has replaced modules
     return results

@@ -14,6 +14,7 @@ from mupkit.engines.deepspeed_safety import (
 from mupkit.errors import MupkitError, require
 from mupkit.files import prepare_folder
 from mupkit.scaling import streaming
+from mupkit.scaling.clipping import refuse_own_clipping
 from mupkit.scaling.export import export_state_dict
 from mupkit.scaling.optimizers import make_optimizer
 from mupkit.scaling.saving import given_plain_weights
@@ -64,6 +65,8 @@ class MupTrainer(_Trainer):
             name = args.optim.value
             if name not in ("adamw_torch", "adamw_torch_fused", "sgd"):
                 raise MupkitError(f"MupTrainer takes optim='adamw_torch' or 'sgd', not {name!r}.")
+            if name == "sgd" and args.max_grad_norm:
+                refuse_own_clipping(model, "Trainer", "set max_grad_norm=0")
             decayed = set(self.get_decay_parameter_names(model))
             named = list(model.named_parameters())
             groups = [

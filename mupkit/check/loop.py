@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from mupkit.check.arguments import Batches, trainable_model
-from mupkit.check.observe.groups import read_groups, reading_decays
+from mupkit.check.observe.groups import Place, places_in, read_groups
 from mupkit.check.observe.observer import Observer
 from mupkit.check.observe.schedule import MakeScheduler, Stepper, end_of_warmup, read_schedule
 from mupkit.check.observe.stale import GraphWatch, StaleGraphError
@@ -99,18 +100,26 @@ class Loop:
                 stepper.advance()
         return losses
 
+    def _make_optimizer(self, places: list[Place], model: nn.Module) -> Optimizer:
+        """Note each tensor's group, before an engine flattens the groups."""
+        optimizer = self.optimizer(model)
+        names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
+        groups = optimizer.param_groups
+        places += places_in(groups, [group["params"] for group in groups], names)
+        return optimizer
+
     def _run(self, size: Size, seed: int, steps: int) -> RunRecord:
         with forked_rng(seed), torch.compiler.set_stance("force_eager"):
             model = trainable_model(self.build(size))
             if size not in self._starts:
                 self._starts[size] = self._inspect(self.engine.place(model), size)
             start = self._starts[size].model_copy(update={"seed": seed})
-            with closing(self.engine.start(model, self.optimizer, self.loss)) as session:
-                observer = Observer(session, start, self.engine)
-                names: dict[Tensor, str] = {p: name for name, p in session.parameters.items()}
-                decays = reading_decays(session.optimizer, names, observer.decays)
+            places: list[Place] = []
+            make = partial(self._make_optimizer, places)
+            with closing(self.engine.start(model, make, self.loss)) as session:
+                observer = Observer(session, start, self.engine, places)
                 try:
-                    with observer.attached(), decays:
+                    with observer.attached(), observer.stepped.attached(session.optimizer):
                         losses = self._train(session, observer, self.batches.first(steps))
                 except StaleGraphError as error:
                     return start.model_copy(update={"stale_graphs": error.holders})

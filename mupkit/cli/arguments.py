@@ -266,7 +266,7 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--fold",
             action=argparse.BooleanOptionalAction,
-            help="put the multipliers into the init and the optimizer's settings",
+            help="fold the multipliers into the weights (the default), or make them forward hooks",
         )
     for command in (plan, train):
         command.add_argument(

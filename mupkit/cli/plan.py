@@ -14,9 +14,10 @@ from mupkit.errors import MupkitError
 from mupkit.experiment.engine import planning_engine
 from mupkit.experiment.recipe import Recipe, plan_on_meta
 from mupkit.folders import OutputFolder, locked, names_in
+from mupkit.scaling.optim.step import stepped_settings
 from mupkit.scaling.patch import plan_of
 from mupkit.scaling.plan import Plan
-from mupkit.scaling.plan_table import local_multipliers
+from mupkit.scaling.plan_table import label, local_multipliers
 from mupkit.view.tables import counted
 
 
@@ -43,10 +44,10 @@ def _rows(model: nn.Module, recipe: Recipe) -> list[list[str]]:
         tensor, group = plan.tensors[name], groups.get(id(parameter))
         training = ["frozen", "-", "-"]
         if group:
+            group = group | stepped_settings(group) if "base_lr" in group else group
             has_eps = isinstance(group.get("eps"), float) and not group.get("use_muon")
             eps = f"{group['eps']:.3g}" if has_eps else "-"
-            lr = group["lr"] / group["width_mult"] if "base_lr" in group else group["lr"]
-            training = [f"{lr:.3g}", f"{group.get('weight_decay', 0):.3g}", eps]
+            training = [f"{group['lr']:.3g}", f"{group.get('weight_decay', 0):.3g}", eps]
         # Stds are measured, so like layers differ in the third digit.
         usual = stds.setdefault((names.abbreviate(name), tensor.shape), tensor.std)
         value = usual if math.isclose(usual, tensor.std, rel_tol=0.1) else tensor.std
@@ -84,7 +85,7 @@ def run(args: Namespace) -> int:
     header = ["tensor", "role", "shape", "std", "multiplier", "lr", "decay", "eps"]
     terminal.table(header, _rows(model, recipe), title)
     factors = {
-        (m.reason, names.abbreviate(m.module), f"{m.factor:.4g}"): None for m in plan.multipliers
+        (label(m), names.abbreviate(m.module), f"{m.factor:.4g}"): None for m in plan.multipliers
     }
     if factors:
         kind = "folded" if plan.folded else "forward"

@@ -72,7 +72,7 @@ class Check:
         self.engine, engine_notes = choose_engine(config, engine)
         largest, tokens = (self.widths[-1], max(depths, default=None)), tokens_in(self.batches[0])
         require_memory(self.recipe, self.engine, *largest, tokens, stage_count(config, engine))
-        self.notes += engine_notes + self.recipe.notes(self.widths, clips=bool(self.engine.clip))
+        self.notes += engine_notes + self.recipe.notes(self.widths)
         self.scheduler = code.scheduler or _deepspeed_scheduler(config)
 
     def run(
@@ -138,7 +138,7 @@ class Check:
         if not as_is:
             name, lr = recipe.config.optimizer_name, recipe.config.lr
             report.settings |= {"base_width": recipe.base_width, "optimizer": name, "lr": lr}
-            report.settings["folded"] = recipe.config.mup_fold
+            report.settings["folded"] = recipe.config.folds
         return report, interrupted
 
 

@@ -97,7 +97,7 @@ class RunConfig(Settings):
     mup_grow: Annotated[Literal["heads", "head_size"], Choice] | None = None
     mup_zero_readout: bool = False
     mup_zero_query: bool = False
-    mup_fold: bool = False
+    mup_fold: bool | None = None
     mup_embedding_lr_exponent: Annotated[float, Field(ge=-1, le=0)] = 0.0
     mupkit_model: str | None = None
     mupkit_loss: str | None = None
@@ -146,6 +146,19 @@ class RunConfig(Settings):
     def from_neox(self) -> bool:
         """Whether a file describes a NeoX model, and was not written for mupkit."""
         return "hidden_size" in self.neox.sources and "mupkit_version" not in self.neox.sources
+
+    @property
+    def clips_sgd(self) -> bool:
+        """Whether steps are clipped by a norm that folding would make grow with the width."""
+        clip = self.deepspeed_file.get("gradient_clipping", self.gradient_clipping)
+        return bool(clip) and self.optimizer.type == "sgd"
+
+    @property
+    def folds(self) -> bool:
+        """Whether the model is folded. A config that mupkit wrote says so, if it is."""
+        if self.mup_fold is None:
+            return not (self.clips_sgd or "mupkit_version" in self.neox.sources)
+        return self.mup_fold
 
     @property
     def architecture(self) -> Architecture:

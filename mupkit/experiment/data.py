@@ -10,7 +10,7 @@ from mupkit.experiment.config import SIZES, RunConfig
 from mupkit.experiment.corpora import load_corpora
 from mupkit.experiment.model_checksum import config_checksum
 from mupkit.experiment.models import ModelSpec, load_model
-from mupkit.experiment.runs import ROUNDED, Identity
+from mupkit.experiment.runs import FORM_IS_CHOSEN, ROUNDED, Identity
 
 # These change what a run reports, and not its result.
 _REPORTING = ("checkpoint_factor", "eval_interval", "mupkit_tuned_at")
@@ -47,6 +47,8 @@ class TrainingData:
             "seq_length": self.batches.length,
             "base_width": base_width,
             ROUNDED: False,
+            "mup_fold": config.folds,
+            FORM_IS_CHOSEN: config.mup_fold is not None,
         }
 
 

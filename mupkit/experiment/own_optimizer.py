@@ -1,15 +1,12 @@
 """The user's `model -> optimizer`, put on the schedule of mupkit's trainer."""
 
-import warnings
-
 from torch import nn
 from torch.optim import Optimizer
 
 from mupkit.check.arguments import one_optimizer
 from mupkit.check.observe.groups import number
-from mupkit.errors import MupkitError, MupkitWarning
+from mupkit.errors import MupkitError
 from mupkit.experiment.models import import_function
-from mupkit.scaling.patch import is_patched, plan_of
 
 LR_SCALE = "lr_scale"
 """A group's key for its learning rate over the schedule's, where those differ."""
@@ -29,12 +26,4 @@ def scheduled(spec: str, model: nn.Module, own_lr: float, lr: float) -> Optimize
     for group in optimizer.param_groups:
         group[LR_SCALE] = float(group["lr"]) / own_lr
         group["lr"] = lr * group[LR_SCALE]
-    plan = plan_of(model) if is_patched(model) else None
-    is_scaled = plan and (plan.width, plan.depth) != (plan.base_width, plan.base_depth)
-    if is_scaled and not all("width_mult" in group for group in optimizer.param_groups):
-        message = (
-            f"{spec} has groups that are not mupkit's. Unless it scales their learning rates "
-            "itself, this run is not in muP. Use mupkit.make_optimizer."
-        )
-        warnings.warn(message, MupkitWarning, stacklevel=1)
     return optimizer

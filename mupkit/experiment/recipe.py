@@ -11,15 +11,17 @@ from torch import nn
 
 from mupkit.data.tokenizer import load_tokenizer
 from mupkit.engines.batches import Loss, default_loss
+from mupkit.errors import MupkitError
 from mupkit.experiment import unused
 from mupkit.experiment.config import RunConfig
 from mupkit.experiment.models import ModelSpec, import_function, load_model
 from mupkit.experiment.own_optimizer import LR_SCALE, largest_lr, scheduled
-from mupkit.experiment.runs import ROUNDED, Identity
+from mupkit.experiment.runs import FORM_IS_CHOSEN, ROUNDED, Identity, keeps_form
+from mupkit.scaling import fresh_init
 from mupkit.scaling.choice import resolve
 from mupkit.scaling.construct import Group
 from mupkit.scaling.optimizers import make_optimizer
-from mupkit.scaling.parametrize import apply_plan, parametrize, rescale_init
+from mupkit.scaling.parametrize import apply_plan, parametrize
 from mupkit.scaling.patch import is_patched, plan_of
 from mupkit.scaling.plan import Plan
 from mupkit.scaling.rules import OPTIMIZERS
@@ -47,9 +49,10 @@ class Recipe:
                 # The same model, with a plan of ones, in case the function calls make_optimizer.
                 return parametrize(lambda width: model.at(width, depth), width, width)
             return model.at(width, depth)
+        guard = not (config.folds and config.clips_sgd)  # only a stored run is both
         if key in self._plans:
-            patched = apply_plan(model.at(width, depth), self._plans[key])
-            rescale_init(patched)
+            patched = apply_plan(model.at(width, depth), self._plans[key], guard=guard)
+            fresh_init.rescale(patched, is_new=True)
             return patched
         deep = bool(mup and self.base_depth)
         patched = parametrize(
@@ -66,7 +69,8 @@ class Recipe:
             zero_readout=config.mup_zero_readout,
             zero_query=config.mup_zero_query,
             multipliers=model.multipliers(config),
-            fold=config.mup_fold,
+            fold=config.folds,
+            guard=guard,
             embedding_lr_exponent=config.mup_embedding_lr_exponent,
         )
         self._plans[key] = plan_of(patched)
@@ -80,13 +84,11 @@ class Recipe:
             plan = plan_of(self.build(width, depth, mup=True))
         return plan.init_scale == 1 and not (plan.multipliers or plan.zeroed)
 
-    def notes(self, widths: Iterable[int], *, clips: bool) -> list[str]:
+    def notes(self, widths: Iterable[int]) -> list[str]:
         """What a run at these widths does otherwise than its config may suggest."""
         notes = self.model.changed_ratios([self.base_width, *widths])
-        if clips and self.config.mup_fold:
-            notes.append(
-                "Folding changes the gradient's norm, so clipping differs from an unfolded run's."
-            )
+        if self.config.clips_sgd and self.config.mup_fold is None:
+            notes.append("SGD with clipping needs the multipliers as forward hooks, not folded.")
         return notes
 
     def plan_notes(self) -> list[str]:
@@ -94,15 +96,30 @@ class Recipe:
         plans = sorted(self._plans.values(), key=lambda plan: plan.width)
         return [*plans[-1].notes] if plans else []
 
-    def continuing(self, stored: Identity) -> tuple[Self, Identity, list[str]]:
-        """The recipe that continues a stored run, what it changes in the identity, and notes."""
-        rounded = self.model.with_rounded_sizes() if stored.get(ROUNDED, True) else None
-        if rounded is None:
-            return self, {}, []
-        note = (
-            f"The stored run keeps the rounded sizes that an earlier mupkit gave {self.model.name}."
-        )
-        return replace(self, model=rounded), {ROUNDED: True}, [note]
+    def continuing(self, stored: Identity, identity: Identity) -> tuple[Self, Identity, list[str]]:
+        """Return the recipe that continues a stored run, its changes to `identity`, and notes."""
+        recipe, notes = self, []
+        changes: Identity = {}
+        if keeps_form(stored, identity) and self.config.folds != stored.get("mup_fold", False):
+            recipe = replace(recipe, config=self.config.updated(mup_fold=not self.config.folds))
+            changes |= {"mup_fold": recipe.config.folds, FORM_IS_CHOSEN: None}
+            form = "folded" if recipe.config.folds else "as forward hooks"
+            notes.append(f"The stored run keeps its multipliers {form}.")
+        if stored.get(ROUNDED, True) and (rounded := self.model.with_rounded_sizes()):
+            recipe, changes[ROUNDED] = replace(recipe, model=rounded), True
+            notes.append(
+                "The stored run keeps the rounded sizes that an earlier mupkit gave "
+                f"{self.model.name}."
+            )
+        return recipe, changes, notes
+
+    def refuse_clipped_fold(self) -> None:
+        """Raise if a new run would take steps that depend on the width."""
+        if self.config.clips_sgd and self.config.folds:
+            raise MupkitError(
+                "Folding makes the gradient's norm grow with the width, so clipped SGD would take "
+                "smaller steps in a wider model. Leave out --fold, or set gradient_clipping to 0."
+            )
 
     def _plain_groups(self, matrices: dict[str, nn.Parameter]) -> list[Group]:
         """An optimizer that treats tensors unlike needs their roles even in a plain model."""
@@ -188,5 +205,5 @@ def plan_on_meta(config: RunConfig, width: int | None) -> tuple[Recipe, nn.Modul
     recipe = Recipe(model, config, base or model.default_base_width(width), config.mup_base_depth)
     recipe = recipe.with_own_lr()
     with torch.device("meta"):
-        notes += [*model.notes, *base_notes, *recipe.notes([width], clips=False)]
+        notes += [*model.notes, *base_notes, *recipe.notes([width])]
         return recipe, recipe.build(width, mup=True), notes

@@ -16,6 +16,8 @@ Identity = dict[str, Any]
 
 ROUNDED = "rounded_sizes"
 """Whether a run has the sizes that version 1 made of a Hugging Face config."""
+FORM_IS_CHOSEN = "form_is_chosen"
+"""Whether the user chose `mup_fold`. The runs that lack this key had hooks by default."""
 # What a run had that was stored before these settings came.
 _ADDED = {
     "mup_fold": False,
@@ -34,7 +36,7 @@ _MEANINGS = {
 }
 # base_width holds the value, whether or not mup_base_width stated it. A function's name says
 # nothing of what it does, and no run has a code_checksum but a stored one.
-_NOT_COMPARED = ("mup_base_width", ROUNDED, "function", "code_checksum")
+_NOT_COMPARED = ("mup_base_width", ROUNDED, FORM_IS_CHOSEN, "function", "code_checksum")
 
 
 def digest(identity: Identity) -> str:
@@ -50,6 +52,11 @@ def holding(path: Path, rank: int) -> Iterator[None]:
         yield
 
 
+def keeps_form(stored: Identity, identity: Identity) -> bool:
+    """Whether a run was stored under the earlier default, and goes on in the form that it had."""
+    return stored.get(FORM_IS_CHOSEN) is None and identity.get(FORM_IS_CHOSEN) is False
+
+
 def differences(stored: Identity, identity: Identity, free: Collection[str] = ()) -> list[str]:
     """Only stored keys count, so that one added in a later release does not bar a resume."""
     now = json.loads(files.to_json(identity))
@@ -59,6 +66,8 @@ def differences(stored: Identity, identity: Identity, free: Collection[str] = ()
     stored = redaction.without_urls(stored)
     if not now.get("model_checksum"):
         free = (*free, "model_checksum")
+    if keeps_form(stored, now):
+        free = (*free, "mup_fold")
     keys = [key for key in stored if key not in (*free, *_NOT_COMPARED)]
     changed = [key for key in keys if now.get(key) != stored[key]]
     texts = (_MEANINGS.get(k, f"{k} was {stored[k]!r} and is {now.get(k)!r}") for k in changed)

@@ -220,9 +220,11 @@ def open_sweep(
     with runs.holding(path, rank):
         folder = SweepFolder(path)
         if stored := folder.stored:
-            recipe, changes, size_notes = recipe.continuing(stored.settings)
+            recipe, changes, size_notes = recipe.continuing(stored.settings, identity)
             identity, notes = identity | changes, notes + size_notes
-        notes += recipe.notes([*widths, target_width], clips=bool(config.gradient_clipping))
+        else:
+            recipe.refuse_clipped_fold()
+        notes += recipe.notes([*widths, target_width])
         notes += folder.claim(identity, grid, rank, resume=resume, borrow=out is None)
         target = Size(width=target_width, depth=target_depth)
         yield Sweep(recipe, data, grid, folder, identity, target, rank, ranks, workers, notes)

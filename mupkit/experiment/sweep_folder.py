@@ -183,7 +183,9 @@ class SweepFolder:
             is_trusted = resume or not runs.unverified(stored.settings, identity)
             if grid.departures(stored.grid) or not is_trusted:
                 continue
-            if stored.settings.get(runs.ROUNDED, False) != identity[runs.ROUNDED]:
+            if any(
+                stored.settings.get(k, False) != identity[k] for k in (runs.ROUNDED, "mup_fold")
+            ):
                 continue
             results = other.results(key for key in grid.all_keys() if not self.has(key))
             for result in results:

@@ -41,6 +41,7 @@ def target_config(recipe: Recipe, width: int, depth: int | None) -> bytes:
     values |= config.model_dump(mode="json", include=stated, exclude_none=True)
     values |= recipe.model.config_values(width, depth) | {
         "use_mup": True,
+        "mup_fold": config.folds or None,
         "mup_base_width": recipe.base_width,
         "mup_base_depth": recipe.base_depth,
         "mupkit_tuned_at": config.model_dump(include={*TunedAt.model_fields}),

@@ -49,7 +49,7 @@ class Trainer:
     seed: int
 
     def describe(self) -> str:
-        form = "folded muP" if self.recipe.config.mup_fold else "muP"
+        form = "folded muP" if self.recipe.config.folds else "muP"
         kind = f"{form} from base width {self.recipe.base_width}" if self.mup else "SP"
         kind = "its own muP" if self.recipe.is_in_mup else kind
         return f"{self.recipe.model.name}, width {self.width}, {kind}; {self.engine.describe()}"
@@ -168,9 +168,7 @@ def _trainer(
     tokens = batch.rows * data.batches.length
     require_memory(recipe, engine, width, None, tokens, stage_count(config, options))
     trainer = Trainer(recipe, data, engine, width, None, mup, config.seed)
-    recipe_notes = (
-        recipe.notes([width], clips=bool(engine.clip)) if mup else model.changed_ratios([width])
-    )
+    recipe_notes = recipe.notes([width]) if mup else model.changed_ratios([width])
     tuning_notes = unused.of_tuning(config)
     return trainer, [*data.notes, *recipe_notes, *batch.notes, *tuning_notes, *engine_notes]
 
@@ -204,13 +202,15 @@ def open_training(
             runs.refuse_changes(
                 path, runs.differences(stored, identity, free=(*LENGTHS, WARMUP_STEPS))
             )
+            recipe, changes, size_notes = recipe.continuing(stored, identity)
             config, schedule_notes = continued(recipe.config, stored, folder.step)
-            recipe, changes, size_notes = recipe.continuing(stored)
             notes += runs.unverified(stored, identity) + schedule_notes + size_notes
             identity |= config.model_dump(include={*LENGTHS}) | changes
             if config.lr_decay_style == "wsd":
                 identity[WARMUP_STEPS] = warmup_steps(config)
             trainer = replace(trainer, recipe=replace(recipe, config=config))
+        elif mup:
+            recipe.refuse_clipped_fold()
         training = Training(trainer, folder, identity, notes)
         with world.working_apart():
             if engine.rank == 0:

@@ -261,7 +261,8 @@ class AttentionPlanner:
             and any(part.columns for part in multiplier.folds)
             and (self.fold or not fits)
         ):
-            multiplier = multiplier.model_copy(update={"folds": self._whole_tensors(site)})
+            folds = self._whole_tensors(site) or (multiplier.folds if fits else ())
+            multiplier = multiplier.model_copy(update={"folds": folds})
         if self._honours_attribute(base_name) and (
             multiplier is None or multiplier.factor == factor
         ):

@@ -119,8 +119,9 @@ class Choice:
     ) -> tuple[Group, TensorRule]:
         base = self._signature_defaults | self.options | settings
         tensor_rule = plan.tensor_rule(name, rule, base)
-        if self.kind in _L2_DECAY and not base.get("decoupled_weight_decay"):
-            tensor_rule = tensor_rule._replace(coupled_decay=True)
+        if self.kind in _L2_DECAY:
+            is_coupled = not base.get("decoupled_weight_decay")
+            tensor_rule = tensor_rule._replace(coupled_decay=is_coupled)
         return base, tensor_rule
 
     def _by_probe(
@@ -139,7 +140,8 @@ class Choice:
             if self.family not in ("adam", "sgd"):
                 raise _refusal(title, name, why, isinstance(error, NoRuleError)) from error
             warn(f"family={self.family!r} is taken on trust for {title} on {{}} ({why}).", name)
-            return self._by_table(plan, name, settings, OPTIMIZERS[self.family])
+            rule_name = "adamw" if self.family == "adam" else self.family
+            return self._by_table(plan, name, settings, OPTIMIZERS[rule_name])
         is_adam_part = self.family == "muon" and probe.kind == "sign-like"
         if self.family and probe.kind != _FAMILIES[self.family] and not is_adam_part:
             warn(self._contradiction(probe.kind), name)

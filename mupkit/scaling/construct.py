@@ -13,7 +13,7 @@ OWN_KEYS = (
     "width_mult",
     "base_lr",
     "wd_mult",
-    "decay_mult",
+    "mup",
     "step_rule",
     "decay_center",
     "l2_center",

@@ -86,7 +86,7 @@ class _Drift:
         weights = {
             n: nn.Parameter(p.detach().clone(), p.requires_grad) for n, p in self.parameters.items()
         }
-        init.rescale(weights, self.plan, {})
+        init.rescale(weights, self.plan)
         for name, tensor in self.plan.tensors.items():
             if tensor.role == "latent":  # it is meant to start small, which is no drift
                 weights[name].data *= math.sqrt(tensor.m_in)

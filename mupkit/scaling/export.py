@@ -101,7 +101,7 @@ def _whole(parameter: nn.Parameter) -> Tensor:
 
 def folds_to_export(model: nn.Module) -> dict[Tensor, Sequence[tuple[Part, float]]]:
     """By parameter, the factors that the plain model needs in it."""
-    upkeep.maintain(model)
+    upkeep.repair(model)
     plan, parameters, _ = read_live(model)
     if why := folding.obstacle(plan):
         raise MupkitError(

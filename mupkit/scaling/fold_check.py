@@ -17,8 +17,8 @@ from mupkit.trace.device import float32_if
 class FoldCheck(NamedTuple):
     wrong: set[str]
     """The reasons of the multipliers whose folds change the logits."""
-    states_change: bool
-    """Whether an output with a width dimension changes, as a tied readout's input does."""
+    scaling_states: set[str]
+    """Those whose folds change an output with a width dimension, such as a tied readout's input."""
 
 
 def _telling_weights(model: nn.Module) -> dict[nn.Parameter, Tensor]:
@@ -41,10 +41,10 @@ def check_folds(
     multipliers: Sequence[Multiplier],
     hooks: Sequence[Multiplier],
 ) -> FoldCheck:
-    """`multipliers` are those of `second`, and `hooks` the same ones in the default form."""
+    """`multipliers` are those of `second`, and `hooks` the same ones in the hooked form."""
     model, multipliers = second.model, [m for m in multipliers if m.folds]
     if not (multipliers and second.passes):
-        return FoldCheck(set(), False)
+        return FoldCheck(set(), set())
     weights = _telling_weights(model)
     fixed = {value.tensor.shape for value in fixed_outputs(base, second)}
 
@@ -64,8 +64,10 @@ def check_folds(
 
     reasons = {multiplier.reason for multiplier in multipliers}
     with float32_if(lambda: comparison.can_run(model, weights, second.passes)):
-        if not changes_logits(shapes := differing(multipliers)):
-            return FoldCheck(set(), bool(shapes))
-        by_reason = {r: [m for m in multipliers if m.reason == r] for r in reasons}
-        wrong = {r for r in reasons if changes_logits(differing(by_reason[r]))}
-    return FoldCheck({*(wrong or reasons)}, False)
+        if not (shapes := differing(multipliers)):
+            return FoldCheck(set(), set())
+        by_reason = {r: differing([m for m in multipliers if m.reason == r]) for r in reasons}
+    if not changes_logits(shapes):
+        return FoldCheck(set(), {reason for reason in reasons if by_reason[reason]})
+    wrong = {reason for reason in reasons if changes_logits(by_reason[reason])}
+    return FoldCheck({*(wrong or reasons)}, set())

@@ -1,13 +1,12 @@
 """Move multipliers into the weights that can absorb them."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from mupkit import names
-from mupkit.errors import MupkitError
 from mupkit.scaling.parts import scale_part
 from mupkit.scaling.plan import Multiplier, Part, Plan
 
@@ -51,13 +50,7 @@ def fold_tensor(tensor: Tensor, folds: Sequence[tuple[Part, float]]) -> Tensor:
     return precise.to(tensor.dtype)
 
 
-def obstacle(plan: Plan, *, whole: bool = False) -> str | None:
-    """Why the multipliers cannot be folded, or cannot be folded into `whole` tensors."""
-    stuck = [
-        m for m in plan.multipliers if not m.folds or (whole and any(p.columns for p in m.folds))
-    ]
-    if not stuck:
-        return None
+def _why_stuck(plan: Plan, stuck: Sequence[Multiplier]) -> str:
     reason = stuck[0].reason
     modules = names.summarize(m.module for m in stuck if m.reason == reason)
     tied = reason == "readout" and any(tensor.tied_readout for tensor in plan.tensors.values())
@@ -65,14 +58,30 @@ def obstacle(plan: Plan, *, whole: bool = False) -> str | None:
     return f"No weight can absorb the {reason} multiplier of {modules}. {way_out}"
 
 
-def folded(plan: Plan) -> Plan:
-    """The same model with no multiplier in its forward pass."""
-    # A tensor has one lr, so in training it takes a factor whole or not at all.
-    if why := obstacle(plan, whole=True):
-        raise MupkitError(f"Cannot fold. {why} Or pass fold=False.")
-    tensors = dict(plan.tensors)
-    for name, folds in folds_of(plan.multipliers).items():
+def obstacle(plan: Plan) -> str | None:
+    """Return why no plain model has this one's logits, if none has."""
+    stuck = [multiplier for multiplier in plan.multipliers if not multiplier.folds]
+    return _why_stuck(plan, stuck) if stuck else None
+
+
+def folded(plan: Plan, hooked_reasons: Collection[str] = ()) -> Plan:
+    """Return the same model, with each multiplier in the weights that can absorb it."""
+
+    def stays(m: Multiplier) -> bool:
+        # A tensor has one lr, so in training it takes a factor whole or not at all.
+        return not m.folds or any(part.columns for part in m.folds) or m.reason in hooked_reasons
+
+    multipliers = tuple(m.model_copy(update={"hooked": stays(m)}) for m in plan.multipliers)
+    tensors, notes = dict(plan.tensors), [*plan.notes]
+    for name, folds in folds_of(m for m in multipliers if not m.hooked).items():
         absorbed = tensors[name].absorbed * math.prod(factor for _, factor in folds)
         changes = {"absorbed": float(f"{absorbed:.15g}"), "offset": folds[0][0].offset}
         tensors[name] = tensors[name].model_copy(update=changes)
-    return plan.model_copy(update={"folded": True, "tensors": tensors})
+    for reason in dict.fromkeys(m.reason for m in multipliers if m.hooked):
+        modules = names.summarize(m.module for m in multipliers if m.hooked and m.reason == reason)
+        why = "no whole weight can absorb it"
+        if reason in hooked_reasons:
+            why = "folding would scale the hidden states that the model returns"
+        notes.append(f"The {reason} multiplier of {modules} stays a forward hook: {why}.")
+    changes = {"tensors": tensors, "multipliers": multipliers, "notes": tuple(notes)}
+    return plan.model_copy(update={"folded": True, **changes})

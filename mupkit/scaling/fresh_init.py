@@ -1,124 +1,217 @@
-"""Rescale a patched model's init, and notice if it is overwritten before training begins."""
+"""Tell a fresh init from muP's and from trained weights, and rescale only the first."""
 
 import math
 import warnings
-import weakref
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from mupkit import compat, names
-from mupkit.errors import MupkitError, MupkitWarning, is_diagnosing
+from mupkit.errors import MupkitError, MupkitWarning
 from mupkit.scaling import init, patch
 from mupkit.scaling.live import Live, read_live
+from mupkit.scaling.optim.samples import has_structure, sample
+from mupkit.scaling.plan import Plan, TensorPlan
 
-_RESCALED = "_mupkit_rescaled_stds"
-_UNTRAINED = "_mupkit_untrained"
-"""Until a checkpoint or a step changes the weights: the next moment at which they are examined."""
+Samples = Mapping[str, Tensor]
 
-
-def rescale(model: nn.Module) -> None:
-    live, attributes = read_live(model), vars(patch.patched_root(model))
-    live.require_rules()
-    if any(parameter.is_meta for parameter in live.parameters.values()):
-        raise MupkitError("The model is still on the meta device. Initialize its weights first.")
-    sizes = attributes.get(_RESCALED, {})
-    attributes[_RESCALED] = init.rescale(live.parameters, patch.plan_of(model), sizes)
-    attributes[_UNTRAINED] = "optimizer"
-    patch.set_init_pending(model, False)
-
-
-def forget_init(root: nn.Module) -> None:
-    vars(root).pop(_UNTRAINED, None)
+_SIZES = "_mupkit_rescaled_stds"
+"""By tensor, the size of its sample once it was rescaled."""
+_TRAINED = "_mupkit_trained"
+_PENDING = "_mupkit_init_pending"
+_LEAST_ENTRIES = 16
+_SHARD_NOISE = math.log(1.3)  # a shard may hold only some blocks of a fused tensor
+_GIVE_INIT = (
+    "Give parametrize that init as init=, and call mupkit.rescale_init(model) if the trainer runs "
+    "it again."
+)
 
 
-def _planned_sizes(model: nn.Module) -> dict[str, float]:
-    """The size that each tensor was given, unless a checkpoint or a step has changed them since."""
-    attributes = vars(patch.patched_root(model))
-    sizes: dict[str, float] = attributes[_RESCALED] if _UNTRAINED in attributes else {}
-    return sizes
+def mark_trained(root: nn.Module, *_: Any) -> None:
+    vars(root).pop(_PENDING, None)
+    vars(root)[_TRAINED] = True
 
 
-def _changed(
-    live: Live, sizes: dict[str, float], read: Callable[[str], Tensor] | None = None
-) -> dict[str, bool]:
-    """The tensors that lost their planned size, each with whether it has the model's own init.
+def is_trained(root: nn.Module) -> bool:
+    """Whether an update or a checkpoint is known to have changed the weights."""
+    return _TRAINED in vars(root)
 
-    `read` returns a whole tensor. Without it, sharded ones are passed over.
-    """
-    changed = {}
-    for name, size in sizes.items():
-        if name not in live.parameters or (not read and compat.is_sharded(live.parameters[name])):
+
+def mark_pending(root: nn.Module) -> None:
+    vars(root)[_PENDING] = True
+
+
+def warn_if_pending(root: nn.Module) -> None:
+    if _PENDING in vars(root) and not any(p.is_meta for p in root.parameters()):
+        message = "This model was built on meta: load a checkpoint, or call mupkit.rescale_init."
+        warnings.warn(message, MupkitWarning, stacklevel=4)
+
+
+def _is_scaled(plan: Plan, name: str) -> bool:
+    """Whether this run's init of the tensor matters to muP."""
+    tensor = plan.tensors[name]
+    is_drawn = tensor.std and not (plan.is_at_base and plan.init_scale == 1)
+    is_zeroed = any(part.parameter == name for part in plan.zeroed)
+    return bool(is_drawn) or tensor.absorbed != 1 or is_zeroed
+
+
+def _noise(tensor: TensorPlan, values: Tensor) -> float:
+    """Five standard errors of the logarithm of a ratio of two sizes."""
+    count = min(values.numel(), math.prod(tensor.base_shape))
+    return max(0.1, 5 / math.sqrt(count)) if tensor.std else 0.02
+
+
+def _distance(size: float, other: float) -> float:
+    return abs(math.log(size / other)) if size and other else 0.0 if size == other else math.inf
+
+
+def _planned_size(plan: Plan, name: str) -> float:
+    tensor = plan.tensors[name]
+    if any(part.parameter == name and not part.columns for part in plan.zeroed):
+        return 0.0
+    return (tensor.std * plan.init_scale or tensor.constant + tensor.offset) * tensor.absorbed
+
+
+def _shows_training(values: Tensor, tensor: TensorPlan) -> bool:
+    """Whether a matrix's rows have come to be alike, or a gain's entries to differ."""
+    if tensor.std or values.numel() < _LEAST_ENTRIES:
+        return has_structure(values)
+    gains = values.double() + tensor.offset
+    is_gain = tensor.constant + tensor.offset != 0
+    return is_gain and 0 < float(gains.std()) < 2 * abs(float(gains.mean()))
+
+
+def _departures(root: nn.Module, live: Live, samples: Samples) -> list[str]:
+    """Return the tensors that lack the size that muP gave them. One set to zero was meant to be."""
+    sizes, departed = vars(root).get(_SIZES, {}), []
+    for name, values in samples.items():
+        tensor, parameter = live.plan.tensors[name], live.parameters[name]
+        if not _is_scaled(live.plan, name) or (tensor.std and values.numel() < _LEAST_ENTRIES):
             continue
-        tensor, parameter = live.plan.tensors[name], read(name) if read else live.parameters[name]
-        if parameter.shape != tensor.shape:
+        planned, noise = sizes.get(name, _planned_size(live.plan, name)), _noise(tensor, values)
+        if parameter.shape != tensor.shape or compat.is_sharded(parameter) or name not in sizes:
+            noise = max(noise, _SHARD_NOISE)
+        # Padding and zeroed queries may be any part of a shard.
+        found = (init.size_of(part, tensor) for part in (values, values[values != 0]))
+        if init.size_of(values, tensor) and all(_distance(size, planned) > noise for size in found):
+            departed.append(name)
+    return departed
+
+
+def _look_trained(live: Live, samples: Samples, departed: list[str]) -> bool:
+    tensors = live.plan.tensors
+    telling = [*departed, *(name for name in samples if not tensors[name].std)]
+    return any(_shows_training(samples[name], tensors[name]) for name in telling)
+
+
+def require_planned_init(root: nn.Module, live: Live, samples: Samples) -> bool:
+    """Raise if an init has overwritten muP's. Return False if the weights are trained ones."""
+    departed = _departures(root, live, samples)
+    if not departed:
+        return True
+    if _look_trained(live, samples, departed):
+        return False
+    where = names.summarize(departed, live.parameters)
+    if _SIZES not in vars(root):
+        raise MupkitError(
+            f"The init of {where} departs from the plan: it has never been rescaled. Call "
+            "mupkit.rescale_init(model) once the model is initialized, or load a checkpoint."
+        )
+    raise MupkitError(
+        f"The init of {where} departs from the plan: it was initialized again or replaced after "
+        f"parametrize, and has lost muP's scale. {_GIVE_INIT} Make a replacement inside build."
+    )
+
+
+def require_planned_rows(live: Live) -> None:
+    """Raise if rows were added to a folded tensor, at the size of the plain model's."""
+    for name, parameter in live.parameters.items():
+        tensor = live.plan.tensors[name]
+        if tensor.absorbed >= 1 or compat.is_sharded(parameter) or parameter.ndim != 2:
             continue
-        # Five standard errors of the ratio of two stds. A tensor set to zero was meant to be.
-        noise = max(0.1, 5 / math.sqrt(parameter.numel())) if tensor.std else 0.02
-        if parameter.is_meta or not (now := init.size_of(parameter, tensor)):
+        old, new = (sample(rows) for rows in parameter.tensor_split(tensor.shape[:1]))
+        if old is None or new is None or not old.any():
             continue
-        if not size or abs(math.log(now / size)) > noise:
-            factor = tensor.absorbed * (
-                live.plan.init_scale * tensor.init_factor if tensor.std else 1
+        ratio = init.std_of(new, centered=False) / init.std_of(old, centered=False)
+        if ratio > max(1.3, tensor.absorbed**-0.25):
+            raise MupkitError(
+                f"{name} was resized after parametrize, and its new rows are {ratio:.1f} times as "
+                "large as the others, which have a multiplier folded in. Resize it inside build, "
+                "or start the new rows at the mean of the old."
             )
-            changed[name] = not size or abs(math.log(now * factor / size)) < noise
+
+
+def _has_own_init(plan: Plan, name: str, values: Tensor) -> bool:
+    """Whether a tensor has the size that `build` gives it."""
+    tensor, size = plan.tensors[name], init.size_of(values, plan.tensors[name])
+    if not tensor.std:
+        return _distance(size, tensor.constant + tensor.offset) < _noise(tensor, values)
+    own = [tensor.std / tensor.init_factor]
+    if tensor.m_in != tensor.m_out:
+        # Xavier's init follows no power of the width, and lies between two.
+        at_base = tensor.std * math.sqrt(tensor.m_in if tensor.role == "hidden" else 1)
+        own += [at_base / math.sqrt(m) for m in (tensor.m_in, tensor.m_out)]
+    nearest = min(max(size, min(own)), max(own))
+    noise = max(_noise(tensor, values), _SHARD_NOISE)
+    return not size or values.numel() < _LEAST_ENTRIES or _distance(size, nearest) < noise
+
+
+def _samples(live: Live, plan: Plan) -> dict[str, Tensor]:
+    """Sample whole tensors, so that all ranks decide alike."""
+    samples = {}
+    for name, parameter in live.parameters.items():
+        with compat.gathered([parameter]):
+            whole = compat.full_tensor(parameter.detach())
+            if name in plan.tensors and (values := sample(whole)) is not None:
+                samples[name] = values
+    return samples
+
+
+def _has_changed(plan: Plan, name: str, values: Tensor, rescaled: float) -> bool:
+    """Whether a tensor has left the size that it was rescaled to, by more than a few steps do."""
+    tensor, size = plan.tensors[name], init.size_of(values, plan.tensors[name])
+    own, moved = tensor.std / tensor.init_factor, _distance(size, rescaled)
+    is_back = plan.init_scale * tensor.init_factor * tensor.absorbed != 1 and (
+        _distance(size, own) < moved
+    )
+    return is_back or moved > (0.1 if tensor.std else 0.02)
+
+
+def _drawn_again(root: nn.Module, live: Live, samples: Samples) -> list[str]:
+    """Return the tensors that have `build`'s init and not muP's, or raise if any has another."""
+    plan, sizes = live.plan, vars(root).get(_SIZES, {})
+    changed = [
+        name
+        for name, values in samples.items()
+        if _is_scaled(plan, name)
+        if name not in sizes or _has_changed(plan, name, values, sizes[name])
+    ]
+    if changed and (is_trained(root) or (sizes and _look_trained(live, samples, changed))):
+        raise MupkitError(
+            "These weights have been trained or loaded, and rescale_init is for a fresh init. "
+            "Nothing was changed."
+        )
+    if odd := [name for name in changed if not _has_own_init(plan, name, samples[name])]:
+        raise MupkitError(
+            f"{names.summarize(odd, samples)} has another init than build gives it, so its size at "
+            f"the base width is unknown. Nothing was changed. {_GIVE_INIT}"
+        )
     return changed
 
 
-def departures(model: nn.Module, live: Live, read: Callable[[str], Tensor]) -> list[str]:
-    """The tensors whose init is not the plan's. `read` returns a whole tensor."""
-    if sizes := _planned_sizes(model):
-        return list(_changed(live, sizes, read))
-    # Loaded weights may have any size, but do not all have that of the model's own init by chance.
-    plan, zeroed = live.plan, {part.parameter for part in live.plan.zeroed}
-    sizes = {
-        name: tensor.std * plan.init_scale * tensor.absorbed
-        for name, tensor in plan.tensors.items()
-        if tensor.std and name not in zeroed
-    }
-    changed = _changed(live, sizes, read)
-    rescaled = [name for name in changed if plan.tensors[name].init_factor != 1]
-    return rescaled if all(changed.values()) else []
-
-
-def _require_planned_init(root: nn.Module) -> None:
-    if is_diagnosing() or not (changed := _changed(read_live(root), _planned_sizes(root))):
-        return
-    where = names.summarize(changed)
-    if all(changed.values()):
-        raise MupkitError(
-            f"{where} was initialized again after the patch, and has lost muP's scale. Call "
-            "mupkit.rescale_init(model) after that init, or move the init into build."
-        )
-    # Weights that were copied in from a checkpoint look the same.
-    message = (
-        f"{where} no longer has the std that muP gave it. If that is an init, move it into build. "
-        "If it is a checkpoint, load it with load_state_dict."
-    )
-    warnings.warn(message, MupkitWarning, stacklevel=5)
-
-
-def examine_for_optimizer(model: nn.Module) -> None:
-    root = patch.patched_root(model)
-    if patch.init_is_pending(model):
-        message = "This model was built on meta: load a checkpoint, or call mupkit.rescale_init."
-        warnings.warn(message, MupkitWarning, stacklevel=4)
-    elif vars(root).get(_UNTRAINED) == "optimizer":
-        _require_planned_init(root)
-        vars(root)[_UNTRAINED] = "step"
-
-
-def _examine_for_step(reference: "weakref.ref[nn.Module]", *_: Any) -> None:
-    root = reference()
-    if root is not None and _UNTRAINED in vars(root):
-        _require_planned_init(root)
-        forget_init(root)
-
-
-def examine_at_first_step(model: nn.Module, optimizer: Optimizer) -> None:
-    """Some trainers initialize the model after they have built its optimizer."""
-    reference = weakref.ref(patch.patched_root(model))
-    optimizer.register_step_pre_hook(partial(_examine_for_step, reference))
+def rescale(model: nn.Module, *, is_new: bool) -> None:
+    """Turn `build`'s init into the plan's. A model that `is_new` has come straight from `build`."""
+    root, plan = patch.patched_root(model), patch.plan_of(model)
+    with compat.unflattened(model):
+        live = read_live(model)
+        live.require_rules()
+        if any(parameter.is_meta for parameter in live.parameters.values()):
+            raise MupkitError(
+                "The model is still on the meta device. Initialize its weights first."
+            )
+        fresh = list(plan.tensors) if is_new else _drawn_again(root, live, _samples(live, plan))
+        init.rescale({name: live.parameters[name] for name in fresh}, plan)
+        samples = _samples(live, plan)
+    vars(root)[_SIZES] = {n: init.size_of(values, plan.tensors[n]) for n, values in samples.items()}
+    vars(root).pop(_PENDING, None)

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mupkit import names
+from mupkit import compat, names
 from mupkit.errors import MupkitError, MupkitWarning
-from mupkit.scaling import upkeep
+from mupkit.scaling import fresh_init, guarding, upkeep
 from mupkit.scaling.choice import Choice, OptimizerKind, choose
 from mupkit.scaling.construct import Group, name_of
-from mupkit.scaling.fresh_init import examine_for_optimizer
 from mupkit.scaling.live import Live, read_live
+from mupkit.scaling.optim.step import stepped_settings
 from mupkit.scaling.optimizer_probe import EPS_KEYS
+from mupkit.scaling.patch import patched_root
 from mupkit.scaling.plan import TensorPlan
 from mupkit.scaling.rules import TensorRule
 
@@ -40,6 +41,10 @@ def listed(group: Group) -> Listed:
     return Listed(parameters, {key: value for key, value in group.items() if key != "params"})
 
 
+def reads_shapes(group: Group) -> bool:
+    return bool(group.get("use_muon")) or "step_rule" in group
+
+
 def _rounded(factor: float) -> float:
     """So that factors that differ in the last bit share a group."""
     return float(f"{factor:.14g}")
@@ -60,33 +65,41 @@ class Grouper:
         absorbed = tensor.absorbed ** (2 if rule.coupled_decay else rule.absorbed_power)
         return _rounded(by_rule**self.decay_exponent / absorbed * rule.decay)
 
-    def _scaled(self, tensor: TensorPlan, rule: TensorRule, base: Group) -> Group:
-        """The settings that tell groups apart. `lr` stays, to be divided by `width_mult`."""
-        scaled = rule.keys | {"width_mult": _rounded(1 / rule.lr)}
+    def _factors(self, tensor: TensorPlan, rule: TensorRule, base: Group) -> dict[str, float]:
+        """Return the factors on the settings other than `lr`."""
+        factors = {}
         if "weight_decay" in base:
-            scaled["weight_decay"] = base["weight_decay"] * self._decay_mult(tensor, rule)
-            if scaled["weight_decay"] and tensor.decay_center:
-                scaled[L2_CENTER if rule.coupled_decay else DECAY_CENTER] = tensor.decay_center
+            factors["weight_decay"] = self._decay_mult(tensor, rule)
         for key in EPS_KEYS:
             if rule.eps and isinstance(base.get(key), float):
-                scaled[key] = base[key] * (rule.eps if self.scale_eps else 1) / tensor.absorbed
+                factors[key] = (rule.eps if self.scale_eps else 1) / tensor.absorbed
+        return factors
+
+    def _own_settings(self, tensor: TensorPlan, rule: TensorRule, base: Group) -> Group:
+        """Return the keys that a tensor's group has beside the base model's."""
+        own = rule.keys | {"width_mult": _rounded(1 / rule.lr)}
+        if base.get("weight_decay") and tensor.decay_center:
+            own[L2_CENTER if rule.coupled_decay else DECAY_CENTER] = tensor.decay_center
         if self.choice.kind is torch.optim.Adafactor and rule.eps and self.scale_eps:
             # It holds squared gradients to this, which by default is float32's own eps.
             first, second = base["eps"]
             first = torch.finfo(torch.float32).eps if first is None else first
-            scaled["eps"] = first * (rule.eps / tensor.absorbed) ** 2, second
-        return scaled
+            own["eps"] = first * (rule.eps / tensor.absorbed) ** 2, second
+        return own
 
-    def _for_schedulers(self, tensor: TensorPlan, rule: TensorRule, base: Group) -> Group:
-        """Megatron's scheduler writes the usual decay times each group's `wd_mult`."""
-        if "weight_decay" not in base:
-            return {}
-        usual, mult = self.choice.options.get("weight_decay"), self._decay_mult(tensor, rule)
-        own = base.get("wd_mult", base["weight_decay"] / usual if usual else 1.0)
-        return {"wd_mult": own * mult, "decay_mult": mult}
+    def _group(self, tensor: TensorPlan, rule: TensorRule, base: Group, origin: int) -> Group:
+        group = {"params": [], **base, **self._own_settings(tensor, rule, base)}
+        group["mup"] = {"factors": self._factors(tensor, rule, base), "origin": origin}
+        if rule.absorbed_power == 2:
+            group["mup"]["proportional"] = True
+        if "weight_decay" in base:
+            # Megatron's scheduler writes the usual decay times each group's `wd_mult`.
+            usual = self.choice.options.get("weight_decay")
+            group.setdefault("wd_mult", base["weight_decay"] / usual if usual else 1.0)
+        return group
 
     def split(self, live: Live, given: Sequence[Listed], *, quietly: bool = False) -> list[Group]:
-        """Groups with scaled decay and eps, whose `lr` is still the base model's."""
+        """Return groups that hold the base model's settings, and the factors on them."""
         name_by_id = {id(parameter): name for name, parameter in live.parameters.items()}
         undecayed = {*names.select(self.no_decay, live.parameters, "no_decay")}
         caveats: dict[str, list[str]] = defaultdict(list)
@@ -105,9 +118,10 @@ class Grouper:
                     message = "'s L2 weight decay does not transfer across width. Use AdamW."
                     warn(name_of(self.choice.kind) + message, name)
                 tensor = live.plan.tensors[name]
-                scaled = self._scaled(tensor, rule, base)
-                group = {"params": [], **base, **scaled, **self._for_schedulers(tensor, rule, base)}
-                result.setdefault((index, *scaled.items()), group)["params"].append(parameter)
+                group = self._group(tensor, rule, base, index)
+                scaled = (group[key] * factor for key, factor in group["mup"]["factors"].items())
+                key = index, *self._own_settings(tensor, rule, base).items(), *scaled
+                result.setdefault(key, group)["params"].append(parameter)
         for message, tensors in caveats.items():
             if not quietly:
                 text = message.replace("{}", names.summarize(tensors))
@@ -165,7 +179,7 @@ def group_model(
     **options: Any,
 ) -> Grouped:
     """`make_optimizer` documents the arguments."""
-    upkeep.maintain(model)
+    upkeep.repair(model)
     live = read_live(model)
     live.require_rules()
     given = [*map(listed, [{"params": live.parameters.values()}] if groups is None else groups)]
@@ -180,8 +194,10 @@ def group_model(
     choice = choice.split_for([group.settings for group in given], partial=partial)
     grouper = replace(grouper, choice=choice)
     made = grouper.split(live, trainable)
-    examine_for_optimizer(model)
-    upkeep.expect_training(model)
+    if any(map(compat.is_flattened, live.parameters.values())) and any(map(reads_shapes, made)):
+        raise MupkitError(f"{name_of(choice.kind)} needs whole tensors, and FSDP1 flattens them.")
+    fresh_init.warn_if_pending(patched_root(model))
+    guarding.follow(patched_root(model))
     return Grouped(grouper, made, live, given)
 
 
@@ -208,11 +224,18 @@ def param_groups(
         >>> sorted({group["lr"] for group in mupkit.param_groups(model, "adamw", lr=0.004)})
         [0.001, 0.004]
     """
-    groups = group_model(model, optimizer, lr=lr, **options).groups
-    if any(DECAY_CENTER in group or L2_CENTER in group for group in groups):
-        message = (
-            "A multiplier is folded into a gain that acts as 1 + w, and plain weight decay would "
-            "undo it. Use make_optimizer, or leave the norms out with no_decay."
-        )
-        warnings.warn(message, MupkitWarning, stacklevel=2)
-    return [g | {"lr": g["lr"] / g["width_mult"], TUNED_LR: float(g["lr"])} for g in groups]
+    groups = []
+    for group in group_model(model, optimizer, lr=lr, **options).groups:
+        scaled = group | stepped_settings(group) | {TUNED_LR: float(group["lr"])}
+        factors = scaled.pop("mup")["factors"]
+        if "wd_mult" in group:
+            scaled["wd_mult"] *= factors.get("weight_decay", 1.0)
+        if scaled.pop(DECAY_CENTER, None) or scaled.pop(L2_CENTER, None):
+            scaled |= {"weight_decay": 0.0, "wd_mult": 0.0}
+            message = (
+                "A multiplier is folded into a gain that acts as 1 + w, and plain weight decay "
+                "would undo it, so that gain gets none. make_optimizer can decay it."
+            )
+            warnings.warn(message, MupkitWarning, stacklevel=2)
+        groups.append(scaled)
+    return groups

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mupkit import names
 from mupkit.compat import (
     OperatorMode,
     full_tensor,
@@ -15,6 +16,7 @@ from mupkit.compat import (
     operator_name,
     outside_zero_init,
 )
+from mupkit.errors import MupkitError
 from mupkit.scaling.parts import scale_part
 from mupkit.scaling.plan import Plan, TensorPlan
 from mupkit.trace.device import in_float64
@@ -61,6 +63,18 @@ def build_to_measure(build: Callable[[], nn.Module]) -> nn.Module:
     return model
 
 
+def require_initialized(model: nn.Module) -> None:
+    """Raise if a narrow build's weights are still what `torch.empty` left in them."""
+    matrices = {n: p.detach() for n, p in model.named_parameters() if p.is_floating_point()}
+    sizes = {n: float(p.abs().max()) for n, p in matrices.items() if p.ndim > 1 and p.numel()}
+    unset = [name for name, size in sizes.items() if size and not 1e-20 < size < 1e10]
+    if unset := unset or ([] if any(sizes.values()) else list(sizes)):
+        raise MupkitError(
+            f"build leaves {names.summarize(unset)} without an init. Give parametrize the function "
+            "that initializes the model as init=, and call it outside any context that skips inits."
+        )
+
+
 def _center_and_std(parameter: Tensor, *, centered: bool = True) -> tuple[float, float]:
     flat = full_tensor(parameter.detach()).flatten()
     sample = in_float64(flat[:: flat.numel() // _ENOUGH | 1], copy=True)
@@ -103,16 +117,15 @@ def _correction(tensor: TensorPlan, measured_std: float) -> float:
 
 
 def size_of(parameter: Tensor, tensor: TensorPlan) -> float:
-    """What shows that a whole tensor was initialized again: its std, or a constant's value."""
+    """Return a random tensor's std, or the value that a constant one acts with."""
     if tensor.std:
         return std_of(parameter, centered=not tensor.magnitude)
-    return std_of(parameter.detach() + tensor.offset, centered=False)
+    return std_of(parameter.detach().double() + tensor.offset, centered=False)
 
 
 def factor_needed(plan: Plan, tensor: TensorPlan, std: float) -> float:
     """What brings a random tensor from the model's own init to the plan's, before `absorbed`."""
-    at_base = plan.width == plan.base_width and plan.depth == plan.base_depth
-    return plan.init_scale * (1.0 if at_base else _correction(tensor, std))
+    return plan.init_scale * (1.0 if plan.is_at_base else _correction(tensor, std))
 
 
 def _rescale_fresh(parameter: Tensor, tensor: TensorPlan, plan: Plan) -> None:
@@ -127,25 +140,13 @@ def _rescale_fresh(parameter: Tensor, tensor: TensorPlan, plan: Plan) -> None:
 
 
 @torch.no_grad()
-def rescale(
-    parameters: dict[str, nn.Parameter], plan: Plan, sizes: dict[str, float]
-) -> dict[str, float]:
-    """Turn freshly initialized weights into the plan's, and return their sizes.
-
-    `sizes` is what an earlier call returned. A tensor that still has its size is left alone.
-    """
-    rescaled = {}
-    for name, tensor in plan.tensors.items():
+def rescale(parameters: dict[str, nn.Parameter], plan: Plan) -> None:
+    """Turn freshly initialized weights into the plan's."""
+    for name, parameter in parameters.items():
+        tensor = plan.tensors[name]
         zeroed = [part for part in plan.zeroed if part.parameter == name]
-        if name not in parameters or not (tensor.std or zeroed or tensor.absorbed != 1):
-            continue
-        with gathered([parameter := parameters[name]], write=True):
-            # The tolerance allows for a cast to half precision since that call.
-            if name not in sizes or not math.isclose(
-                size_of(parameter, tensor), sizes[name], rel_tol=0.01
-            ):
+        if tensor.std or zeroed or tensor.absorbed != 1:
+            with gathered([parameter], write=True):
                 _rescale_fresh(parameter, tensor, plan)
-            for part in zeroed:
-                parameter.copy_(scale_part(parameter, part, 0.0))
-            rescaled[name] = size_of(parameter, tensor)
-    return rescaled
+                for part in zeroed:
+                    parameter.copy_(scale_part(parameter, part, 0.0))

@@ -22,13 +22,21 @@ class Live(NamedTuple):
     """With entries for adapters, and for copies of a planned tensor."""
     parameters: Parameters
     """Under that plan's names."""
-    strays: list[str]
-    """The trainable parameters that have no rule."""
+    strays: dict[str, tuple[int, ...]]
+    """The shapes of the trainable parameters that have no rule."""
 
-    def require_rules(self) -> None:
-        if self.strays:
+    def require_rules(self, *, only_wide: bool = False) -> None:
+        """`only_wide` lets a tensor pass that has no dimension of the model's width."""
+        if any("_flat_param" in name for name in self.strays):
             raise MupkitError(
-                f"{names.summarize(self.strays)} came after the model was parametrized, or lost a "
+                "FSDP has joined tensors that need different learning rates. Give it "
+                "use_orig_params=True."
+            )
+        widths = {t.shape[axis] for t in self.plan.tensors.values() for axis in t.width_axes}
+        strays = [n for n, shape in self.strays.items() if widths & {*shape} or not only_wide]
+        if strays:
+            raise MupkitError(
+                f"{names.summarize(strays)} came after the model was parametrized, or lost a "
                 "tie, and has no rule. Make that change inside build, or tie the weights again."
             )
 
@@ -44,13 +52,26 @@ def _require_width(name: str, parameter: nn.Parameter, tensor: TensorPlan) -> No
     """A vocabulary may be resized, since no factor depends on it."""
     shape = compat.full_shape(parameter)
     split = dist.is_initialized() and dist.get_world_size() > 1  # as by tensor parallelism
-    if not (
-        _keeps_width(parameter, tensor) or (split and math.prod(shape) < math.prod(tensor.shape))
-    ):
+    is_part = compat.is_flattened(parameter) or (
+        split and math.prod(shape) < math.prod(tensor.shape)
+    )
+    if not (_keeps_width(parameter, tensor) or is_part):
         raise MupkitError(
             f"{name} was planned with shape {tensor.shape} and has {shape}, so its factors no "
             "longer hold. Make that change inside build."
         )
+
+
+def _refuse_new_ties(root: nn.Module, plan: Plan) -> None:
+    first_names: dict[int, str] = {}
+    for place, parameter in root.named_parameters(remove_duplicate=False):
+        if (name := compat.unwrap(place)) in plan.tensors:
+            first = first_names.setdefault(id(parameter), name)
+            if first != name and (plan.multipliers or not plan.is_at_base):
+                raise MupkitError(
+                    f"{name} was tied to {first} after the model was parametrized, and the two "
+                    "have different rules. Tie them inside build."
+                )
 
 
 def _in_wrapper(name: str, tensor: TensorPlan, unplanned: Parameters) -> list[str]:
@@ -100,6 +121,7 @@ def _with_heirs(
 
 def read_live(model: nn.Module) -> Live:
     root, plan = patched_root(model), plan_of(model)
+    _refuse_new_ties(root, plan)
     current = {compat.unwrap(name): p for name, p in root.named_parameters()}
     parameters = {name: p for name, p in current.items() if name in plan.tensors}
     unplanned = {name: p for name, p in current.items() if name not in plan.tensors}
@@ -113,10 +135,10 @@ def read_live(model: nn.Module) -> Live:
             for copy in places[1:]:
                 parameters[copy], tensors[copy] = unplanned.pop(copy), tensor
 
-    name_of, folds = {id(p): name for name, p in unplanned.items()}, folds_of(plan.multipliers)
+    name_of, folds = {id(p): name for name, p in unplanned.items()}, folds_of(plan.in_weights)
     for (_, base), added in _added_to_layers(root, parameters, unplanned).items():
         shape = compat.full_shape(parameters[base])
-        absorbed = math.prod(factor for _, factor in folds.get(base, ())) if plan.folded else 1.0
+        absorbed = math.prod(factor for _, factor in folds.get(base, ()))
         for a, b in low_rank.find_pairs(added, shape):
             first, second = name_of[id(a)], name_of[id(b)]
             tensors[first], output_side = low_rank.plan_pair(a, b, tensors[base], shape)
@@ -128,5 +150,6 @@ def read_live(model: nn.Module) -> Live:
         multipliers = tuple(_with_heirs(m, heirs, parameters) for m in plan.multipliers)
         plan = Plan.model_validate(dict(plan) | {"tensors": tensors, "multipliers": multipliers})
     known = {id(parameter) for parameter in parameters.values()}
-    strays = [n for n, p in model.named_parameters() if id(p) not in known and p.requires_grad]
+    trainable = ((name, p) for name, p in model.named_parameters() if p.requires_grad)
+    strays = {name: compat.full_shape(p) for name, p in trainable if id(p) not in known}
     return Live(plan, parameters, strays)

@@ -1,29 +1,34 @@
-"""Optimizers whose tensors keep muP's factors when a scheduler writes one lr into all groups.
+"""Make an optimizer whose groups hold the base model's settings, under the scaled step."""
 
-A group's `lr` holds the base model's, which is what schedulers read and write. It is divided by the
-group's `width_mult` only while `step()` runs.
-"""
-
-import inspect
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial, wraps
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mupkit.compat import step_pre_hooks
 from mupkit.errors import MupkitError, MupkitWarning
-from mupkit.scaling import frozen, optimizer_state
+from mupkit.scaling import guarding, optimizer_state
 from mupkit.scaling.choice import OptimizerKind
 from mupkit.scaling.construct import OWN_KEYS, Group
-from mupkit.scaling.fresh_init import examine_at_first_step
-from mupkit.scaling.groups import TUNED_LR, Grouper, Listed, group_model, listed
+from mupkit.scaling.groups import (
+    DECAY_CENTER,
+    L2_CENTER,
+    TUNED_LR,
+    Grouper,
+    Listed,
+    group_model,
+    listed,
+)
 from mupkit.scaling.live import read_live
+from mupkit.scaling.optim.step import ScaledStep, carry_frozen, frozen_members, unfrozen_groups
 from mupkit.scaling.patch import patched_root
-from mupkit.scaling.stepping import ScaledSteps
+from mupkit.scaling.pickles import former_names
+
+__getattr__ = former_names(__name__)
 
 
 class _Source:
@@ -63,122 +68,104 @@ class _Source:
         return groups
 
 
-class _Method:
-    """Stands in for a bound method, and holds the optimizer weakly so that it is freed at once."""
-
-    def __init__(self, optimizer: Optimizer, function: Callable[..., Any]) -> None:
-        self._optimizer, self.__func__ = weakref.ref(optimizer), function
-        self.__signature__ = inspect.signature(partial(function, None))
-        self.__name__ = function.__name__
-
-    @property
-    def __self__(self) -> Optimizer | None:
-        return self._optimizer()
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__func__(self.__self__, *args, **kwargs)
+def _release(optimizer: Optimizer, tensors: Collection[Tensor]) -> None:
+    """Take frozen tensors out of the groups that carry them."""
+    for group in filter(frozen_members, optimizer.param_groups):
+        kept = [member for member in frozen_members(group) if member[0] not in tensors]
+        group["params"] = group["params"][: group["mup"]["trainable"]] + [p for p, _ in kept]
+        group["mup"]["frozen"] = [settings for _, settings in kept]
 
 
-def _stand_in_methods(optimizer: Optimizer, steps: ScaledSteps, source: _Source) -> None:
-    """Its class stays, since ZeRO checks it."""
+def _centered(optimizer: Optimizer, key: str) -> Iterator[tuple[Group, Tensor]]:
+    groups = (group for group in optimizer.param_groups if group.get(key))
+    return ((group, p) for group in groups for p in group["params"] if p.grad is not None)
 
-    @wraps(type(optimizer).step)
-    def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return type(self).step(self, *args, **kwargs)
-        finally:  # a step that raises never reaches its post-hook
-            steps.restore(self)
 
-    def add_param_group(self: Optimizer, param_group: Group) -> None:
-        given, is_divided = listed(param_group), steps.scheduler_divides()
-        groups, new = source.split(given), set(given.parameters)
-        held = (p for group in self.param_groups for p in group["params"][: group.get("trainable")])
-        if not new.isdisjoint(held):
+class PlannedStep(ScaledStep):
+    """The scaled step, with what only the library has: added groups, stored states and centers."""
+
+    def __init__(
+        self, scheduler_divides: bool | None = None, source: _Source | None = None
+    ) -> None:
+        super().__init__(scheduler_divides)
+        self.source = source or _Source()
+
+    def attach(self, optimizer: Any) -> Any:
+        optimizer.register_state_dict_post_hook(partial(optimizer_state.on_save, self))
+        optimizer.register_load_state_dict_pre_hook(partial(optimizer_state.on_load, self))
+        optimizer.register_load_state_dict_post_hook(self.reset)
+        self.stand_in(optimizer, "add_param_group", self.add_param_group)
+        return super().attach(optimizer)
+
+    def add_param_group(self, optimizer: Optimizer, param_group: Group) -> None:
+        given, is_divided = listed(param_group), self.is_divided(optimizer)
+        groups, new = self.source.split(given), set(given.parameters)
+        carried = {p for group in optimizer.param_groups for p, _ in frozen_members(group)}
+        if any(new.intersection(group["params"]) - carried for group in optimizer.param_groups):
             raise MupkitError("add_param_group lists a tensor that this optimizer steps already.")
-        frozen.release(self, new)
-        steps.scale_written_decay()
+        _release(optimizer, new)
+        origin = -len(optimizer.param_groups)  # unlike that of any group so far
         for group in groups:
-            type(self).add_param_group(self, {k: group[k] for k in group if k not in OWN_KEYS})
-            added = self.param_groups[-1]
+            plain = {key: value for key, value in group.items() if key not in OWN_KEYS}
+            type(optimizer).add_param_group(optimizer, plain)
+            added = optimizer.param_groups[-1]
             added |= {key: group[key] for key in OWN_KEYS if key in group}
-            added["base_lr"] = float(added["lr"])
+            added |= {
+                "base_lr": float(added["lr"]),
+                "mup": added.get("mup", {}) | {"origin": origin},
+            }
             if is_divided:
                 added["lr"] = added["lr"] / added["width_mult"]
-        steps.watch(self)
+        self.skip_written()
 
-    def reduce(self: Optimizer, protocol: int) -> tuple[Any, ...]:
-        """A copied or pickled optimizer would otherwise lose its hooks, and the scaling."""
-        return _rebuild, (type(self), self.__getstate__(), steps.stated, source)
+    def settings(self, optimizer: Any, group: Group, is_divided: bool) -> Group:
+        """torch's Adafactor steps by min(lr, t^-1/2), so a divided `lr` would escape the cap."""
+        settings = super().settings(optimizer, group, is_divided)
+        if isinstance(optimizer, torch.optim.Adafactor) and group.get("width_mult", 1) != 1:
+            states = (optimizer.state[p] for p in group["params"] if p in optimizer.state)
+            cap = (float(next((state["step"] for state in states if state), 0)) + 1) ** -0.5
+            stepped = group | settings
+            if (excess := float(stepped["lr"]) * group["width_mult"] / cap) > 1:
+                settings["lr"] = cap / group["width_mult"]
+                settings["weight_decay"] = stepped["weight_decay"] * excess
+        return settings
 
-    methods: dict[str, Any] = {
-        "step": step,
-        "add_param_group": add_param_group,
-        "__reduce_ex__": reduce,
-    }
-    vars(optimizer).update({name: _Method(optimizer, method) for name, method in methods.items()})
+    @torch.no_grad()
+    def before_update(self, optimizer: Any) -> None:
+        """With this, the optimizer's `decay * w` comes to `decay * (w - center)`."""
+        for group, parameter in _centered(optimizer, L2_CENTER):
+            assert parameter.grad is not None
+            parameter.grad.sub_(group["weight_decay"] * group[L2_CENTER])
+
+    @torch.no_grad()
+    def after_step(self, optimizer: Any, *_: Any) -> None:
+        """The same for decoupled decay, while the groups are still scaled."""
+        for group, parameter in _centered(optimizer, DECAY_CENTER):
+            parameter.add_(group["lr"] * group["weight_decay"] * group[DECAY_CENTER])
+        super().after_step(optimizer)
 
 
-def _hook(optimizer: Optimizer, scheduler_divides: bool | None, source: _Source) -> Optimizer:
-    steps = ScaledSteps(optimizer, scheduler_divides)
-    optimizer.register_step_pre_hook(steps.before_step)
-    optimizer.register_step_post_hook(steps.after_step)
-    optimizer.register_state_dict_pre_hook(steps.before_saving)
-    optimizer.register_state_dict_post_hook(partial(optimizer_state.on_save, steps))
-    optimizer.register_load_state_dict_pre_hook(partial(optimizer_state.on_load, steps))
-    optimizer.register_load_state_dict_post_hook(steps.start)
-    _stand_in_methods(optimizer, steps, source)
+def scale_steps(
+    optimizer: Optimizer, model: nn.Module, grouper: Grouper, scheduler_divides: bool | None
+) -> Optimizer:
+    """Put the scaled step on an optimizer of the grouper's groups."""
+    root = patched_root(model)
+    PlannedStep(scheduler_divides, _Source(root, grouper)).install(optimizer)
+    guarding.follow(root, optimizer)
     return optimizer
 
 
-def _rebuild(
-    kind: type[Optimizer],
-    state: dict[str, Any],
-    scheduler_divides: bool | None = None,
-    source: _Source | None = None,
-) -> Optimizer:
-    optimizer = kind.__new__(kind)
-    optimizer.__setstate__(state)
-    _hook(optimizer, scheduler_divides, source or _Source())
-    if steps := _scaled_steps(optimizer):
-        steps.doubt_learning_rates()
-    return optimizer
+def is_scaled(optimizer: Optimizer) -> bool:
+    return "mup_step" in vars(optimizer)
 
 
-def divide_during_step(
-    optimizer: Optimizer, model: nn.Module, grouper: Grouper, scheduler_divides: bool | None = None
-) -> Optimizer:
-    """Hook an optimizer whose groups hold base rates."""
-    for group in optimizer.param_groups:
-        group.setdefault("base_lr", float(group["lr"]))
-        if scheduler_divides:
-            group["lr"] = group["lr"] / group["width_mult"]
-    return _hook(optimizer, scheduler_divides, _Source(patched_root(model), grouper))
-
-
-def _scaled_steps(optimizer: Optimizer) -> ScaledSteps | None:
-    owners = (getattr(hook, "__self__", None) for hook in step_pre_hooks(optimizer))
-    return next((owner for owner in owners if isinstance(owner, ScaledSteps)), None)
-
-
-def divides_during_step(optimizer: Optimizer) -> bool:
-    return _scaled_steps(optimizer) is not None
-
-
-def lr_divisors(optimizer: Optimizer) -> list[float]:
-    """What each group's `lr` will be divided by, in the step that is about to begin."""
-    steps = _scaled_steps(optimizer)
-    divides = steps is not None and not steps.scheduler_divides()
-    return [group.get("width_mult", 1.0) if divides else 1.0 for group in optimizer.param_groups]
-
-
-def regroup_frozen(optimizer: Optimizer) -> None:
+def regroup_frozen(optimizer: Any) -> None:
     """Before ZeRO flattens the groups: drop what is frozen, and give the rest groups of its own."""
-    hosts = [host for host in optimizer.param_groups if frozen.guests(host)]
-    unfrozen = [group for host in hosts for group in frozen.own_groups(host)]
-    frozen.release(optimizer, {tensor for host in hosts for tensor, _ in frozen.guests(host)})
-    optimizer.param_groups += unfrozen
-    if steps := _scaled_steps(optimizer):
-        steps.watch(optimizer)
+    groups, is_divided = optimizer.param_groups, optimizer.mup_step.is_divided(optimizer)
+    unfrozen = [own for group in groups for own in unfrozen_groups(group, is_divided=is_divided)]
+    _release(optimizer, {tensor for group in groups for tensor, _ in frozen_members(group)})
+    groups += unfrozen
+    optimizer.mup_step.skip_written()
 
 
 def make_optimizer(
@@ -212,16 +199,16 @@ def make_optimizer(
         adamw: `lr`, `weight_decay`, `betas` or `eps` for the tensors that Muon leaves to AdamW.
         partial: Let `groups` leave tensors out, for another optimizer to step.
         scheduler_divides: Whether your scheduler writes lr / width_mult, as GPT-NeoX's does. By
-            default the groups' learning rates show it, and there is a warning if they do not.
+            default the groups' learning rates show it, and `step()` raises if they do not.
         **options: Passed to the optimizer, as `weight_decay`, `betas` or `momentum`.
 
     Returns:
-        The optimizer. Each group's `lr` holds the base value, and is divided by the group's
-        `width_mult` only while `step()` runs, so a scheduler may write one value into all groups.
+        The optimizer. Its groups hold the base model's `lr`, decay and eps. muP's factors apply
+        only during the update, so a scheduler may write one value into all groups.
 
     Raises:
-        MupkitError: If the model has no plan, the optimizer or a tensor has no rule, `groups`
-            leaves out a trainable tensor, or a layer was initialized again after the patch.
+        MupkitError: If the model has no plan, the optimizer or a tensor has no rule, or `groups`
+            leaves out a trainable tensor.
 
     Example:
         >>> import mupkit
@@ -234,9 +221,6 @@ def make_optimizer(
     """
     rules = no_decay, decay_exponent, scale_eps, adamw, partial
     grouped = group_model(model, optimizer, family, groups, *rules, lr=lr, **options)
-    made, waiting = grouped.grouper.choice.build(grouped.groups), grouped.frozen()
-    for group in (*made.param_groups, *waiting):
-        group["base_lr"] = float(group["lr"])
-    frozen.host_frozen(made.param_groups, waiting)
-    examine_at_first_step(model, made)
-    return divide_during_step(made, model, grouped.grouper, scheduler_divides)
+    made = grouped.grouper.choice.build(grouped.groups)
+    carry_frozen(made.param_groups, grouped.frozen())
+    return scale_steps(made, model, grouped.grouper, scheduler_divides)

@@ -1,7 +1,9 @@
 """Build a model in muP."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from operator import methodcaller
 from typing import Any, TypeVar
 
 from torch import nn
@@ -9,7 +11,7 @@ from torch import nn
 from mupkit import names
 from mupkit.errors import MupkitError, MupkitWarning
 from mupkit.files import PathLike
-from mupkit.scaling import fresh_init, patch, upkeep
+from mupkit.scaling import fresh_init, guarding, patch, upkeep
 from mupkit.scaling.export import remember_passes
 from mupkit.scaling.model_trace import shapes_of
 from mupkit.scaling.plan import Plan
@@ -18,11 +20,33 @@ from mupkit.scaling.planner import call_build
 from mupkit.scaling.request import Request
 from mupkit.scaling.rules import Role
 from mupkit.scaling.saving import guard_save_pretrained
-from mupkit.scaling.stamps import guard_state_dict
-from mupkit.scaling.stock_trainer import guard_against_stock_trainer
-from mupkit.trace.state import preserve_environment
+from mupkit.scaling.stamps import UNGUARDED, guard_state_dict
+from mupkit.trace.state import preserve_environment, require_module
 
 Model = TypeVar("Model", bound=nn.Module)
+
+
+def _followed_by(
+    build: Callable[..., nn.Module], init: Callable[[Any], object] | None
+) -> Callable[..., nn.Module]:
+    def initialized(*size: int) -> nn.Module:
+        model = require_module(build(*size))
+        if init:
+            init(model)
+        return model
+
+    if init is not None and not callable(init):
+        raise MupkitError(f"init must be a function of the model, not {type(init).__name__}.")
+    return initialized
+
+
+def _has_init_weights(model: nn.Module) -> bool:
+    """Whether it has that method, as torchtitan's and OLMo-core's do, and it needs no argument."""
+    try:
+        inspect.signature(model.init_weights).bind()  # type: ignore[arg-type]
+    except (AttributeError, TypeError):
+        return False
+    return True
 
 
 def parametrize(
@@ -44,8 +68,10 @@ def parametrize(
     branches: Sequence[str] = (),
     keep_attention: Sequence[str] = (),
     example: Any = None,
-    fold: bool = False,
+    fold: bool = True,
     embedding_lr_exponent: float = 0.0,
+    init: Callable[[Any], object] | None = None,
+    guard: bool = True,
 ) -> nn.Module:
     """Build a model with muP's init, multipliers and 1/d attention.
 
@@ -68,10 +94,14 @@ def parametrize(
         keep_attention: Patterns of attention modules to leave as they are.
         example: An input, if the model takes neither token ids, vectors nor images: a tensor,
             a tuple of arguments, a dict of keywords, or a function that runs the model.
-        fold: Put the multipliers into the init and the optimizer's settings, and add no forward
-            hook. Any kernel can then read the weights. The steps are the same, unless you clip.
+        fold: Put each multiplier into a weight's init and optimizer settings, where a weight can
+            absorb it. False makes them all forward hooks.
         embedding_lr_exponent: The embeddings' learning rate goes as the width to this power. muP
             has 0, and u-muP and nanochat choose -0.5.
+        init: model -> None: the trainer's own init, if `build` does not run it. It runs after each
+            build. For a model on the meta device, the default is its `init_weights` method.
+        guard: Verify the tensors, their init and their steps as training begins, and raise from the
+            loop if they are not the plan's.
 
     Returns:
         `build(width)`, patched. At `base_width`, with the default constants, it is the plain model
@@ -110,25 +140,29 @@ def parametrize(
         embedding_lr_exponent=embedding_lr_exponent,
     )
     with preserve_environment():
-        model = call_build(build, width, depth)
-        planned = make_plan(build, model, request)
+        model = call_build(_followed_by(build, init), width, depth)
+        is_meta = any(parameter.is_meta for parameter in model.parameters())
+        if init is None and is_meta and _has_init_weights(model):
+            init = methodcaller("init_weights")
+        planned = make_plan(_followed_by(build, init), model, request)
     for message in planned.warnings:
         warnings.warn(message, MupkitWarning, stacklevel=2)
-    apply_plan(model, planned.plan)
+    apply_plan(model, planned.plan, guard=guard)
     remember_passes(model, planned.passes)
-    if any(parameter.is_meta for parameter in model.parameters()):
-        patch.set_init_pending(model, True)
+    if is_meta:
+        fresh_init.mark_pending(model)
     else:
-        rescale_init(model)
+        fresh_init.rescale(model, is_new=True)
     return model
 
 
-def apply_plan(model: Model, plan: Plan | PathLike) -> Model:
+def apply_plan(model: Model, plan: Plan | PathLike, *, guard: bool = True) -> Model:
     """Patch a plain model with a saved plan, and leave its weights for a checkpoint to fill.
 
     Args:
         model: The plain model, at the plan's size.
         plan: A plan, or the path of a saved one.
+        guard: As for `parametrize`.
 
     Returns:
         The same model.
@@ -156,17 +190,22 @@ def apply_plan(model: Model, plan: Plan | PathLike) -> Model:
             f"expects {planned.get(odd[0])} and the model has {shapes.get(odd[0])}."
         )
     patch.patch(model, plan)
-    upkeep.maintain(model)
+    if plan.in_forward:
+        upkeep.install(model)
     guard_state_dict(model)
     guard_save_pretrained(model)
-    guard_against_stock_trainer(model, plan)
+    if guard:
+        guarding.start(model)
+    else:
+        vars(model)[UNGUARDED] = True
     return model
 
 
 def rescale_init(model: nn.Module) -> None:
-    """Rescale a patched model's fresh init, as after a build on the meta device.
+    """Rescale a patched model after its init has run late, as after a build on the meta device.
 
-    A second call changes only the tensors that were initialized again in between.
+    That must be the init that `parametrize` saw, in `build` or as `init=`. Only tensors that have
+    it change, so a second call does nothing.
 
     Args:
         model: From `parametrize` or `apply_plan`, after its own init has run.
@@ -175,7 +214,8 @@ def rescale_init(model: nn.Module) -> None:
         Nothing: the weights change in place.
 
     Raises:
-        MupkitError: If the model has no plan, or is still on the meta device.
+        MupkitError: If the model has no plan or is still on the meta device, or if its weights are
+            trained or have another init. They are then left as they are.
 
     Example:
         >>> import mupkit, torch
@@ -187,4 +227,4 @@ def rescale_init(model: nn.Module) -> None:
         ...     layer.reset_parameters()
         >>> mupkit.rescale_init(model)
     """
-    fresh_init.rescale(model)
+    fresh_init.rescale(model, is_new=False)

@@ -14,10 +14,14 @@ from mupkit import compat
 from mupkit.errors import MupkitError
 from mupkit.scaling import scores
 from mupkit.scaling.parts import scale_columns, scale_part
+from mupkit.scaling.pickles import former_names
 from mupkit.scaling.plan import Multiplier, Plan
 
 _PLAN = "_mupkit_plan"
-_PENDING = "_mupkit_init_pending"
+_SITE = "_mupkit_site"
+"""On a module whose attribute has its multiplier."""
+
+__getattr__ = former_names(__name__)
 
 
 @dataclass(frozen=True)
@@ -73,13 +77,23 @@ class _EndScores(_Hook):
         scores.end(self.multiplier.module, has_failed=output is None)
 
 
+def has_hook(module: nn.Module, multiplier: Multiplier) -> bool:
+    hooks = compat.forward_hooks(module)
+    return any(isinstance(hook, _Hook) and hook.multiplier == multiplier for hook in hooks)
+
+
+def has_multiplier(module: nn.Module, multiplier: Multiplier) -> bool:
+    return _SITE in vars(module) if multiplier.attribute else has_hook(module, multiplier)
+
+
 def apply_multiplier(module: nn.Module, multiplier: Multiplier) -> None:
     """A hook that the module has already is not added again."""
-    present = compat.forward_hooks(module)
-    if any(isinstance(hook, _Hook) and hook.multiplier == multiplier for hook in present):
+    if has_hook(module, multiplier):
         return
+    compat.compile_apart(module)
     if multiplier.attribute:
         vars(module)[multiplier.attribute] *= multiplier.factor
+        vars(module)[_SITE] = multiplier.module
     elif multiplier.site == "input":
         module.register_forward_pre_hook(_ScaleInput(multiplier))
     elif multiplier.site == "output":
@@ -102,8 +116,13 @@ def apply_multipliers(model: nn.Module, multipliers: Sequence[Multiplier]) -> No
         apply_multiplier(module, multiplier)
 
 
-def remove_hooks(module: nn.Module) -> None:
-    compat.replace_forward_hooks(module, lambda hook: not isinstance(hook, _Hook))
+def remove_hooks(module: nn.Module, multiplier: Multiplier | None = None) -> None:
+    """Remove one multiplier's hooks, or those of all."""
+
+    def stays(hook: Any) -> bool:
+        return not (isinstance(hook, _Hook) and multiplier in (None, hook.multiplier))
+
+    compat.replace_forward_hooks(module, stays)
 
 
 def find_module(root: nn.Module, name: str) -> nn.Module | None:
@@ -121,22 +140,6 @@ def patch(model: nn.Module, plan: Plan) -> None:
     """Apply the forward multipliers and attach the plan. No weight changes."""
     apply_multipliers(model, plan.in_forward)
     vars(model)[_PLAN] = plan
-
-
-def _mark_initialized(model: nn.Module, *_: Any) -> None:
-    vars(model).pop(_PENDING, None)
-
-
-def set_init_pending(model: nn.Module, pending: bool) -> None:
-    """A meta-device build still needs `rescale_init`, unless a checkpoint is loaded instead."""
-    _mark_initialized(root := patched_root(model))
-    if pending:
-        vars(root)[_PENDING] = True
-        root.register_load_state_dict_post_hook(_mark_initialized)
-
-
-def init_is_pending(model: nn.Module) -> bool:
-    return _PENDING in vars(patched_root(model)) and not any(p.is_meta for p in model.parameters())
 
 
 def is_patched(model: nn.Module) -> bool:

@@ -184,7 +184,7 @@ def require_on_every_path(traced: ModelTrace, multipliers: Sequence[Multiplier])
     for multiplier in multipliers:
         hooked = {other.module for other in multipliers if other.reason == multiplier.reason}
         if multiplier.site != "attribute" and (name := _way_round(traced, multiplier, hooked)):
-            fold = "Pass fold=True, or wrap" if multiplier.folds else "Wrap"
+            fold = "Leave out fold=False, or wrap" if multiplier.folds else "Wrap"
             raise MupkitError(
                 f"Cannot put the {multiplier.reason} multiplier on {name or 'the readout'}: its "
                 f"weight is used outside any module of its own. {fold} that use in a module."

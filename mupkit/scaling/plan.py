@@ -53,6 +53,8 @@ class Multiplier(Data):
     columns: Columns | None = None
     folds: tuple[Part, ...] = ()
     """The weights that can absorb the factor; empty if none can."""
+    hooked: bool = False
+    """It stays in the forward pass, though its plan is folded."""
 
 
 class TensorPlan(Data):
@@ -106,7 +108,7 @@ class Plan(Versioned):
     Args:
         width, base_width, depth, base_depth, depth_alpha, init_scale: As for `parametrize`.
         embedding_lr_exponent: As for `parametrize`.
-        folded: Whether the multipliers live in the weights and the optimizer's settings.
+        folded: Whether multipliers live in the weights, where those can absorb them.
         tensors: By parameter name: its role, its ratios to the base, and its factors.
         multipliers: The constants of the forward pass.
         zeroed: The weights that start at zero.
@@ -125,13 +127,13 @@ class Plan(Versioned):
         >>> mupkit.Plan.load("plan.json").factor("1.weight", "adam")
         0.25
         >>> plan
-        Plan(width=128, base_width=32, tensors=6, multipliers=1)
+        Plan(width=128, base_width=32, folded=True, tensors=6, multipliers=1)
         >>> plan.to_frame().query("role == 'hidden'")[["tensor", "lr_factor"]].values.tolist()
         [['1.weight', 0.25]]
     """
 
     FORMAT = "plan"
-    VERSION = 2
+    VERSION = 3
 
     width: PositiveInt
     base_width: PositiveInt
@@ -198,8 +200,18 @@ class Plan(Versioned):
 
     @property
     def in_forward(self) -> tuple[Multiplier, ...]:
-        """The multipliers that act while the model runs: none, if the plan is folded."""
-        return () if self.folded else self.multipliers
+        """The multipliers that act while the model runs. A folded plan has none, as a rule."""
+        return tuple(m for m in self.multipliers if m.hooked or not self.folded)
+
+    @property
+    def in_weights(self) -> tuple[Multiplier, ...]:
+        """The multipliers that are folded into the weights."""
+        return tuple(m for m in self.multipliers if self.folded and not m.hooked)
+
+    @property
+    def is_at_base(self) -> bool:
+        """Whether the model has the size at which it is tuned."""
+        return (self.width, self.depth) == (self.base_width, self.base_depth)
 
     def lr_factor(self, name: str, rule: OptimizerRule, options: dict[str, Any]) -> float:
         """Return the factor on a tensor's learning rate, for an optimizer with these options."""

@@ -10,7 +10,7 @@ from mupkit.scaling.rules import OPTIMIZERS, OptimizerRule, Shape
 from mupkit.view.tables import FEW_ROWS, Table, common_name, counted, group_repeats, span
 
 if TYPE_CHECKING:
-    from mupkit.scaling.plan import Plan
+    from mupkit.scaling.plan import Multiplier, Plan
 
 
 class TensorRow(NamedTuple):
@@ -85,12 +85,16 @@ def _tensors(plan: "Plan") -> Table:
     return Table("lr, decay and eps are factors on the base model's, under AdamW", header, cells)
 
 
+def label(multiplier: "Multiplier") -> str:
+    return f"{multiplier.reason}, as a hook" if multiplier.hooked else multiplier.reason
+
+
 def _multipliers(plan: "Plan") -> Table:
-    groups = group_repeats(plan.multipliers, lambda m: m.module, lambda m: (m.reason, m.factor))
+    groups = group_repeats(plan.multipliers, lambda m: m.module, lambda m: (label(m), m.factor))
     rows = []
     for group in groups:
         module = common_name([multiplier.module for multiplier in group]) or "the model"
-        rows.append((group[0].reason, counted(module, len(group)), f"{group[0].factor:.4g}"))
+        rows.append((label(group[0]), counted(module, len(group)), f"{group[0].factor:.4g}"))
     kind = "folded" if plan.folded else "forward"
     return Table("", (f"{kind} multiplier", "module", "factor"), rows)
 

@@ -54,6 +54,7 @@ def build_narrow(
             f"build({width}) failed ({describe(error)}). mupkit builds the base width, and twice "
             "that, to see how the model grows."
         ) from error
+    init.require_initialized(model)
     leave_cpu(model, device)
     return model
 
@@ -202,7 +203,7 @@ class Planner:
         return warnings
 
     def test(self, plan: Plan, request: Request) -> tuple[Plan, list[str]]:
-        """Try the same request on the second build. Returns the plan less any wrong folds."""
+        """Try the same request on the second build. Return the plan in its final form."""
         base, second = self.base, self.second
         request = replace(request, width=second.width)
         narrow = self._plan_second(request)
@@ -227,16 +228,12 @@ class Planner:
         tried = [m for m in narrow.multipliers if m.reason in reasons]
         check = partial(check_folds, base, second, tried, hooked.multipliers)
         folds = self._once((tuple(tried), hooked.multipliers), check)
-        if folds.states_change and request.fold:
-            warnings.append(
-                "The model returns hidden states, and folding multiplies them by a constant. A "
-                "loss on them needs fold=False."
-            )
         multipliers = tuple(
             m.model_copy(update={"folds": ()}) if m.reason in folds.wrong else m
             for m in plan.multipliers
         )
-        return plan.model_copy(update={"multipliers": multipliers}), warnings
+        plan = plan.model_copy(update={"multipliers": multipliers})
+        return folding.folded(plan, folds.scaling_states) if request.fold else plan, warnings
 
     def make(self, build: Callable[..., nn.Module], target: nn.Module, request: Request) -> Planned:
         """Plan a target that `build` made, as it made the narrow models."""
@@ -247,9 +244,14 @@ class Planner:
         if not request.fold:
             placement.require_on_every_path(wide, plan.multipliers)
         plan, warnings = self.test(plan, request)
-        if request.fold:
-            plan = folding.folded(plan)
-        elif obstacle := folding.obstacle(plan):
+        if request.fold and plan.in_forward:
+            # What stays a hook must be sound as one, which only the hooked form's plan asks.
+            hooked = self.plan(target, wide, replace(request, fold=False)).multipliers
+            places = {(m.reason, m.module) for m in plan.in_forward}
+            placement.require_on_every_path(
+                wide, [m for m in hooked if (m.reason, m.module) in places]
+            )
+        if obstacle := folding.obstacle(plan):
             warnings.append(
                 f"This model will not export. {obstacle} Keep the plan with its weights."
             )

@@ -159,7 +159,7 @@ _ADAMW = OptimizerRule(
 )
 OPTIMIZERS = {
     "adamw": _ADAMW,
-    "adam": replace(_ADAMW, class_path="torch.optim:Adam"),
+    "adam": replace(_ADAMW, class_path="torch.optim:Adam", coupled_decay=True),
     "sgd": OptimizerRule(
         class_path="torch.optim:SGD",
         family="sgd",

@@ -100,8 +100,8 @@ def _clipping_notes(proxy: Proxy, plan: Plan) -> list[str]:
     absorbs = any(tensor.absorbed != 1 for tensor in plan.tensors.values())
     if config and config.gradient_clipping and not config.mup_fold and absorbs:
         notes.append(
-            "Folding changes the gradient's norm, so clipping differs from the sweep's. A sweep "
-            "with --fold clips as the target will."
+            "Folding changes the gradient's norm, so clipping differs from the sweep's. A folded "
+            "sweep clips as the target will."
         )
     return notes
 

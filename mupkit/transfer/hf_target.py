@@ -9,7 +9,7 @@ from mupkit.errors import MupkitError
 from mupkit.experiment.config import RunConfig
 from mupkit.experiment.models import load_model
 from mupkit.transfer.architecture import Described
-from mupkit.transfer.target import Given, Target, Written, agreed
+from mupkit.transfer.target import CLIPPED_SGD, Given, Target, Written, agreed
 from mupkit.tuning.batch_rules import Values
 
 _ARGUMENTS = {
@@ -28,8 +28,12 @@ class HuggingFaceTarget(Target):
     def write(self, values: Values, optimizer: str) -> Written:
         arguments: dict[str, Any] = {"optim": "sgd" if optimizer == "sgd" else "adamw_torch"}
         arguments |= {key: values[name] for name, key in _ARGUMENTS.items() if name in values}
+        warnings = []
+        if optimizer == "sgd":
+            arguments["max_grad_norm"] = 0.0
+            warnings.append(f"max_grad_norm is 0: {CLIPPED_SGD}.")
         text = files.to_json(arguments, indent=2).decode()
-        return Written({"config.json": self.text, "training_args.json": text}, [], [])
+        return Written({"config.json": self.text, "training_args.json": text}, [], warnings)
 
 
 def read_huggingface(name: str, given: Given) -> Target:

@@ -15,7 +15,7 @@ from mupkit.transfer import settings, yaml_edit
 from mupkit.transfer.architecture import Described
 from mupkit.transfer.neox_names import with_trainers_names
 from mupkit.transfer.setup_template import Rule
-from mupkit.transfer.target import Given, RunSize, Target, Written, agreed
+from mupkit.transfer.target import CLIPPED_SGD, Given, RunSize, Target, Written, agreed
 from mupkit.tuning.batch_rules import Values
 from mupkit.yaml_file import read_yaml_text
 
@@ -59,7 +59,7 @@ class NeoXTarget(Target):
             changes[_TYPE] = "Adam"
         return changes
 
-    def _other_changes(self, lr: float) -> dict[str, tuple[Any, str]]:
+    def _other_changes(self, lr: float, optimizer: str) -> dict[str, tuple[Any, str]]:
         """By key, its new value and the reason."""
         config, changes = self.config, {}
         if config.min_lr and lr != (old := self.stated.get("lr", _NEOX_LR)):
@@ -68,6 +68,8 @@ class NeoXTarget(Target):
             changes["use_mup"] = False, "NeoX's own muP would scale the model again"
         if config.mup_rp_embedding_mult != 1:
             changes["mup_rp_embedding_mult"] = 1.0, "folded; NeoX would apply it again"
+        if optimizer == "sgd" and config.gradient_clipping:
+            changes["gradient_clipping"] = 0.0, CLIPPED_SGD
         base = config.neox.values.get("rotary_emb_base")
         if isinstance(base, float) and base.is_integer():
             changes["rotary_emb_base"] = int(base), "NeoX takes only an integer"
@@ -92,17 +94,17 @@ class NeoXTarget(Target):
         return warnings
 
     def write(self, values: Values, optimizer: str) -> Written:
-        old, others = self.config.neox.values, self._other_changes(values["lr"])
+        old, others = self.config.neox.values, self._other_changes(values["lr"], optimizer)
         changes = self._tuned_changes(values, optimizer)
         changes |= {(key,): value for key, (value, _) in others.items()}
         removed = [key for key in self.config.neox.sources if key in _MUPKIT_KEYS]
         text, has_comments = yaml_edit.edited(self.texts, changes, removed)
-        rows = [(key, str(old[key]), str(value), why) for key, (value, why) in others.items()]
+        rows = [(key, str(old.get(key)), str(value), why) for key, (value, why) in others.items()]
         if kind := changes.get(_TYPE):
             rows.append(
                 ("optimizer.type", "-", kind, "NeoX's default, which it needs beside params")
             )
-        rows += [(key, str(old[key]), "-", "NeoX refuses mupkit's keys") for key in removed]
+        rows += [(key, str(old.get(key)), "-", "NeoX refuses mupkit's keys") for key in removed]
         lost = [] if has_comments else ["config.yml could not keep all of the comments."]
         return Written({"config.yml": text}, rows, self._warnings() + lost)
 
@@ -143,7 +145,7 @@ def read_neox_target(paths: Sequence[PathLike], given: Given, encoding: str | No
     if own := config.mupkit_model or config.mupkit_optimizer:
         raise MupkitError(
             f"This config names {own}, which GPT-NeoX cannot build. Give --config a Hugging Face "
-            "config itself; for code of your own, use mupkit.parametrize(..., fold=True)."
+            "config itself; for code of your own, use mupkit.parametrize."
         )
     if "hidden_size" not in config.neox.sources:
         raise MupkitError(

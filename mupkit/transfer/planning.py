@@ -71,8 +71,13 @@ def plan_target(
             multipliers=target.spec.multipliers(config),
             embedding_lr_exponent=config.mup_embedding_lr_exponent,
             branches=branches,
-            fold=True,
+            guard=False,
             **options,
+        )
+    if hooked := plan_of(model).in_forward:
+        raise MupkitError(
+            f"No weight can absorb the {hooked[0].reason} multiplier of {hooked[0].module}, and "
+            "mup_setup.py has no hooks. Use mupkit.parametrize in the trainer."
         )
     messages = [str(warning.message) for warning in caught]
     return model, [note for note in plan_of(model).notes if note in messages]

@@ -44,7 +44,7 @@ def read_proxy(tuned: Tuned) -> Proxy:
     if config.mupkit_optimizer:
         raise MupkitError(
             f"The sweep's optimizer came from {config.mupkit_optimizer}, which mup_setup.py "
-            "cannot repeat. Use that function with mupkit.parametrize(..., fold=True)."
+            "cannot repeat. Use that function with mupkit.parametrize."
         )
     name = config.mupkit_model
     if name and not name.startswith("hf:"):

@@ -1,15 +1,17 @@
-"""Write `mup_setup.py`: the template, with a plan in it as literals."""
+"""Write `mup_setup.py`: the template, with a plan in it as literals, and the scaled step."""
 
 import inspect
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from mupkit.scaling.optim import step
 from mupkit.scaling.plan import Plan
 from mupkit.transfer import setup_template
 from mupkit.transfer.setup_template import Rule
 
 _PLAN = re.compile(r"# The plan begins\..*# The plan ends\.", re.DOTALL)
+_MUPKIT_IMPORT = re.compile(r"\nfrom mupkit\b.*\n")
 _LINE = 100
 
 
@@ -38,6 +40,14 @@ def _rule_text(rule: Rule) -> str:
     return f"{names}],\n" + "\n".join(_wrapped(fields, " " * 9, 9)) + "),"
 
 
+def _scaled_step() -> str:
+    """Return the library's own scaled step, as text that needs no mupkit."""
+    source = inspect.getsource(step).replace("from __future__ import annotations\n\n", "")
+    docstring, code = source.removeprefix('"""').split('"""\n', 1)
+    comment = "".join(f"# {line}".rstrip() + "\n" for line in docstring.splitlines())
+    return f"\n\n{comment}" + _MUPKIT_IMPORT.sub("\nMupkitError = ValueError\n", code)
+
+
 def setup_text(plan: Plan, rules: Sequence[Rule], optimizer: str, options: dict[str, Any]) -> str:
     size = f"width {plan.width} from {plan.base_width}"
     if plan.depth:
@@ -50,4 +60,5 @@ def setup_text(plan: Plan, rules: Sequence[Rule], optimizer: str, options: dict[
         *map(_rule_text, rules),
         "]",
     ]
-    return _PLAN.sub(lambda _: "\n".join(lines), inspect.getsource(setup_template))
+    template = _MUPKIT_IMPORT.sub("", inspect.getsource(setup_template))
+    return _PLAN.sub(lambda _: "\n".join(lines), template) + _scaled_step()

@@ -12,12 +12,13 @@ from __future__ import annotations
 
 import math
 import re
-import types
 import warnings
 from contextlib import contextmanager
 from typing import Any, Iterator, NamedTuple
 
 import torch
+
+from mupkit.scaling.optim.step import ScaledStep, carry_frozen
 
 
 class Rule(NamedTuple):
@@ -123,55 +124,33 @@ def scale_init(model: Any) -> None:
     _init_was_scaled = True
 
 
-def _groups(model: Any, eps: float | None) -> list[dict[str, Any]]:
+def _groups(model: Any) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Return the groups of the trainable tensors, and those of the frozen ones."""
     members: dict[Any, list[Any]] = {(rule.lr, rule.decay, rule.eps): [] for rule in RULES}
     for _, parameter, rule in _with_rules(model):
-        if parameter.requires_grad:
-            members[rule.lr, rule.decay, rule.eps].append(parameter)
-    groups = []
-    for index, ((lr, decay, eps_factor), params) in enumerate(members.items()):
+        members[rule.lr, rule.decay, rule.eps].append(parameter)
+    trainable, frozen = [], []
+    for index, ((lr, decay, eps), tensors) in enumerate(members.items()):
+        params = [parameter for parameter in tensors if parameter.requires_grad]
         if not params and getattr(model, "num_stages", 1) > 1:
             # DeepSpeed's stages hang unless all have as many groups, and it drops empty ones.
             params.append(torch.nn.Parameter(next(model.parameters()).new_zeros(64, 64)))
             model.register_parameter(f"{_STAND_IN}{index}", params[0])
-        if params:
-            own_eps = {} if eps is None else {"eps": eps * eps_factor}
-            groups.append({"params": params, "mup_lr": lr, "mup_decay": decay, **own_eps})
-    return groups
+        factors = {"weight_decay": decay, **({"eps": eps} if OPTIMIZER == "AdamW" else {})}
+        others = [parameter for parameter in tensors if not parameter.requires_grad]
+        for groups, part in ((trainable, params), (frozen, others)):
+            if part and lr:
+                groups.append({"params": part, "width_mult": 1 / lr, "mup": {"factors": factors}})
+    return trainable, frozen
 
 
-def _scaled_step(optimizer: Any, closure: Any = None, **kwargs: Any) -> Any:
-    # The closure runs first, since it may write a learning rate too.
-    with torch.enable_grad():
-        loss = closure() if closure else None
-    before = [(group, group["lr"], group["weight_decay"]) for group in optimizer.param_groups]
-    try:
-        for group, lr, decay in before:
-            group.update(lr=lr * group["mup_lr"], weight_decay=decay * group["mup_decay"])
-        type(optimizer).step(optimizer, **kwargs)
-    finally:
-        for group, lr, decay in before:
-            group.update(lr=lr, weight_decay=decay)
-    return loss
-
-
-def _with_scaled_steps(optimizer_class: Any) -> Any:
-    """Return an empty optimizer. ZeRO checks the class, so this makes no subclass."""
-    optimizer = optimizer_class.__new__(optimizer_class)
-    optimizer.step = types.MethodType(_scaled_step, optimizer)
-    optimizer.__reduce_ex__ = lambda _: (  # so that a copy scales its steps too
-        _with_scaled_steps,
-        (optimizer_class,),
-        optimizer.__getstate__(),
-    )
-    return optimizer
-
-
-def make_optimizer(model: Any, optimizer_class: Any = None, **options: Any) -> Any:
+def make_optimizer(
+    model: Any, optimizer_class: Any = None, scheduler_divides: bool | None = None, **options: Any
+) -> Any:
     """Make the optimizer. `options` go over SETTINGS, and are the base model's values too.
 
-    Every group holds the base `lr` and `weight_decay`. They are multiplied by its `mup_lr` and
-    `mup_decay` only while `step()` runs, so a scheduler may write one value into all groups.
+    Every group holds the base `lr`, `weight_decay` and `eps`. They take their factors only while
+    `step()` runs, so a scheduler may write one value into all groups.
     """
     if not _init_was_scaled:
         warnings.warn("scale_init has not run, which is right only for a resume.", stacklevel=2)
@@ -179,8 +158,9 @@ def make_optimizer(model: Any, optimizer_class: Any = None, **options: Any) -> A
     is_l2 = optimizer_class is torch.optim.Adam or options.get("adam_w_mode") is False
     if is_l2 and options["weight_decay"]:
         raise ValueError("This Adam adds its decay to the gradient. Use AdamW.")
-    optimizer = _with_scaled_steps(optimizer_class or getattr(torch.optim, OPTIMIZER))
-    optimizer.__init__(_groups(model, options.get("eps")), **options)
+    trainable, frozen = _groups(model)
+    optimizer = (optimizer_class or getattr(torch.optim, OPTIMIZER))(trainable, **options)
     if ("betas" in optimizer.defaults) != ("betas" in SETTINGS):
         raise ValueError(f"mup_setup was written for an optimizer that steps as {OPTIMIZER} does.")
-    return optimizer
+    carry_frozen(optimizer.param_groups, [{**optimizer.defaults, **group} for group in frozen])
+    return ScaledStep(scheduler_divides).install(optimizer)

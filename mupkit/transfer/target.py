@@ -10,6 +10,8 @@ from mupkit.transfer.architecture import Described
 from mupkit.transfer.setup_template import Rule
 from mupkit.tuning.batch_rules import Values
 
+CLIPPED_SGD = "with folded weights, clipping would shrink SGD's steps as the model widens"
+
 
 class RunSize(NamedTuple):
     """None stands for what is not known."""

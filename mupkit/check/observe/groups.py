@@ -1,6 +1,6 @@
 """Read the settings in an optimizer's groups."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mupkit.check.records import GroupReading
+
+Place = tuple[str, Tensor, Mapping[str, Any]]
+"""A parameter's name, the parameter, and its group."""
 
 
 def number(value: Any) -> float:
@@ -29,20 +32,43 @@ def read_groups(model: nn.Module, optimizer: Optimizer) -> dict[str, GroupReadin
     }
 
 
-@contextmanager
-def reading_decays(
-    optimizer: Optimizer, names: Mapping[Tensor, str], decays: dict[str, float]
-) -> Iterator[None]:
-    """Fill `decays` inside a step, after the optimizer's own hooks, which may scale `lr`."""
+class SteppedSettings:
+    """Reads the groups inside each step, after the optimizer's own hooks, which may scale them."""
 
-    def read(stepping: Optimizer, *_: Any) -> None:
-        for group in stepping.param_groups:
-            if decay := number(group.get("lr")) * number(group.get("weight_decay")):
-                for name in filter(None, map(names.get, group["params"])):
+    def __init__(self) -> None:
+        self._readings: dict[int, GroupReading] = {}
+        """By the id of a group, and of each tensor in it. ZeRO's groups hold other tensors."""
+
+    def _read(self, optimizer: Optimizer, *_: Any) -> None:
+        for group in optimizer.param_groups:
+            keys = map(id, (group, *group["params"]))
+            self._readings |= dict.fromkeys(keys, read_group(0, group))
+
+    @contextmanager
+    def attached(self, optimizer: Optimizer) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for part in getattr(optimizer, "parts", [optimizer]):
+                if isinstance(part, Optimizer):
+                    hooks.enter_context(part.register_step_pre_hook(self._read))
+            yield
+
+    def fill(
+        self, places: Iterable[Place], groups: dict[str, GroupReading], decays: dict[str, float]
+    ) -> None:
+        """Give each tensor the eps and decay of its last step, and its first lr times decay."""
+        for name, parameter, group in places:
+            stepped = self._readings.get(id(parameter)) or self._readings.get(id(group))
+            if stepped and name in groups:
+                settings = stepped.model_dump(include={"eps", "weight_decay"})
+                groups[name] = groups[name].model_copy(update=settings)
+                if decay := stepped.lr * stepped.weight_decay:
                     decays.setdefault(name, decay)
 
-    with ExitStack() as hooks:
-        for part in getattr(optimizer, "parts", [optimizer]):
-            if isinstance(part, Optimizer):
-                hooks.enter_context(part.register_step_pre_hook(read))
-        yield
+
+def places_in(
+    groups: Sequence[Mapping[str, Any]],
+    members: Iterable[list[Tensor]],
+    names: Mapping[Tensor, str],
+) -> list[Place]:
+    pairs = zip(groups, members, strict=True)
+    return [(names[p], p, group) for group, tensors in pairs for p in tensors if p in names]

@@ -23,7 +23,7 @@ from mupkit.check.thresholds import THRESHOLDS
 from mupkit.check.watch.recording import Recording
 from mupkit.check.watch.steps import OptimizerStep
 from mupkit.check.watch.watcher import Watcher, is_first_rank
-from mupkit.errors import MupkitError
+from mupkit.errors import MupkitError, diagnosing
 
 _SEED_STRIDE = 1_000_003  # so that one run's rank 1 does not get the next run's rank 0's seed
 
@@ -53,6 +53,7 @@ class ScriptWatcher(Watcher):
 
     def attach(self) -> None:
         super().attach()
+        self.hooks.enter_context(diagnosing())
         self.hooks.enter_context(register_module_parameter_registration_hook(self._note_weights))
         self.hooks.enter_context(compat.wrapping(torch, "compile", _compile_eagerly))
         # Frozen objects would hide from the search for the optimizers.

@@ -12,7 +12,7 @@ from mupkit.check.arguments import positive
 from mupkit.check.record_files import save_record
 from mupkit.check.records import RunRecord
 from mupkit.check.watch.watcher import Watcher, is_first_rank
-from mupkit.errors import MupkitError
+from mupkit.errors import MupkitError, diagnosing
 
 
 class _Observation(Watcher):
@@ -74,7 +74,7 @@ def observe(
         audit=True,
     )
     watcher.folder = files.prepare_folder(folder).absolute()
-    with watcher.hooks:
+    with diagnosing(), watcher.hooks:
         # Hooks cannot see into compiled code.
         watcher.hooks.enter_context(torch.compiler.set_stance("force_eager"))
         watcher.attach()

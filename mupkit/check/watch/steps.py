@@ -78,21 +78,10 @@ class StepWatch:
     def in_step(self) -> bool:
         return self._busy or bool(self._steps)
 
-    def uncompiled(self, hook: Callable[..., Any]) -> Callable[..., Any]:
-        """For a subclass that lets `torch.compile` run, to keep it out of the hooks."""
-        return hook
-
     def attach(self) -> None:
-        backward = self.uncompiled(self._backward)
-        self.hooks.enter_context(compat.wrapping(torch.autograd, "backward", backward))
-        self.hooks.enter_context(register_optimizer_step_pre_hook(self.uncompiled(self._enter)))
-        self._post_hook = register_optimizer_step_post_hook(self.uncompiled(self._leave))
-        self.hooks.enter_context(self._post_hook)
-
-    @property
-    def may_detach_in_step(self) -> bool:
-        """torch is still walking its table of hooks, which only the last of them may change."""
-        return bool(next(reversed(self._post_hook.hooks_dict_ref() or {})) == self._post_hook.id)
+        self.hooks.enter_context(compat.wrapping(torch.autograd, "backward", self._backward))
+        self.hooks.enter_context(register_optimizer_step_pre_hook(self._enter))
+        self.hooks.enter_context(register_optimizer_step_post_hook(self._leave))
 
     def detach(self) -> None:
         self.hooks.close()

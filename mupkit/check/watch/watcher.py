@@ -10,7 +10,7 @@ from torch import distributed as dist
 from torch.optim import Optimizer
 
 from mupkit import compat, limits
-from mupkit.check.observe.groups import number, reading_decays
+from mupkit.check.observe.groups import SteppedSettings, number, places_in
 from mupkit.check.records import Ending, RunRecord, Watched
 from mupkit.check.watch.gradients import loss_scale
 from mupkit.check.watch.model import find_trainee
@@ -42,6 +42,7 @@ class Watcher(StepWatch):
         self.lr_boosts: list[float] = []
         self._built_lrs: dict[int, float] = {}
         self._rates: dict[Optimizer, Rates] = {}
+        self._stepped = SteppedSettings()
         self._resumed = False
         self._pass: tuple[Any, LiveTape | None, Tensor] | None = None
         self._loss_scale = 1.0
@@ -126,6 +127,7 @@ class Watcher(StepWatch):
     def begin_step(self, step: OptimizerStep) -> None:
         if step.optimizer not in self._rates and (self.recording or step.has_closure):
             self._rates[step.optimizer] = Rates(step, self.audit)
+            self.hooks.enter_context(self._stepped.attached(step.optimizer))
 
     def read_structure(self, recording: Recording) -> None:
         """Read the model once, before any update."""
@@ -144,9 +146,6 @@ class Watcher(StepWatch):
             self._resumed |= step.is_resumed and not self._rates[step.optimizer].seen
         if step.optimizer not in recording.optimizers and not step.is_idle:
             recording.add_optimizer(step, self.built_lrs(step))
-            if step.optimizer in recording.optimizers:
-                names = recording.weights.names
-                self.hooks.enter_context(reading_decays(step.optimizer, names, recording.decays))
         if step.optimizer in recording.optimizers and not step.is_idle:
             recording.before_update(step, self._loss_scale)
 
@@ -159,6 +158,8 @@ class Watcher(StepWatch):
         self._window_is_over = True
         if step.optimizer in recording.optimizers and not (step.skipped or step.is_idle):
             recording.end_step()
+            places = places_in(step.groups, step.members, recording.weights.names)
+            self._stepped.fill(places, recording.groups, recording.decays)
             recording.meter.after(len(recording.losses))
             self._idle_passes = 0
 
