@@ -83,5 +83,5 @@ def folded(plan: Plan, hooked_reasons: Collection[str] = ()) -> Plan:
         if reason in hooked_reasons:
             why = "folding would scale the hidden states that the model returns"
         notes.append(f"The {reason} multiplier of {modules} stays a forward hook: {why}.")
-    changes = {"tensors": tensors, "multipliers": multipliers, "notes": tuple(notes)}
-    return plan.model_copy(update={"folded": True, **changes})
+    fields = {"tensors": tensors, "multipliers": multipliers, "notes": tuple(notes)}
+    return plan.model_copy(update={"folded": True, **fields})

@@ -60,7 +60,10 @@ def require_own_form(plan: Plan, samples: Mapping[str, Tensor]) -> None:
     decayed = min(
         [1.0, *(_size(values, tensor) / _start(plan, tensor) for tensor, values in drawn)]
     )
-    is_frozen = not any(map(has_structure, others.values()))
+    is_frozen = not any(
+        has_structure(values) or (not plan.tensors[name].std and values.min() != values.max())
+        for name, values in others.items()
+    )
 
     votes = {}
     for name in telling.keys() & samples.keys():

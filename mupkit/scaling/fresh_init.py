@@ -168,25 +168,25 @@ def _samples(live: Live, plan: Plan) -> dict[str, Tensor]:
     return samples
 
 
-def _has_changed(plan: Plan, name: str, values: Tensor, rescaled: float) -> bool:
-    """Whether a tensor has left the size that it was rescaled to, by more than a few steps do."""
+def _is_new_draw(plan: Plan, name: str, values: Tensor, rescaled: float) -> bool:
+    """Whether a tensor has left its rescaled size by more than chance or a few steps explain."""
     tensor, size = plan.tensors[name], init.size_of(values, plan.tensors[name])
     own, moved = tensor.std / tensor.init_factor, _distance(size, rescaled)
-    is_back = plan.init_scale * tensor.init_factor * tensor.absorbed != 1 and (
-        _distance(size, own) < moved
-    )
-    return is_back or moved > (0.1 if tensor.std else 0.02)
+    has_factor = plan.init_scale * tensor.init_factor * tensor.absorbed != 1
+    is_back = has_factor and _distance(size, own) < moved and moved > 3 / math.sqrt(values.numel())
+    return is_back or moved > _noise(tensor, values)
 
 
 def _drawn_again(root: nn.Module, live: Live, samples: Samples) -> list[str]:
     """Return the tensors that have `build`'s init and not muP's, or raise if any has another."""
     plan, sizes = live.plan, vars(root).get(_SIZES, {})
-    changed = [
-        name
-        for name, values in samples.items()
-        if _is_scaled(plan, name)
-        if name not in sizes or _has_changed(plan, name, values, sizes[name])
-    ]
+    changed = [name for name in samples if _is_scaled(plan, name)]
+    if sizes:
+        if not any(_is_new_draw(plan, name, samples[name], sizes.get(name, 0)) for name in changed):
+            return []
+        found = {name: init.size_of(samples[name], plan.tensors[name]) for name in changed}
+        # The tolerance allows for a cast to half precision.
+        changed = [name for name in changed if _distance(found[name], sizes.get(name, 0)) > 0.01]
     if changed and (is_trained(root) or (sizes and _look_trained(live, samples, changed))):
         raise MupkitError(
             "These weights have been trained or loaded, and rescale_init is for a fresh init. "

@@ -226,7 +226,7 @@ def param_groups(
     """
     groups = []
     for group in group_model(model, optimizer, lr=lr, **options).groups:
-        scaled = group | stepped_settings(group) | {TUNED_LR: float(group["lr"])}
+        scaled: Group = group | stepped_settings(group) | {TUNED_LR: float(group["lr"])}
         factors = scaled.pop("mup")["factors"]
         if "wd_mult" in group:
             scaled["wd_mult"] *= factors.get("weight_decay", 1.0)

@@ -20,25 +20,20 @@ UPDATES = 3
 class PlanGuard(Guard):
     """Lives on its model until it leaves. A copy of the model has a guard of its own."""
 
-    def __init__(self, root: nn.Module, steps: int, is_strict: bool) -> None:
+    def __init__(self, root: nn.Module, steps: int, is_strict: bool, witnesses: list[Any]) -> None:
         super().__init__(root, steps, is_strict)
-        self._witnesses: list[Any] = []
+        self._witnesses = witnesses
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.model, self.steps, self.is_strict, self.is_resumed, self.parameters()
+        arguments = self.model, self.steps, self.is_strict, self._witnesses
+        return arguments, self.is_resumed or self.updates > 0, self.parameters()
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         """The model is not whole yet, so its parameters come apart from it."""
-        root, steps, is_strict, is_resumed, parameters = state
-        PlanGuard.__init__(self, root, steps, is_strict)
+        arguments, is_resumed, parameters = state
+        PlanGuard.__init__(self, *arguments)
         self.is_resumed = is_resumed
         self.arm(parameters)
-
-    def watch_readouts(self) -> None:
-        for multiplier in patch.plan_of(self.model).in_forward:
-            module = patch.find_module(self.model, multiplier.module)
-            if module is not None and (multiplier.reason, multiplier.site) == ("readout", "input"):
-                self._witnesses.append(module.register_forward_hook(skips.ReadoutWitness()))
 
     def leave(self) -> None:
         super().leave()
@@ -102,9 +97,8 @@ def guard_of(root: nn.Module) -> PlanGuard | None:
 def start(root: nn.Module, steps: int = UPDATES, *, is_strict: bool = False) -> None:
     if earlier := guard_of(root):
         earlier.leave()
-    started = vars(root)[_GUARD] = PlanGuard(root, steps, is_strict)
+    started = vars(root)[_GUARD] = PlanGuard(root, steps, is_strict, skips.watch_readouts(root))
     started.is_resumed = fresh_init.is_trained(root)
-    started.watch_readouts()
     started.arm(started.parameters())
 
 

@@ -4,35 +4,45 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
-from mupkit import compat
+from mupkit import compat, files
 from mupkit.errors import MupkitError
 from mupkit.scaling.patch import find_module, plan_of
 from mupkit.scaling.pickles import former_names
+from mupkit.scaling.plan import Plan
 
 __getattr__ = former_names(__name__)
 
 _MOST_ROWS = 0.9
-_has_compiled = False
-"""Compiled code is shared between like modules, so a call in it cannot be told to one of them."""
+_COMPILED: set[str] = set()
+"""The plans whose readout runs in compiled code. Like models share that, and it reports nothing."""
 
 
 @compat.at_compile_time
-def _note_compiled() -> None:
-    global _has_compiled
-    _has_compiled = True
+def _note_compiled(key: str) -> None:
+    _COMPILED.add(key)
 
 
 class ReadoutWitness:
     """A forward hook beside a readout's multiplier."""
 
-    has_run = False
+    def __init__(self, plan: Plan) -> None:
+        self.key = files.checksum(repr([*plan.tensors, *plan.multipliers]).encode())
+        self.has_run = False
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
         if torch.compiler.is_compiling():
-            _note_compiled()
+            _note_compiled(self.key)
         elif torch.is_grad_enabled():
             self.has_run = True
+
+
+def watch_readouts(root: nn.Module) -> list[RemovableHandle]:
+    plan = plan_of(root)
+    hooked = {m.module for m in plan.in_forward if (m.reason, m.site) == ("readout", "input")}
+    modules = (find_module(root, name) for name in hooked)
+    return [m.register_forward_hook(ReadoutWitness(plan)) for m in modules if m is not None]
 
 
 def _is_read(weight: nn.Parameter, *, is_tied: bool) -> bool:
@@ -47,10 +57,10 @@ def require_called(root: nn.Module) -> None:
     plan = plan_of(root)
     is_tied = any(tensor.tied_readout for tensor in plan.tensors.values())
     for name in {multiplier.module for multiplier in plan.in_forward}:
-        if (module := find_module(root, name)) is None or _has_compiled:
+        if (module := find_module(root, name)) is None:
             continue
-        hooks = compat.forward_hooks(module)
-        is_skipped = any(isinstance(hook, ReadoutWitness) and not hook.has_run for hook in hooks)
+        witnesses = [h for h in compat.forward_hooks(module) if isinstance(h, ReadoutWitness)]
+        is_skipped = any(not (w.has_run or w.key in _COMPILED) for w in witnesses)
         if is_skipped and any(_is_read(p, is_tied=is_tied) for p in module.parameters()):
             raise MupkitError(
                 f"Training uses the weight of {name} without calling that module, as a fused "

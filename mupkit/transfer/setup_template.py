@@ -129,7 +129,8 @@ def _groups(model: Any) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     members: dict[Any, list[Any]] = {(rule.lr, rule.decay, rule.eps): [] for rule in RULES}
     for _, parameter, rule in _with_rules(model):
         members[rule.lr, rule.decay, rule.eps].append(parameter)
-    trainable, frozen = [], []
+    trainable: list[dict[str, Any]] = []
+    frozen: list[dict[str, Any]] = []
     for index, ((lr, decay, eps), tensors) in enumerate(members.items()):
         params = [parameter for parameter in tensors if parameter.requires_grad]
         if not params and getattr(model, "num_stages", 1) > 1:

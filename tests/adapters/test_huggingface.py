@@ -1,4 +1,5 @@
 from contextlib import nullcontext
+from functools import partial
 from itertools import product
 
 import pytest
@@ -25,6 +26,7 @@ from zoo.builtin import text_batches
 
 EAGER_ONLY = ("bloom", "gemma2")
 pytestmark = pytest.mark.filterwarnings("error::mupkit.MupkitWarning")
+hooked = partial(parametrize, fold=False)
 DATA = [{"input_ids": x, "labels": x} for x, _ in text_batches()]
 
 
@@ -42,10 +44,10 @@ def test_family_passes_and_its_control_fails(family, attention):
 def test_export_kernels_and_labels_all_give_the_same_logits(family):
     eager = hf(family, attention="eager")
     model, plain = (
-        perturb(parametrize(eager, 128, 64, embedding_mult=2.0)).eval(),
+        perturb(hooked(eager, 128, 64, embedding_mult=2.0)).eval(),
         eager(128).eval(),
     )
-    fused = parametrize(hf(family), 128, 64, embedding_mult=2.0).eval()
+    fused = hooked(hf(family), 128, 64, embedding_mult=2.0).eval()
     fused.load_state_dict(model.state_dict())
     plain.load_state_dict(mupkit.export_state_dict(model))
     expected = model(TOKENS).logits
@@ -58,7 +60,7 @@ def test_export_kernels_and_labels_all_give_the_same_logits(family):
 def test_output_mult_covers_a_bias_that_the_readout_shares_with_its_parent():
     logits = []
     for mult in (1.0, 3.0):
-        model = seeded(parametrize, hf("bert"), 64, 32, output_mult=mult).eval()
+        model = seeded(hooked, hf("bert"), 64, 32, output_mult=mult).eval()
         torch.nn.init.ones_(model.cls.predictions.bias)
         logits.append(model(TOKENS).logits)
     torch.testing.assert_close(logits[1], 3 * logits[0])
@@ -66,7 +68,7 @@ def test_output_mult_covers_a_bias_that_the_readout_shares_with_its_parent():
 
 def test_scale_on_the_queries_is_not_blamed_on_their_bias():
     report = mupkit.coord_check(
-        lambda width: parametrize(hf("opt"), width, 64),
+        lambda width: hooked(hf("opt"), width, 64),
         [64, 128, 256],
         data=DATA,
         optimizer=lambda model: torch.optim.AdamW(model.parameters()),
@@ -101,7 +103,7 @@ def test_roles_of_routers_experts_and_fixed_keys():
 def test_saved_model_generates_without_mupkit(tmp_path):
     expected = {}
     for family in ("gpt2", "qwen3", "gemma"):
-        model = perturb(parametrize(hf(family), 128, 64)).eval()
+        model = perturb(hooked(hf(family), 128, 64)).eval()
         model.save_pretrained(tmp_path / family)
         text = model.generate(TOKENS, max_new_tokens=5, do_sample=False)
         expected[family] = model(TOKENS).logits.detach(), text
@@ -120,7 +122,7 @@ for family, (logits, text) in expected.items():
 
 
 def test_saving_raw_weights_warns_and_keeps_the_plan(tmp_path):
-    model = perturb(parametrize(hf("llama"), 128, 64)).eval()
+    model = perturb(hooked(hf("llama"), 128, 64)).eval()
     with pytest.warns(MupkitWarning, match="other logits"):
         model.save_pretrained(tmp_path, state_dict=model.state_dict())
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
@@ -129,7 +131,7 @@ def test_saving_raw_weights_warns_and_keeps_the_plan(tmp_path):
 
 
 def test_inner_model_is_saved_with_its_attention_scale(tmp_path):
-    inner = perturb(parametrize(hf("llama"), 128, 32)).eval().model
+    inner = perturb(hooked(hf("llama"), 128, 32)).eval().model
     inner.save_pretrained(tmp_path)
     loaded, expected = transformers.AutoModel.from_pretrained(tmp_path), inner(TOKENS)[0]
     torch.testing.assert_close(loaded(TOKENS)[0], expected, atol=5e-5, rtol=1e-4)
@@ -143,7 +145,7 @@ def test_trainer_resumes_from_its_checkpoint_and_saves_a_plain_model(tmp_path):
     )
     rows = [{"input_ids": row, "labels": row} for row in DATA[0]["input_ids"]]
     whole, resumed = (
-        MupTrainer(parametrize(hf("gpt2"), 128, 32), args, train_dataset=rows) for _ in range(2)
+        MupTrainer(hooked(hf("gpt2"), 128, 32), args, train_dataset=rows) for _ in range(2)
     )
     with pytest.warns(MupkitWarning, match="other logits"):
         whole.train()
@@ -170,7 +172,7 @@ def test_compiles_as_one_graph():
 
 @pytest.mark.parametrize("fold", [False, True])
 @pytest.mark.parametrize(("trainer", "right"), [(MupTrainer, True), (transformers.Trainer, False)])
-def test_trainer_uses_the_right_rates_or_warns(trainer, right, fold, tmp_path):
+def test_trainer_uses_the_right_rates_or_is_stopped(trainer, right, fold, tmp_path):
     model, reference = (seeded(parametrize, hf("llama"), 128, 32, fold=fold) for _ in range(2))
     optimizer = mupkit.make_optimizer(reference, "adamw", 1e-3, weight_decay=0.0)
     train(reference, optimizer, DATA[:1] * 3)
@@ -179,6 +181,6 @@ def test_trainer_uses_the_right_rates_or_warns(trainer, right, fold, tmp_path):
         per_device_train_batch_size=4, save_strategy="no", use_cpu=True, disable_tqdm=True,
     )  # fmt: skip
     rows = [{"input_ids": row, "labels": row} for row in DATA[0]["input_ids"]]
-    with nullcontext() if right else pytest.warns(MupkitWarning, match="Use .*MupTrainer"):
+    with nullcontext() if right else pytest.raises(mupkit.MupkitError, match="MupTrainer"):
         trainer(model, args, train_dataset=rows).train()
     assert (distance(model, reference) < 2e-4) == right

@@ -22,7 +22,7 @@ from zoo.with_mup import by_hand, transformer_by_hand
 )
 def test_same_steps(kind, name, options, build, theirs, data):
     def ours(**more):
-        model = seeded(mupkit.parametrize, build, 128, 32)
+        model = seeded(mupkit.parametrize, build, 128, 32, fold=False)
         return train(
             model,
             mupkit.make_optimizer(model, kind, weight_decay=0.1, scale_eps=False, **options | more),

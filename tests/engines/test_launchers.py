@@ -36,6 +36,8 @@ def _run_cases(launcher, out):
         assert not {name: text for name, text in results.items() if isinstance(text, str)}
         assert {v for k, v in results.items() if k.startswith(("check", "train"))} == {0}
         assert not {k: v for k, v in results.items() if k.startswith("exact") and v > 1e-3}
+        guards = {k: v for k, v in results.items() if k.startswith("guard")}
+        assert guards == {key: ["INFO", "INFO", "The step of", "The init of"] for key in guards}
         assert results["planted"] == [["learning-rate"], ["probe"]]
         assert results["moved whole"] == [True, False]
         assert results["streamed"] == [pytest.approx(0, abs=1e-4), True]
@@ -70,6 +72,7 @@ def test_deepspeed(tmp_path):
         for name in ("zero0", "zero1", "zero2", "zero3", "two stages"):
             assert results[f"fp16: {name}"] == ["pass", pytest.approx(0, abs=0.01)]
         assert results["naive"] > 1
+        assert "fold=False" in results["clipped sgd"][0]
         rebuilt, second, bypassed = results["foreign optimizers"]
         assert ("own, AdamW" in rebuilt, "own, SGD" in second) == (True, True)
         assert "without the optimizer's step" in bypassed

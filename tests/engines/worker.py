@@ -23,7 +23,7 @@ from mupkit.engines import DeepSpeedEngine, TorchEngine, world
 from mupkit.engines.batches import default_loss, micro_batch
 from mupkit.engines.deepspeed import start_deepspeed
 from mupkit.neox.pipeline import as_pipeline
-from tests.engines import at_scale
+from tests.engines import at_scale, guarded
 from tests.helpers import (
     ALL_TESTS,
     FAMILIES,
@@ -108,9 +108,11 @@ def weights(
     config |= {"optimizer": {"type": kind, "params": SETTINGS[kind]}} if named else {}
     config |= {"tensor_parallel": {"autotp_size": 2}} if split else {}
     depths = {"depth": 2, "base_depth": 1} if split else {}
-    reference = seeded(mupkit.parametrize, build, 128, 32, **depths)
+    # DeepSpeed clips by the plain norm, and tensor parallelism replaces the hooked modules.
+    options = depths | {"fold": not (split or (clip and kind == "sgd")), "guard": not naive}
+    reference = seeded(mupkit.parametrize, build, 128, 32, **options)
     with deepspeed.zero.Init(config_dict_or_path=config) if zero_init else nullcontext():
-        model = seeded(mupkit.parametrize, build, 128, 32, **depths)
+        model = seeded(mupkit.parametrize, build, 128, 32, **options)
     if zero_init:  # it draws other numbers, so compare the stds and then share the weights
         with deepspeed.zero.GatheredParameters(list(model.parameters())):
             for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
@@ -151,7 +153,7 @@ def folded_under_zero_init():
 
 
 def folded(engine, family, kind):
-    """How far the logits are from one process's in the default form, over how far those moved."""
+    """How far the logits are from one process's in the hooked form, over how far those moved."""
     build, tokens = hf(family), text_batches()[0][0]
     model, reference = (
         seeded(mupkit.parametrize, build, 64, 32, fold=fold, **TUNED) for fold in (True, False)
@@ -174,7 +176,9 @@ def own_pipeline(model):
 
 
 def pipeline_weights(build, stage, arrange=None, batches=None):
-    model, reference = (seeded(mupkit.parametrize, build, 128, 32) for _ in range(2))
+    model, reference = (
+        seeded(mupkit.parametrize, build, 128, 32, fold=not stage) for _ in range(2)
+    )
     model.checkpoint_activations, batches = True, batches or text_batches()
     clip = 0.5 if stage else 0.0
     config = {
@@ -279,13 +283,13 @@ def growth(pipeline):
     plan = mupkit.plan_of(mupkit.parametrize(neox(), 128, 32))
     for count in range(56):
         engine = zero(1, pipeline=partial(as_pipeline, stages=2)) if pipeline else zero(count % 4)
-        session = engine.start(
-            mupkit.apply_plan(neox()(128), plan), mupkit.make_optimizer, default_loss
-        )
+        model = mupkit.apply_plan(neox()(128), plan)
+        mupkit.rescale_init(model)
+        session = engine.start(model, mupkit.make_optimizer, default_loss)
         session.train(text_batches(2, 8)[0])
         session.close()
         if count in (5, 55):
-            del session
+            del model, session
             gc.collect()
             marks.append((process.memory_info().rss / 2**20, process.num_fds()))
     return [after - before for before, after in zip(*marks, strict=True)]
@@ -335,6 +339,9 @@ def deepspeed_cases(out):
         yield f"bf16: zero{stage}", partial(weights, stage, kind, bf16=True, named=not stage)
     yield from ((f"fp16: zero{stage}", partial(fp16, stage)) for stage in range(4))
     yield "fp16: two stages", partial(fp16, 0, partial(as_pipeline, stages=2))
+    for stage, precision in ((0, "fp32"), (1, "bf16"), (3, "fp32")):
+        yield f"guard: zero{stage}", partial(guarded.under_deepspeed, stage, precision)
+    yield "clipped sgd", guarded.clipped_sgd
     yield "foreign optimizers", at_scale.foreign_optimizers
     yield "moved whole", lambda: [at_scale.is_moved_whole(zero(stage)) for stage in (2, 3)]
     yield "streamed", partial(at_scale.streamed, partial(zero, 3), out)
@@ -432,6 +439,10 @@ def torchrun_cases(out):
     engines = [partial(TorchEngine, strategy) for strategy in ("ddp", "fsdp2")]
     yield "moved whole", lambda: [at_scale.is_moved_whole(engine()) for engine in engines]
     yield "streamed", partial(at_scale.streamed, engines[1], out)
+    for kind in guarded.WRAPPERS:
+        yield f"guard: {kind}", partial(guarded.under_torch, kind)
+    yield "exact: FSDP1", guarded.flattened_steps
+    yield "exact: FSDP2 clipping", guarded.sharded_clipping
     yield "sweep", partial(main, [*SWEEP, "--out", f"{out}/sweep"])
     yield "function sweep", partial(function_sweep, f"{out}/function")
     yield "early rank", partial(at_scale.early_rank, out)

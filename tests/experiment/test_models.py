@@ -77,7 +77,7 @@ def test_train_exports_the_configs_own_architecture(flag, here, capsys):
     assert {key: exported[key] for key in values} == values
 
 
-@pytest.mark.parametrize("flags", [[], ["--fold"]])
+@pytest.mark.parametrize("flags", [[], ["--no-fold"]])
 @pytest.mark.parametrize(
     ("width", "heads", "kv_heads"), [(4096, 32, 8), (8192, 64, 8), (4096, 32, 1)]
 )
@@ -88,23 +88,29 @@ def test_neox_config_with_grouped_queries_is_planned(width, heads, kv_heads, fla
     assert (status, errors) == (0, "")
     plan = mupkit.Plan.load("plan/plan.json")
     fused = plan.tensors["layers.0.attention.query_key_value.weight"]
-    assert (fused.shape, plan.folded) == ((width + 2 * 128 * kv_heads, width), bool(flags))
+    assert (fused.shape, plan.folded) == ((width + 2 * 128 * kv_heads, width), not flags)
 
 
-def test_folded_run_has_the_same_losses_and_is_another_run(here, capsys):
+def test_hooked_run_has_the_same_losses_and_is_another_run(here, capsys):
     write("unclipped.yml", "gradient_clipping: 0")
     flags = "--base-width 8 --config unclipped.yml"
-    for out, form in (("default", ""), ("folded", "--fold")):
+    for out, form in (("default", ""), ("hooked", "--no-fold")):
         status, printed = train(capsys, f"{flags} {form}", out)
-        assert (status, "folded muP" in printed) == (0, bool(form))
-    default, folded = (
-        pd.read_json(f"{o}/metrics.jsonl", lines=True) for o in ("default", "folded")
+        assert (status, "folded muP" in printed) == (0, not form)
+    default, hooked = (
+        pd.read_json(f"{o}/metrics.jsonl", lines=True) for o in ("default", "hooked")
     )
-    pd.testing.assert_frame_equal(default, folded, rtol=1e-5)
-    status, printed = train(capsys, f"{flags} --fold", "default")
+    pd.testing.assert_frame_equal(default, hooked, rtol=1e-5)
+    status, printed = train(capsys, flags, "hooked")
     assert status == 2
     assert "mup_fold was False and is True" in printed
-    assert "clipping differs" in train(capsys, "--base-width 8 --fold", "clipped")[1]
+
+
+def test_clipped_sgd_gets_hooks_and_refuses_to_fold(here, capsys):
+    status, printed = train(capsys, "--base-width 8 --optimizer sgd", "hooked")
+    assert (status, "folded muP" in printed) == (0, False)
+    status, printed = train(capsys, "--base-width 8 --optimizer sgd --fold", "folded")
+    assert (status, "gradient_clipping to 0" in printed) == (2, True)
 
 
 def test_sweep_and_check_take_fold(here, capsys):

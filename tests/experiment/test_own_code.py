@@ -89,14 +89,18 @@ def test_own_loss_trains_and_validates_and_is_part_of_the_run(capsys):
 def test_own_optimizer_resumes_a_longer_wsd_run(function, capsys):
     write("wsd.yml", "{lr_decay_style: wsd, warmup: 0.5, wsd_decay: 0}")
     write("whole.yml", "{lr_decay_style: wsd, warmup: 0.25, wsd_decay: 0}")
-    own = f"--base-width 8 --optimizer mine:{function}"
+    own = f"--base-width 8 --optimizer mine:{function} --no-fold"
     for steps in (4, 6, 8):
         status, printed = train(capsys, f"{own} --config wsd.yml --steps {steps}", "parts")
         assert status == 0, printed
     assert train(capsys, f"{own} --config whole.yml --steps 8", "whole")[0] == 0
     assert list(metrics("parts")["lr"]) == list(metrics("whole")["lr"])
     assert distance(weights("parts"), weights("whole")) < 1e-5
-    assert ("not mupkit's" in " ".join(printed.split())) == (function == "two")
+
+
+def test_own_optimizer_that_lacks_the_folded_factors_is_stopped(capsys):
+    status, printed = train(capsys, "--base-width 8 --optimizer mine:two", "run")
+    assert (status, "The step of embed_out.weight departs" in printed) == (2, True)
 
 
 def test_model_that_is_in_mup_already_is_trained_as_it_is(capsys):

@@ -49,7 +49,7 @@ def test_depth_rule_passes_and_its_absence_is_named(build, alpha, kind, lr):
 
 def test_init_that_counts_twice_is_named():
     def build(width, depth):
-        model = parametrize(neox(), width, 32, depth=depth, base_depth=2)
+        model = parametrize(neox(), width, 32, depth=depth, base_depth=2, fold=False)
         for layer in model.layers:
             layer.mlp.dense_4h_to_h.weight.data *= (2 / depth) ** 0.5
         return model
@@ -61,7 +61,7 @@ def test_init_that_shrinks_with_depth_is_undone():
     def std(model):
         return float(model.layers[-1].mlp.dense_4h_to_h.weight.detach().std())
 
-    assert std(parametrize(WANG, 64, 64, depth=8, base_depth=2)) == pytest.approx(
+    assert std(parametrize(WANG, 64, 64, depth=8, base_depth=2, fold=False)) == pytest.approx(
         std(WANG(64, 2)), rel=0.03
     )
     assert std(WANG(64, 8)) == pytest.approx(std(WANG(64, 2)) / 4, rel=0.03)
@@ -110,7 +110,7 @@ def test_branches_are_asked_for_when_none_is_found():
 @pytest.mark.parametrize(("depth", "base_depth"), [(8, 2), (4, 1), (2, 4)])
 def test_every_block_starts_as_the_base_blocks_do(layout, depth, base_depth):
     build = partial(deep.plain, layout)
-    model = parametrize(build, 128, 32, depth=depth, base_depth=base_depth)
+    model = parametrize(build, 128, 32, depth=depth, base_depth=base_depth, fold=False)
     base = deep.blocks_of(build(32, base_depth))[0]
     for block, layer in product(deep.blocks_of(model), (1, 3)):
         expected = base[layer].weight.std().item() / 2

@@ -49,27 +49,27 @@ def gap(model, reference, start):
 
 
 def without_absorbed_factors(folded, plain):
-    """The broken control: folded weights, under the default form's optimizer settings."""
+    """The broken control: folded weights, under the hooked form's optimizer settings."""
     plan = plan_of(folded)
     tensors = {name: t.model_copy(update={"absorbed": 1.0}) for name, t in plan.tensors.items()}
     plain.load_state_dict(folded.state_dict())
-    return mupkit.apply_plan(plain, plan.model_copy(update={"tensors": tensors}))
+    return mupkit.apply_plan(plain, plan.model_copy(update={"tensors": tensors}), guard=False)
 
 
 def assert_same_steps(build, kinds, **options):
-    default, folded = both_forms(build, **options)
+    hooked, folded = both_forms(build, **options)
     size = (64, options["depth"]) if "depth" in options else (64,)
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in folded.modules())
     for kind in kinds:
-        reference, plain = trained(default, kind), build(*size)
+        reference, plain = trained(hooked, kind), build(*size)
         plain.load_state_dict(trained(folded, kind).state_dict())
-        assert gap(plain, reference, default) < TOLERANCES[kind], kind
+        assert gap(plain, reference, hooked) < TOLERANCES[kind], kind
         broken = trained(without_absorbed_factors(folded, build(*size)), kind)
-        assert gap(broken, reference, default) > 0.1, kind
+        assert gap(broken, reference, hooked) > 0.1, kind
 
 
 @pytest.mark.parametrize(("family", "tied"), one_each(product(FAMILIES, [False, True])))
-def test_family_takes_the_default_forms_steps(family, tied):
+def test_family_takes_the_hooked_forms_steps(family, tied):
     assert_same_steps(hf(family, tie_word_embeddings=tied), SETTINGS, **CONSTANTS, **DEEP)
 
 
@@ -85,31 +85,32 @@ def test_family_takes_the_default_forms_steps(family, tied):
         (StockEncoder, {}),
     ],
 )
-def test_other_models_take_the_default_forms_steps(build, options):
+def test_other_models_take_the_hooked_forms_steps(build, options):
     assert_same_steps(build, SETTINGS, **CONSTANTS, **options)
 
 
 def test_fused_loss_needs_no_call_of_the_readout():
-    default, folded = both_forms(hf("llama"), 128)
-    for model, right in ((folded, True), (default, False)):
+    hooked, folded = both_forms(hf("llama"), 128)
+    for model, right in ((folded, True), (hooked, False)):
         fused = F.linear(model.model(TOKENS).last_hidden_state, model.lm_head.weight)
-        assert torch.allclose(fused, logits(default), atol=1e-5) == right
+        assert torch.allclose(fused, logits(hooked), atol=1e-5) == right
 
 
-def test_clipping_differs_until_the_gradients_are_unfolded():
-    def clipped(model, unfold):
+def test_own_clipping_is_that_of_the_hooked_form():
+    def clipped(model, clip):
         model = copy.deepcopy(model)
-        optimizer, tensors = mupkit.make_optimizer(model, "sgd", 1.0), plan_of(model).tensors
-        factors = {p: tensors[n].absorbed if unfold else 1.0 for n, p in model.named_parameters()}
+        optimizer = mupkit.make_optimizer(model, "sgd", 1.0)
         default_loss(model, BATCHES[0]).backward()
-        norm = torch.stack([p.grad.norm() * c for p, c in factors.items()]).norm()
-        nn.utils.clip_grads_with_norm_(model.parameters(), 0.01, norm)
+        clip(model, 0.01)
         optimizer.step()
         return model
 
-    default, folded = both_forms(neox(), 128)
-    assert gap(clipped(folded, True), clipped(default, False), default) < 1e-3
-    assert gap(clipped(folded, False), clipped(default, False), default) > 0.1
+    def plainly(model, limit):
+        nn.utils.clip_grad_norm_(model.parameters(), limit)
+
+    hooked, folded = both_forms(neox(), 128)
+    assert gap(clipped(folded, mupkit.clip_grad_norm_), clipped(hooked, plainly), hooked) < 1e-3
+    assert gap(clipped(folded, plainly), clipped(hooked, plainly), hooked) > 0.1
 
 
 def test_plan_and_model_survive_storage_and_meta(tmp_path):
@@ -131,10 +132,12 @@ def test_plan_and_model_survive_storage_and_meta(tmp_path):
         assert torch.equal(hollow.final_layer_norm.weight, torch.full((128,), 0.25))
 
 
-def test_groups_for_another_optimizer_warn_of_decay_on_an_offset_gain():
-    model = parametrize(hf("gemma"), 64, 32, fold=True)
+def test_groups_for_another_optimizer_do_not_decay_a_folded_offset_gain():
+    model = parametrize(hf("gemma"), 64, 32)
     with pytest.warns(MupkitWarning, match="1 \\+ w"):
-        mupkit.param_groups(model, weight_decay=0.1)
+        groups = mupkit.param_groups(model, weight_decay=0.1)
+    undecayed = [p for group in groups if not group["weight_decay"] for p in group["params"]]
+    assert list(map(id, undecayed)) == [id(model.model.norm.weight)]
     assert mupkit.param_groups(model, weight_decay=0.1, no_decay="*norm.weight")
 
 
@@ -148,10 +151,39 @@ class TiedWithoutGain(nn.Module):
         return F.linear(self.norm(self.mix(self.table(tokens))), self.table.weight)
 
 
-def test_what_cannot_fold_is_refused_and_the_way_out_works():
-    with pytest.raises(MupkitError, match=r"Cannot fold.*readout.*learned gain.*fold=False"):
-        parametrize(TiedWithoutGain, 64, 32, fold=True)
+def test_what_cannot_fold_stays_a_hook_beside_what_can(tmp_path):
+    with pytest.warns(MupkitWarning, match="will not export"):
+        hooked, mixed = both_forms(TiedWithoutGain, multipliers={"mix": 0.5})
+    plan = plan_of(mixed)
+    assert [[m.reason for m in ms] for ms in (plan.in_forward, plan.in_weights)] == [
+        ["readout"],
+        ["custom"],
+    ]
+    assert any("readout multiplier of norm stays a forward hook" in note for note in plan.notes)
+    assert gap(trained(mixed, "adamw"), trained(hooked, "adamw"), hooked) < 1e-3
+    plan.save(tmp_path / "plan.json")
+    resumed = mupkit.apply_plan(TiedWithoutGain(64), tmp_path / "plan.json")
+    resumed.load_state_dict(mixed.state_dict())
+    assert torch.equal(logits(resumed), logits(mixed))
     assert_same_steps(partial(TiedWithoutGain, gain=True), ["adamw"], output_mult=0.1)
+
+
+class ReturnsStates(TiedWithoutGain):
+    def __init__(self, width):
+        super().__init__(width, gain=True)
+        self.head = nn.Linear(width, 256, bias=False)
+        self.head.weight = self.table.weight
+
+    def forward(self, tokens):
+        states = self.norm(self.mix(self.table(tokens)))
+        return self.head(states), states
+
+
+def test_fold_that_would_scale_returned_states_stays_a_hook():
+    hooked, default = both_forms(ReturnsStates, 128)
+    torch.testing.assert_close(default(TOKENS), hooked(TOKENS))
+    assert default(TOKENS)[1].square().mean().item() == pytest.approx(1, rel=0.01)
+    assert any("hidden states" in note for note in plan_of(default).notes)
 
 
 def test_plan_that_will_not_export_says_so_when_it_is_made():

@@ -222,6 +222,11 @@ def test_muon_orthogonalizes_one_matrix_at_a_time(build, batches, view):
     assert causes(check(width_mult=1.0)) == ["learning-rate"]
 
 
+def hooked(width):
+    """For groups made by hand, which have no folded factors."""
+    return patched(width, fold=False)
+
+
 def beside_adamw(model, **options):
     hidden = [model[2].weight, model[4].weight]
     rest = [p for p in model.parameters() if p not in set(hidden)]
@@ -235,7 +240,7 @@ def test_check_holds_muons_decay_to_its_own_lr_and_not_to_its_step(growth, expec
         settings = {"lr": 0.01 / m**0.5, "weight_decay": 0.1 * m**growth}
         return beside_adamw(model, factor=SHAPE_FACTORS["rms"], **settings)
 
-    report = mupkit.coord_check(patched, WIDTHS, data=DATA, optimizer=optimizer, seeds=2)
+    report = mupkit.coord_check(hooked, WIDTHS, data=DATA, optimizer=optimizer, seeds=2)
     assert causes(report) == expected, report
 
 
@@ -245,7 +250,7 @@ def test_check_is_not_fooled_by_a_batch_of_low_rank():
             lr = 0.01 * (len(model[2].weight) / 32) ** exponent
             return beside_adamw(model, lr=lr, factor=SHAPE_FACTORS["renormalized"])
 
-        return mupkit.coord_check(patched, WIDTHS, data=labelled(8, 12), optimizer=optimizer)
+        return mupkit.coord_check(hooked, WIDTHS, data=labelled(8, 12), optimizer=optimizer)
 
     assert check(0).verdict == "pass"
     assert causes(check(-0.5)) == ["learning-rate"]

@@ -13,8 +13,8 @@ from zoo.cases import Writes
 from zoo.plain import mlp
 
 
-def model():
-    return seeded(parametrize, neox(), 64, 16)
+def model(**options):
+    return seeded(parametrize, neox(), 64, 16, **options)
 
 
 def by_name(model, groups):
@@ -42,7 +42,7 @@ def by_name(model, groups):
     ],
 )
 def test_groups_follow_the_table(kind, name, width_mult, eps):
-    net = parametrize(mlp, 128, 32)
+    net = parametrize(mlp, 128, 32, fold=False)
     group = by_name(net, param_groups(net, kind, lr=0.1, weight_decay=0.01))[name]
     assert group["width_mult"] == width_mult
     assert group["lr"] == pytest.approx(0.1 / width_mult)
@@ -76,7 +76,7 @@ def test_own_groups_are_refined():
 def test_no_group_is_empty():
     net = parametrize(partial(mlp, bias=False), 128, 32)
     net[2].requires_grad_(False), net[4].requires_grad_(False)
-    assert [len(group["params"]) for group in param_groups(net)] == [2]
+    assert [len(group["params"]) for group in param_groups(net)] == [1, 1]
 
 
 @pytest.mark.parametrize("kind", ["adamw", "sgd", "muon"])
@@ -98,7 +98,7 @@ def test_any_scheduler_gives_the_same_steps(kind, divides):
 
 
 def test_flat_scheduler_does_break_bare_groups():
-    right, bare, broken = model(), model(), model()
+    right, bare, broken = model(), model(), model(guard=False)
     train(right, make_optimizer(right, "adamw", 0.01))
     train(bare, torch.optim.AdamW(param_groups(bare, "adamw", 0.01)))
     optimizer = torch.optim.AdamW(param_groups(broken, "adamw", 0.01))
@@ -154,7 +154,7 @@ def test_muon(adjust, scaled, expected):
         return made
 
     report = mupkit.coord_check(
-        lambda width: parametrize(neox(), width, 32),
+        lambda width: parametrize(neox(), width, 32, fold=scaled),
         WIDTHS,
         data=text_batches(),
         optimizer=optimizer,

@@ -42,6 +42,8 @@ LANGUAGE_MODELS = {
     "megatron flash": partial(Megatron, flash=True),
     "torch encoder": StockEncoder,
 }
+# The tests that read a multiplier, or a weight without one, need the two apart.
+hooked = partial(parametrize, fold=False)
 every_model = pytest.mark.parametrize("build", LANGUAGE_MODELS.values(), ids=LANGUAGE_MODELS)
 
 
@@ -86,7 +88,7 @@ def test_curves_are_flat(kind, plain, lr, tied):
         return (l1[256] / l1[32]).map(math.log) / math.log(8)
 
     build = neox(no_weight_tying=not tied)
-    good = check_patched(build, kind, lr, quick=False)
+    good = check_patched(build, kind, lr, quick=False, options={"fold": False})
     bad = check_plain(build, plain, lr, quick=False)
     assert (good.verdict, bad.verdict) == ("pass", "fail")
     assert slopes(good).max() < 0.2
@@ -108,7 +110,7 @@ def test_models_without_tokens(build, shape):
 @pytest.mark.parametrize(("width", "base"), [(512, 32), (32, 128)])
 def test_init_follows_the_table_whatever_the_model_does(method, width, base):
     build = neox(init_method=method, num_layers=1)
-    tuned, patched = build(base).state_dict(), parametrize(build, width, base).state_dict()
+    tuned, patched = build(base).state_dict(), hooked(build, width, base).state_dict()
     hidden = "layers.0.mlp.dense_h_to_4h.weight"
     for name, exponent in {"embed_in.weight": 0, "embed_out.weight": 0, hidden: -0.5}.items():
         ratio = float(patched[name].std() / tuned[name].std())
@@ -125,7 +127,7 @@ def test_five_random_numbers_are_rescaled_exactly():
 def test_attention_scale_is_the_base_scale_over_the_head_size(build):
     fixed_heads = getattr(build, "head_size", None)
     expected = attention_scale(build(32)) / (1 if fixed_heads else 4)
-    assert attention_scale(parametrize(build, 128, 32)) == pytest.approx(expected, rel=1e-4)
+    assert attention_scale(hooked(build, 128, 32)) == pytest.approx(expected, rel=1e-4)
     assert fixed_heads or attention_scale(build(128)) == pytest.approx(2 * expected, rel=1e-4)
 
 
@@ -133,7 +135,7 @@ def test_attention_scale_is_the_base_scale_over_the_head_size(build):
 @pytest.mark.parametrize("width", [32, 128])
 def test_each_constant_moves_its_quantity_by_exactly_ten(build, width):
     def make(**constant):
-        return seeded(parametrize, build, width, 32, **constant)
+        return seeded(hooked, build, width, 32, **constant)
 
     def table(model):
         return next(m for m in model.modules() if isinstance(m, nn.Embedding))
@@ -167,7 +169,7 @@ def test_zero_readout():
 @every_model
 def test_export_gives_the_same_logits(build):
     constants = {"embedding_mult": 3.0, "attention_mult": 2.0, "output_mult": 0.5}
-    model, plain = perturb(parametrize(build, 96, 32, **constants)), build(96)
+    model, plain = perturb(hooked(build, 96, 32, **constants)), build(96)
     plain.load_state_dict(mupkit.export_state_dict(model))
     torch.testing.assert_close(logits(plain), logits(model), atol=2e-5, rtol=1e-4)
     plain.load_state_dict(model.state_dict())
@@ -176,9 +178,9 @@ def test_export_gives_the_same_logits(build):
 
 @every_model
 def test_patch_survives_copies_casts_and_meta(build):
-    model = perturb(parametrize(build, 96, 32))
+    model = perturb(hooked(build, 96, 32))
     with torch.device("meta"):
-        hollow = parametrize(build, 96, 32)
+        hollow = hooked(build, 96, 32)
     hollow.load_state_dict(model.state_dict(), assign=True)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), hollow):
         torch.testing.assert_close(logits(twin), logits(model))
@@ -202,7 +204,7 @@ def test_meta_build_is_initialized_later():
 
 @pytest.mark.parametrize("build", [neox(), NanoGPT, Megatron, StockEncoder])
 def test_compiles_as_one_graph(build):
-    model = parametrize(build, 64, 32)
+    model = hooked(build, 64, 32)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(logits(compiled), logits(model))
     assert len(mupkit.param_groups(compiled)) == len(mupkit.param_groups(model))
@@ -216,7 +218,7 @@ def test_activation_checkpointing_changes_no_step():
 
 @pytest.mark.parametrize("name", ["untied", "tied", "nanogpt literal", "torch encoder"])
 def test_per_sample_gradients_equal_a_loop(name):
-    model = parametrize(LANGUAGE_MODELS[name], 64, 32, embedding_mult=2.0)
+    model = hooked(LANGUAGE_MODELS[name], 64, 32, embedding_mult=2.0)
     weights = {key: value.detach() for key, value in model.named_parameters()}
     masks = torch.arange(12) >= torch.tensor([[0], [5]])
 
@@ -273,7 +275,7 @@ def test_plan_says_which_dimension_stayed_fixed():
 
 def test_base_of_another_depth():
     with pytest.warns(mupkit.MupkitWarning, match="blocks in layers change with the width"):
-        model = parametrize(lambda width: neox()(width, width // 32), 96, 32)
+        model = hooked(lambda width: neox()(width, width // 32), 96, 32)
     assert [layer.attention.scaling for layer in model.layers] == pytest.approx([8**0.5 / 24] * 3)
 
 
@@ -373,7 +375,7 @@ def test_export_folds_the_right_layer_of_an_expert_that_the_example_missed():
         )
 
     model, plain, x = (
-        parametrize(build, 64, 32, multipliers={"mixture": 3.0}),
+        hooked(build, 64, 32, multipliers={"mixture": 3.0}),
         build(64),
         torch.randn(4, 12),
     )

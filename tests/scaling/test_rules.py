@@ -56,8 +56,8 @@ def test_saved_plan_keeps_its_factors_when_a_rule_changes(monkeypatch, tmp_path)
     def width_mults(model):
         return {group["width_mult"] for group in mupkit.param_groups(model, "sgd")}
 
-    mupkit.plan_of(mupkit.parametrize(mlp, 128, 32)).save(tmp_path / "plan.json")
+    mupkit.plan_of(mupkit.parametrize(mlp, 128, 32, fold=False)).save(tmp_path / "plan.json")
     changed = replace(OPTIMIZERS["sgd"], factors=lambda role, scale: Factors(lr=0.5))
     monkeypatch.setitem(OPTIMIZERS, "sgd", changed)
-    assert width_mults(mupkit.parametrize(mlp, 128, 32)) == {2}
+    assert width_mults(mupkit.parametrize(mlp, 128, 32, fold=False)) == {2}
     assert width_mults(mupkit.apply_plan(mlp(128), tmp_path / "plan.json")) == {0.25, 1}

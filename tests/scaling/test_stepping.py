@@ -8,6 +8,8 @@ import weakref
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import state_dict
 from torch.optim.lr_scheduler import ExponentialLR, LambdaLR
 
 import mupkit
@@ -72,11 +74,11 @@ def test_rates_that_cross_by_chance_change_nothing():
         scheduler.step()
 
 
-def test_scheduler_that_cannot_be_told_gets_a_warning_or_is_stated():
+def test_scheduler_that_cannot_be_told_is_an_error_unless_it_is_stated():
     model = patched()
     write(optimizer := hidden_only(model), lambda group: 0.004)
-    with pytest.warns(MupkitWarning, match="cannot tell"):
-        assert steps(model, optimizer) == [0, 0.001]
+    with pytest.raises(MupkitError, match="scheduler_divides"):
+        steps(model, optimizer)
     for divides, expected in ((False, 0.001), (True, 0.004)):
         optimizer = hidden_only(model, scheduler_divides=divides)
         assert steps(model, optimizer) == [0, 0.0025]
@@ -165,17 +167,25 @@ def test_layer_unfrozen_later_steps_as_if_it_had_had_no_gradient(kind, added):
     assert distance(late[2], patched()[2]) > 1e-4
 
 
-@pytest.mark.parametrize("hidden_from_gc", [False, True])
-def test_frozen_tensor_that_another_optimizer_steps_is_left_to_it(hidden_from_gc, gc_freeze):
+@pytest.mark.parametrize("order", [1, -1])
+def test_frozen_tensor_that_another_optimizer_steps_too_is_named(order):
     model = patched()
     model[2].requires_grad_(False)
+    optimizers = [adam(model), torch.optim.SGD(model[2].requires_grad_(True).parameters(), 0.1)]
+    default_loss(model, DATA[0]).backward()
+    with pytest.raises(MupkitError, match=r"Two optimizers step 2\.weight.*partial=True"):
+        for optimizer in optimizers[::order]:
+            optimizer.step()
+
+
+def test_optimizer_that_is_done_with_has_no_say_in_an_unfrozen_layer():
+    model = patched()
+    steps(model, earlier := adam(model))
+    model[2].requires_grad_(False)
     optimizer = adam(model)
-    other = torch.optim.SGD(model[2].requires_grad_(True).parameters())
-    if hidden_from_gc:
-        gc_freeze()
-    with pytest.warns(MupkitWarning, match="another optimizer"):
-        assert steps(model, optimizer) == [0.01, 0]
-    assert other.param_groups[0]["params"][0] is model[2].weight
+    model.requires_grad_(True)
+    assert steps(model, optimizer) == [0.01, 0.0025]
+    assert earlier.state
 
 
 def test_state_without_the_frozen_tensors_still_loads():
@@ -206,7 +216,8 @@ def test_state_has_only_the_released_keys_and_may_be_written_over():
     model = patched()
     state = (optimizer := adam(model)).state_dict()
     plain = torch.optim.AdamW(model.parameters()).state_dict()["param_groups"][0]
-    assert state["param_groups"][0].keys() - plain.keys() == {"width_mult", "base_lr"}
+    stored = {key for key, value in state["param_groups"][0].items() if value != {}}
+    assert stored - plain.keys() == {"width_mult", "base_lr"}
     for group in state["param_groups"]:
         group["lr"] = 0.004
     optimizer.load_state_dict(state)
@@ -258,3 +269,95 @@ def test_optimizer_is_freed_without_the_garbage_collector():
         assert reference() is None
     finally:
         gc.enable()
+
+
+def test_groups_hold_the_base_settings_outside_the_update():
+    def settings(*_):
+        keys = "lr", "weight_decay", "eps"
+        seen.append({tuple(group[key] for key in keys) for group in optimizer.param_groups})
+
+    model, seen = patched(), []
+    optimizer = adam(model, weight_decay=0.1)
+    optimizer.register_step_pre_hook(settings)
+    default_loss(model, DATA[0]).backward()
+    optimizer.step(settings)
+    settings()
+    during, in_closure, afterwards = seen
+    assert in_closure == afterwards == {(0.01, 0.1, 1e-8)}
+    assert (0.0025, 0.4, 0.25e-8) in during
+
+
+def test_rate_that_the_closure_writes_is_the_base_models():
+    model = patched()
+    optimizer, step = adam(model), type("Stepper", (), {})()
+    step.step = lambda: optimizer.step(lambda: write(optimizer, lambda group: 0.004))
+    assert steps(model, step) == [0.004, 0.001]
+
+
+def test_optimizer_may_be_made_and_stepped_on_one_line():
+    model, step = patched(), type("Stepper", (), {})()
+    step.step = lambda: adam(model).step()
+    assert steps(model, step) == [0.01, 0.0025]
+
+
+def test_update_that_raises_leaves_the_base_rates():
+    model = patched()
+    optimizer = adam(model)
+    model[2].weight.grad = torch.ones(128, 128).to_sparse()
+    with pytest.raises(RuntimeError, match="sparse"):
+        optimizer.step()
+    assert {group["lr"] for group in optimizer.param_groups} == {0.01}
+
+
+@pytest.mark.parametrize("fold", [False, True])
+@pytest.mark.parametrize("slow", [[2, 4], [2, 4, 6]])
+def test_own_scale_of_one_over_m_is_not_taken_for_a_division(slow, fold):
+    model = seeded(mupkit.parametrize, mlp, 128, 32, fold=fold)
+    slowed = [model[i].weight for i in slow]
+    rest = [p for p in model.parameters() if p not in set(slowed)]
+    groups = [{"params": slowed, "lr_scale": 0.25}, {"params": rest, "lr_scale": 1.0}]
+    write(optimizer := adam(model, groups=groups), lambda group: 0.004 * group["lr_scale"])
+    if (6 in slow) == fold:  # the slowed group is just what GPT-NeoX's scheduler would divide
+        with pytest.raises(MupkitError, match="scheduler_divides"):
+            steps(model, optimizer)
+    else:
+        assert steps(model, optimizer) == [0.004, 0.004 / 16]
+
+
+def test_scheduler_that_stops_dividing_is_an_error():
+    model = patched()
+    write(optimizer := adam(model), lambda group: 0.004 / group["width_mult"])
+    assert steps(model, optimizer) == [0.004, 0.001]
+    write(optimizer, lambda group: max(0.002, 0.004 / group["width_mult"]))
+    with pytest.raises(MupkitError, match="scheduler_divides"):
+        steps(model, optimizer)
+
+
+@pytest.mark.parametrize("kernel", ["fused", "foreach"])
+def test_fast_kernels_stay_on(kernel):
+    model = patched()
+    optimizer = adam(model, **{kernel: True})
+    with torch.profiler.profile() as profile:
+        assert steps(model, optimizer) == [0.01, 0.0025]
+    assert any(f"_{kernel}_" in event.name for event in profile.events())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("flatten", [False, True])
+def test_distributed_checkpoint_resumes_to_the_same_weights(flatten, tmp_path):
+    options = state_dict.StateDictOptions(flatten_optimizer_state_dict=flatten)
+
+    def start():
+        model = patched()
+        return model, make_optimizer(model, "adamw", 0.01, weight_decay=0.1, no_decay="bias")
+
+    def state_of(run):
+        return dict(zip("mo", state_dict.get_state_dict(*run, options=options), strict=True))
+
+    whole, resumed = start(), start()
+    train(*whole, DATA, ExponentialLR(whole[1], 0.5).step)
+    dcp.save(state_of(whole), checkpoint_id=tmp_path)
+    dcp.load(state := state_of(resumed), checkpoint_id=tmp_path)
+    parts = {"model_state_dict": state["m"], "optim_state_dict": state["o"]}
+    state_dict.set_state_dict(*resumed, **parts, options=options)
+    assert distance(train(*whole, DATA), train(*resumed, DATA)) == 0

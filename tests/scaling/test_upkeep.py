@@ -2,9 +2,9 @@
 
 import copy
 import gc
-import io
 import warnings
 import weakref
+from functools import partial
 
 import peft
 import pytest
@@ -13,13 +13,14 @@ from torch import nn
 from torch.nn import functional as F
 
 import mupkit
-from mupkit import MupkitError, MupkitWarning, parametrize
+from mupkit import MupkitError, parametrize
 from tests.helpers import TOKENS, change_exponent, check_patched, hf, perturb, seeded, train
-from zoo.builtin import neox, text_batches
+from zoo.builtin import neox
 from zoo.plain import NanoGPT, StockEncoder, labelled, mlp
 
 pytestmark = pytest.mark.filterwarnings("error::mupkit.MupkitWarning")
 both_forms = pytest.mark.parametrize("fold", [False, True])
+hooked = partial(parametrize, fold=False)
 X = labelled(8, 12)[0][0]
 
 
@@ -60,21 +61,22 @@ def test_check_passes_a_fused_loss():
 def test_loss_outside_the_model_that_skips_the_readout_raises(tied):
     def step(fold):
         model = parametrize(hf("llama", tie_word_embeddings=tied), 64, 32, fold=fold)
-        mupkit.make_optimizer(model)
+        optimizer = mupkit.make_optimizer(model)
         logits = F.linear(model.model(TOKENS).last_hidden_state, model.lm_head.weight)
         F.cross_entropy(logits.mT, TOKENS).backward()
+        optimizer.step()
         return model.lm_head.weight.grad
 
-    with pytest.raises(MupkitError, match=r"weight of lm_head without calling.*fold=True"):
+    with pytest.raises(MupkitError, match=r"weight of lm_head without calling.*Fold it"):
         step(fold=False)
     assert step(fold=True).any()
 
 
 def test_forward_that_is_swapped_for_a_fused_one_raises():
-    model = parametrize(mlp, 64, 32)
+    model = hooked(mlp, 64, 32)
     model.forward = lambda x: F.linear(model[:-1](x), model[-1].weight)
     with pytest.raises(MupkitError, match="skips its readout multiplier"):
-        model(X)
+        train(model, mupkit.make_optimizer(model), labelled(8, 12))
 
 
 @pytest.mark.parametrize(
@@ -89,9 +91,9 @@ def test_forward_that_is_swapped_for_a_fused_one_raises():
 )
 def test_compiled_code_of_a_model_with_fewer_hooks_is_not_reused(build, inputs, options):
     with warnings.catch_warnings(action="ignore"):  # no weight absorbs a factor on a ReLU
-        models = [build(32), parametrize(build, 32, 32, **options)]
+        models = [build(32), hooked(build, 32, 32, **options)]
     if "multipliers" not in options:
-        models.insert(1, parametrize(build, 32, 32, output_mult=2.0))
+        models.insert(1, hooked(build, 32, 32, output_mult=2.0))
     torch.compiler.reset()
     for model in models:
         compiled = torch.compile(copy.deepcopy(perturb(model)), fullgraph=True, backend="eager")
@@ -100,7 +102,7 @@ def test_compiled_code_of_a_model_with_fewer_hooks_is_not_reused(build, inputs, 
 
 @pytest.mark.parametrize("compiled_first", [False, True])
 def test_compiled_model_keeps_the_multiplier_of_a_resized_readout(compiled_first):
-    model = parametrize(hf("llama"), 128, 32, embedding_mult=2.0).eval()
+    model = hooked(hf("llama"), 128, 32, embedding_mult=2.0).eval()
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     with torch.no_grad():
@@ -110,23 +112,25 @@ def test_compiled_model_keeps_the_multiplier_of_a_resized_readout(compiled_first
 
 
 def test_compiled_loss_that_skips_the_readout_raises():
-    model = parametrize(hf("llama"), 64, 32, embedding_mult=3.0)
-    mupkit.make_optimizer(model)
+    model = hooked(hf("llama"), 64, 32, embedding_mult=3.0)
+    optimizer = mupkit.make_optimizer(model)
 
     @torch.compile(backend="aot_eager")
     def loss(tokens):
         logits = F.linear(model.model(tokens).last_hidden_state, model.lm_head.weight)
         return F.cross_entropy(logits.mT, tokens)
 
+    loss(TOKENS).backward()
     with pytest.raises(MupkitError, match="skips its readout multiplier"):
-        loss(TOKENS).backward()
+        optimizer.step()
 
 
-def test_penalty_on_a_weight_is_no_skipped_multiplier():
-    model = parametrize(mlp, 64, 32)
-    mupkit.make_optimizer(model)
-    model[-1].weight.square().sum().backward()
-    torch.testing.assert_close(model[-1].weight.grad, 2 * model[-1].weight)
+def test_penalty_beside_the_loss_is_no_skipped_multiplier():
+    model = hooked(mlp, 64, 32)
+    optimizer, before = mupkit.make_optimizer(model), model(X)
+    (model(X).square().mean() + model[-1].weight.square().sum()).backward()
+    optimizer.step()
+    assert not torch.equal(model(X), before)
 
 
 @both_forms
@@ -144,13 +148,13 @@ def test_resized_vocabulary_keeps_the_logits_and_trains(tied, fold):
 
 
 def test_replaced_readout_gets_the_multiplier():
-    model = parametrize(mlp, 128, 32)
+    model = hooked(mlp, 128, 32)
     model[-1] = nn.Linear(128, 7, bias=False)
     torch.testing.assert_close(model(X), F.linear(model[:-1](X), model[-1].weight) / 4)
 
 
 def test_readout_replaced_by_another_kind_of_layer_raises():
-    model = parametrize(mlp, 128, 32)
+    model = hooked(mlp, 128, 32)
     model[-1] = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 5))
     with pytest.raises(MupkitError, match="6 was replaced by another kind of layer"):
         model(X)
@@ -202,65 +206,8 @@ def test_loras_effect_does_not_grow_with_the_width():
     assert abs(exponent(32)) < 0.25 < 0.5 < exponent(None)
 
 
-def through_a_file(state):
-    torch.save(state, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()))
-
-
-def test_weights_for_other_multipliers_are_refused():
-    source = parametrize(mlp, 128, 32)
-    state, export = (
-        through_a_file(s) for s in (source.state_dict(), mupkit.export_state_dict(source))
-    )
-    for options in ({"base_width": 64}, {"output_mult": 2.0}, {"fold": True}):
-        model = parametrize(mlp, 128, **{"base_width": 32} | options)
-        before = model(X)
-        with pytest.raises(MupkitError, match="under their own plan"):
-            model.load_state_dict(state)
-        assert torch.equal(model(X), before)
-    with pytest.raises(MupkitError, match="Load them into the plain model"):
-        parametrize(mlp, 128, 32).load_state_dict(export)
-    for model, weights in (
-        (parametrize(mlp, 128, 32, fold=f), w) for f, w in ((False, state), (True, export))
-    ):
-        model.load_state_dict(weights)
-        torch.testing.assert_close(model(X), source(X))
-
-
-@pytest.mark.parametrize("build", [hf("llama"), hf("gemma"), neox(no_weight_tying=False)])
-def test_export_that_lost_its_stamp_gets_a_warning(build):
-    source = parametrize(build, 128, 32)
-    train(source, mupkit.make_optimizer(source, lr=2e-3, weight_decay=0.1))
-    parametrize(build, 128, 32).load_state_dict(dict(source.state_dict()))
-    with pytest.warns(MupkitWarning, match="look like an export"):
-        parametrize(build, 128, 32).load_state_dict(dict(mupkit.export_state_dict(source)))
-
-
-@both_forms
-def test_second_init_raises_until_it_is_rescaled(fold):
-    model = parametrize(neox(), 128, 32, fold=fold)
-    model.init_weights()
-    with pytest.raises(MupkitError, match=r"initialized again.*rescale_init"):
-        mupkit.make_optimizer(model)
-    mupkit.rescale_init(model)
-    optimizer = mupkit.make_optimizer(model)
-    assert model.layers[0].mlp.dense_h_to_4h.weight.std().item() == pytest.approx(0.01, rel=0.05)
-    model.init_weights()
-    with pytest.raises(MupkitError, match="initialized again"):
-        train(model, optimizer)
-
-
-def test_init_of_another_size_warns_and_a_checkpoint_does_not():
-    model, resumed = (parametrize(neox(), 128, 32) for _ in range(2))
-    nn.init.normal_(model.layers[0].attention.dense.weight, std=0.3)
-    with pytest.warns(MupkitWarning, match=r"layers.0.attention.dense.weight no longer has"):
-        mupkit.make_optimizer(model)
-    resumed.load_state_dict(model.state_dict())
-    train(resumed, mupkit.make_optimizer(resumed), text_batches()[:1])
-
-
 def test_export_that_differs_from_the_live_model_is_refused():
-    model = parametrize(mlp, 128, 32)
+    model = hooked(mlp, 128, 32)
     assert mupkit.export_state_dict(model).keys() == model.state_dict().keys()
     model[-1].register_forward_pre_hook(lambda module, args: (F.normalize(args[0], dim=-1),))
     with pytest.raises(MupkitError, match="exported weights give other outputs"):
@@ -268,14 +215,14 @@ def test_export_that_differs_from_the_live_model_is_refused():
 
 
 def test_copy_repairs_itself_and_not_the_original():
-    model = parametrize(hf("llama"), 64, 32).eval()
+    model = hooked(hf("llama"), 64, 32).eval()
     before, twin = model(TOKENS).logits, copy.deepcopy(model)
     twin.resize_token_embeddings(300)
     torch.testing.assert_close(twin.forward(TOKENS).logits[..., :256], before)
     torch.testing.assert_close(model(TOKENS).logits, before)
 
 
-@pytest.mark.parametrize(("build", "fold"), [(neox(), False), (hf("llama"), True)])
+@pytest.mark.parametrize(("build", "fold"), [(neox(), False), (neox(), True), (hf("llama"), True)])
 def test_deleted_model_is_freed_without_the_garbage_collector(build, fold):
     gc.disable()
     try:

@@ -3,12 +3,14 @@
 import ast
 import copy
 import math
+import sys
 
 import pytest
 import torch
 from torch import nn
 
 import mupkit
+from mupkit.engines.batches import default_loss
 from mupkit.experiment.config import read_config
 from mupkit.neox.model import GPTNeoX
 from mupkit.transfer.setup_file import setup_text
@@ -47,8 +49,7 @@ def test_it_needs_only_torch_and_python_3_8(result):
     )
     imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     imported |= {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
-    standard = {"__future__", "contextlib", "math", "re", "types", "typing", "warnings"}
-    assert imported == standard | {"torch"}
+    assert imported - sys.stdlib_module_names == {"torch"}
 
 
 def test_the_stored_plan_gives_the_same_init(result, setup, build):
@@ -138,7 +139,7 @@ def test_a_copy_and_a_resume_take_the_same_steps(setup, build):
     copied, resumed, control = copy.deepcopy((model, optimizer)), build(), build()
     for other, make in (resumed, setup.make_optimizer), (control, torch.optim.AdamW):
         other.load_state_dict(model.state_dict())
-        groups = setup._groups(other, 1e-4)
+        groups = setup._groups(other)[0]
         loaded = make(other if other is resumed else groups)
         loaded.load_state_dict(copy.deepcopy(optimizer.state_dict()))
         train(other, loaded, batches[1:2])
@@ -146,6 +147,30 @@ def test_a_copy_and_a_resume_take_the_same_steps(setup, build):
     train(model, optimizer, batches[1:2])
     assert distance(copied[0], model) == distance(resumed, model) == 0
     assert distance(control, model) > 1e-3
+
+
+def test_the_step_is_the_librarys_own(result, setup, build):
+    def run(model, make):
+        model.layers[0].requires_grad_(False)
+        optimizer = make(model)
+        model.requires_grad_(True)
+
+        def closure():
+            for group in optimizer.param_groups:
+                group["lr"] = 3e-3 / group["width_mult"]
+            default_loss(model, text_batches()[0]).backward()
+
+        optimizer.step(closure)
+        assert {group["eps"] for group in optimizer.param_groups} == {setup.SETTINGS["eps"]}
+        return model
+
+    planned = mupkit.apply_plan(build(), result.out / "plan.json")
+    mupkit.rescale_init(planned)
+    options = setup.SETTINGS | {"no_decay": ["bias", "*norm.weight"]}
+    ours = run(planned, lambda model: mupkit.make_optimizer(model, **options))
+    theirs = run(scaled(setup, build()), setup.make_optimizer)
+    assert distance(ours, theirs) < 1e-6
+    assert distance(theirs.layers[0], scaled(setup, build()).layers[0]) > 1e-3
 
 
 def test_names_go_in_as_data(result, tmp_path):

@@ -14,7 +14,7 @@ def local_part(tensor: Tensor) -> Tensor:
     part = getattr(tensor, "ds_tensor", None)
     if part is None:
         return getattr(tensor, "to_local", lambda: tensor)()
-    shape = getattr(tensor, "ds_shape", ())
+    shape = list(getattr(tensor, "ds_shape", ()))
     columns = shape[-1] if len(shape) > 1 and part.numel() >= shape[-1] > 0 else 1
     return part[: part.numel() // columns * columns].view(-1, columns).squeeze(1)
 
