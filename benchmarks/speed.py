@@ -1,4 +1,4 @@
-"""Speed and memory, side by side: `python -m benchmarks.speed [step|scaling|corpus ...]`."""
+"""Speed and memory, side by side: `python -m benchmarks.speed [PART ...]`."""
 
 import json
 import os
@@ -28,7 +28,7 @@ WARM_UP = 4
 
 
 def _step_ratios(build: Callable[[int], Any], compiled: bool) -> list[float]:
-    """The step times of a patched, a folded and a second plain model, over the plain model's."""
+    """The step times of a hooked, a folded and a second plain model, over the plain model's."""
     torch.compiler.reset()
     patched = [mupkit.parametrize(build, 512, 64, fold=fold) for fold in (False, True)]
     models = [model.to(local_device()) for model in (build(512), *patched, build(512))]
@@ -58,11 +58,41 @@ def step() -> None:
     for name, build in (("built-in", neox()), ("nanoGPT", NanoGPT)):
         for mode in ("eager", "compiled"):
             builds = [_step_ratios(build, mode == "compiled") for _ in range(BUILDS)]
-            patched, folded, twin = (
+            hooked, folded, twin = (
                 f"{statistics.mean(c) - 1:+.1%} ± {statistics.stdev(c) / BUILDS**0.5:.1%}"
                 for c in zip(*builds, strict=True)
             )
-            print(f"{name}, {mode}: patched {patched}; folded {folded}; a plain twin {twin}")
+            print(f"{name}, {mode}: hooked {hooked}; folded {folded}; a plain twin {twin}")
+
+
+def scaled_step() -> None:
+    """What the scaled step adds to each update, which is too little for `step` to resolve."""
+    batch = place(text_batches(16)[0], local_device())
+    for kernel in ("fused", "foreach"):
+        model = mupkit.parametrize(neox(), 512, 64).to(local_device())
+        scaled = mupkit.make_optimizer(model, "adamw", 1e-5, **{kernel: True})
+        plain = torch.optim.AdamW(model.parameters(), 1e-5, **{kernel: True})
+
+        def train(model: Any = model, optimizer: Any = scaled) -> None:
+            default_loss(model, batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        first, *others = (_seconds(train) for _ in range(20))
+        whole = statistics.median(others)
+        # With no gradient, all that is left of a step is its work on the groups.
+        pairs = [(_seconds(scaled.step), _seconds(plain.step)) for _ in range(2000)]
+        added = statistics.median(ours - theirs for ours, theirs in pairs)
+        print(
+            f"{kernel}: {added * 1e6:.0f} us more, {added / whole:.2%} of a training step of "
+            f"{whole * 1e3:.0f} ms; the first, guarded step takes {first * 1e3:.0f} ms"
+        )
+
+
+def _seconds(job: Callable[[], Any]) -> float:
+    began = clock()
+    job()
+    return clock() - began
 
 
 def small_check(layers: int, steps: int, seeds: int) -> None:
@@ -128,6 +158,6 @@ def corpus() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"step": step, "scaling": scaling, "corpus": corpus}
+    parts = {"step": step, "scaled_step": scaled_step, "scaling": scaling, "corpus": corpus}
     for part in sys.argv[1:] or parts:
         parts[part]()

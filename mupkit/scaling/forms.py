@@ -1,28 +1,40 @@
 """Tell folded weights from those of the hooked form by their sizes, where no stamp says which.
 
 Training changes sizes too. Under muP all tensors move alike, so those that absorb no multiplier
-show how far the others can have moved.
+show what sizes the others can have come to.
 """
 
 import math
-from collections.abc import Mapping
 from statistics import median
+from typing import NamedTuple
 
 from torch import Tensor
 
 from mupkit import names
 from mupkit.errors import MupkitError
 from mupkit.scaling.folding import folds_of
+from mupkit.scaling.fresh_init import Samples
 from mupkit.scaling.init import std_of
 from mupkit.scaling.optim.samples import has_structure
 from mupkit.scaling.plan import Plan, TensorPlan
 
 _LEAST_ENTRIES = 256  # of a random tensor whose size shows how far it has moved
-_MOVE_RATIO = 3.0  # one tensor may move this many times as far as all others, or as the usual one
+# How many times as far as any other tensor a readout, or the gain before it, may move.
+_MATRIX_LEAD, _GAIN_LEAD = 3.5, 8.0
 _MARGIN = 1.3
 
 TO_HOOKS = "Pass fold=False to parametrize, or apply the plan that they were trained under."
 TO_FOLDED = "Load them into the plain model, or a folded one: leave out fold=False."
+
+
+class _Training(NamedTuple):
+    """What has happened to the other tensors. Moves are as they would be at the base rate."""
+
+    farthest: float
+    usual: float
+    decay: float
+    """The least fraction of its size that any has kept."""
+    has_begun: bool
 
 
 def _start(plan: Plan, tensor: TensorPlan) -> float:
@@ -33,61 +45,74 @@ def _size(values: Tensor, tensor: TensorPlan) -> float:
     return std_of(values.double() + tensor.offset, centered=False) / tensor.absorbed
 
 
-def _move(plan: Plan, tensor: TensorPlan, values: Tensor) -> float:
-    """Return how far the entries have moved, as they would have at the base learning rate."""
-    if tensor.std:
-        moved = math.sqrt(abs(_size(values, tensor) ** 2 - _start(plan, tensor) ** 2))
-    else:
-        moved = std_of(values.double().abs() - tensor.constant, centered=False)
-    return moved / tensor.factors["adam"].lr
+def _read_training(plan: Plan, samples: Samples) -> _Training:
+    tensors = [(plan.tensors[name], values) for name, values in samples.items()]
+    decay = min([1.0, *(_size(v, t) / _start(plan, t) for t, v in tensors if _start(plan, t))])
+    moves, hidden_moves, has_begun = [], [], False
+    for tensor, values in tensors:
+        size, start = _size(values, tensor), _start(plan, tensor)
+        if tensor.std:
+            move = math.sqrt(max(0.0, size**2 - (start * decay) ** 2))
+            has_begun |= has_structure(values)
+        else:
+            spread = float(values.double().std(correction=0)) / tensor.absorbed
+            move = max(spread, size - start)
+            has_begun |= spread > 0
+        moves.append(move / tensor.factors["adam"].lr)
+        if tensor.role == "hidden" and size > start * _MARGIN:
+            hidden_moves.append(math.sqrt(size**2 - start**2) / tensor.factors["adam"].lr)
+    return _Training(max(moves), median(hidden_moves or [0.0]), decay, has_begun)
 
 
-def require_own_form(plan: Plan, samples: Mapping[str, Tensor]) -> None:
-    """Raise if the tensors that absorb a multiplier can only be those of the other form."""
-    folds = folds_of(plan.in_weights or plan.multipliers)
-    # Attention's multiplier can be folded in several ways, so its tensors tell nothing.
-    telling = folds_of(m for m in plan.in_weights or plan.multipliers if m.reason != "attention")
+def _size_range(plan: Plan, name: str, training: _Training) -> tuple[float, float]:
+    """Return the sizes that a tensor can have come to, apart from any multiplier in it."""
+    tensor = plan.tensors[name]
+    is_zeroed = any(part.parameter == name for part in plan.zeroed)
+    start, rate = 0.0 if is_zeroed else _start(plan, tensor), tensor.factors["adam"].lr
+    if not tensor.std:
+        low = start * training.decay - training.farthest * rate
+        return low / _MARGIN, start * _MARGIN + training.farthest * rate * _GAIN_LEAD
+    low = math.hypot(start * training.decay, training.usual * rate / 2)
+    return low / _MARGIN, math.hypot(start * _MARGIN, training.farthest * rate * _MATRIX_LEAD)
+
+
+def require_own_form(plan: Plan, samples: Samples, replaced: Samples) -> list[str]:
+    """Raise if the tensors that absorb a multiplier can only be those of the other form.
+
+    `replaced` are the weights that the model had until now, where those are known. Return
+    what could not be verified, in words.
+    """
+    multipliers = plan.in_weights or plan.multipliers
+    absorbing = folds_of(multipliers)
     others = {
         name: values
         for name, values in samples.items()
-        if name not in folds and plan.tensors[name].absorbed == 1
-        if values.numel() >= _LEAST_ENTRIES or not plan.tensors[name].std
+        if name not in absorbing
+        and (values.numel() >= _LEAST_ENTRIES or not plan.tensors[name].std)
     }
-    if not others or not all(values.isfinite().all() for values in samples.values()):
-        return
-    moves = [_move(plan, plan.tensors[name], values) for name, values in others.items()]
-    drawn = [(plan.tensors[n], values) for n, values in others.items() if plan.tensors[n].std]
-    decayed = min(
-        [1.0, *(_size(values, tensor) / _start(plan, tensor) for tensor, values in drawn)]
-    )
-    is_frozen = not any(
-        has_structure(values) or (not plan.tensors[name].std and values.min() != values.max())
-        for name, values in others.items()
-    )
-
-    votes = {}
-    for name in telling.keys() & samples.keys():
-        tensor, values = plan.tensors[name], samples[name]
-        if is_frozen and has_structure(values):
-            continue  # it was trained alone
-        is_zeroed = any(part.parameter == name for part in plan.zeroed)
-        start, rate = 0.0 if is_zeroed else _start(plan, tensor), tensor.factors["adam"].lr
-        farthest = max(moves) * rate * _MOVE_RATIO
-        if tensor.std:
-            low = math.hypot(start * decayed, median(moves) * rate / _MOVE_RATIO)
-            high = math.hypot(start, farthest)
-        else:
-            low, high = start - farthest, start + farthest
-        factor = math.prod(factor for _, factor in telling[name])
-        own = _size(values, tensor)
-        other = own * factor if plan.folded else own / factor
-        is_own, is_other = (low / _MARGIN <= size <= high * _MARGIN for size in (own, other))
-        if is_own != is_other:
-            votes[name] = is_other
+    # Attention's multiplier can be folded in several ways, so its tensors tell nothing.
+    telling = folds_of(m for m in multipliers if m.reason != "attention")
+    telling = {name: folds for name, folds in telling.items() if name in samples}
+    if not (others and telling and all(values.isfinite().all() for values in samples.values())):
+        return []
+    training, votes = _read_training(plan, others), {}
+    for name, folds in telling.items():
+        if has_structure(samples[name]) and not training.has_begun:
+            continue  # it may have been trained alone
+        tensor, factor = plan.tensors[name], math.prod(factor for _, factor in folds)
+        own, (low, high) = _size(samples[name], tensor), _size_range(plan, name, training)
+        other = own * factor if plan.in_weights else own / factor
+        if name in replaced and own / _MARGIN < _size(replaced[name], tensor) < own * _MARGIN:
+            votes[name] = False
+        elif (low <= own <= high) != (low <= other <= high):
+            votes[name] = low <= other <= high
     if votes and all(votes.values()):
-        form, lack = ("hooked", "lacks") if plan.folded else ("folded", "has")
+        form, has, way_out = "folded", "has", TO_FOLDED
+        if plan.in_weights:
+            form, has, way_out = "hooked", "lacks", TO_HOOKS
         raise MupkitError(
             f"These weights are of the {form} form, and would give other logits here: by its size, "
-            f"{names.summarize(sorted(votes))} {lack} its multiplier. "
-            f"{TO_HOOKS if plan.folded else TO_FOLDED} If they are this model's, pass guard=False."
+            f"{names.summarize(votes)} {has} its multiplier. {way_out} If they are this model's "
+            "own, pass guard=False."
         )
+    return [] if votes else ["that the loaded weights were trained with this value of fold"]

@@ -57,9 +57,10 @@ def _is_scaled(plan: Plan, name: str) -> bool:
 
 
 def _noise(tensor: TensorPlan, values: Tensor) -> float:
-    """Five standard errors of the logarithm of a ratio of two sizes."""
-    count = min(values.numel(), math.prod(tensor.base_shape))
-    return max(0.1, 5 / math.sqrt(count)) if tensor.std else 0.02
+    """Return how far the logarithm of a tensor's size may be off, by chance or by rounding."""
+    if not tensor.std:
+        return 0.02 + tensor.offset * 2**-8 / tensor.absorbed  # bf16 is coarse where 1 + w is small
+    return max(0.1, 5 / math.sqrt(min(values.numel(), math.prod(tensor.base_shape))))
 
 
 def _distance(size: float, other: float) -> float:

@@ -80,7 +80,7 @@ class PlanGuard(Guard):
             fresh_init.require_planned_rows(live)
         if not self.is_resumed and not fresh_init.require_planned_init(root, live, samples):
             self.is_resumed = True
-            forms.require_own_form(plan, samples)  # they came by no `load_state_dict`
+            self.gaps = forms.require_own_form(plan, samples, {})  # no load was seen
 
 
 def absorbed_factors(model: nn.Module) -> dict[Tensor, float]:

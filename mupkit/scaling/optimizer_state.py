@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from mupkit.errors import MupkitWarning
+from mupkit.errors import MupkitError, MupkitWarning
 from mupkit.scaling.construct import OWN_KEYS, Group
 from mupkit.scaling.optim.step import ScaledStep, frozen_members, stepped_settings
 from mupkit.scaling.optimizer_probe import EPS_KEYS
@@ -62,6 +62,12 @@ def _base_settings(theirs: Group, ours: Group) -> Group:
 def on_load(step: ScaledStep, optimizer: Optimizer, state: dict[str, Any]) -> None:
     """The schedule comes from the state, and the scaling stays this optimizer's."""
     own, saved = optimizer.param_groups, [dict(group) for group in state["param_groups"]]
+    if len(own) != len(saved) and all("width_mult" in group for group in saved):
+        raise MupkitError(
+            f"This state has {len(saved)} groups, and the optimizer {len(own)}. If it is of a "
+            "model with forward hooks, pass fold=False to parametrize. Otherwise use the plan and "
+            "the groups that it was trained with."
+        )
     if len(own) != len(saved):
         return  # torch says so
     state["param_groups"] = saved

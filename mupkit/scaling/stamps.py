@@ -1,17 +1,19 @@
-"""Stamp a `state_dict` with the multipliers that its weights need, and refuse another stamp.
+"""Stamp a `state_dict` with the multipliers that its weights need, and refuse those of others.
 
 The stamp is in the dict's metadata, so its keys stay the plain model's. `torch.save` keeps it.
 """
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from mupkit import compat
 from mupkit.errors import MupkitError, is_diagnosing
 from mupkit.scaling import forms, fresh_init, guarding
-from mupkit.scaling.optim.samples import local_part, sample
+from mupkit.scaling.optim.samples import local_part, samples_of
 from mupkit.scaling.patch import plan_of
 
 _KEY = "mupkit_multipliers"
@@ -28,14 +30,26 @@ def _on_save(root: nn.Module, state: Any, prefix: str, metadata: dict[str, Any])
     metadata[_KEY] = _stamp(root)
 
 
-def _was_filled_in_place(root: nn.Module, weights: dict[str, Tensor]) -> bool:
-    """A distributed checkpoint is read into the model's own `state_dict`, stamp and all."""
-    own = {local_part(p).data_ptr() for p in root.parameters()} - {0}
-    return any(local_part(weight).data_ptr() in own for weight in weights.values())
+def _planned(root: nn.Module, tensors: Iterable[tuple[str, Any]]) -> dict[str, Tensor]:
+    named = ((compat.unwrap(name), value) for name, value in tensors)
+    return {n: value for n, value in named if n in plan_of(root).tensors and torch.is_tensor(value)}
+
+
+def _require_own_sizes(
+    root: nn.Module, weights: dict[str, Tensor], *, is_stamped: bool
+) -> list[str]:
+    own = _planned(root, root.named_parameters())
+    addresses = {local_part(parameter).data_ptr() for parameter in own.values()} - {0}
+    # A distributed checkpoint is read into the model's own `state_dict`, stamp and all.
+    if any(local_part(weight).data_ptr() in addresses for weight in weights.values()):
+        return forms.require_own_form(plan_of(root), samples_of(weights), {})
+    if is_stamped:
+        return []
+    return forms.require_own_form(plan_of(root), samples_of(weights), samples_of(own))
 
 
 def _on_load(root: nn.Module, state: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
-    plan, ours = plan_of(root), _stamp(root)
+    ours = _stamp(root)
     theirs = metadata.get(_KEY, ours)
     if theirs != ours:
         way_out = forms.TO_FOLDED if theirs == _PLAIN else forms.TO_HOOKS
@@ -45,15 +59,13 @@ def _on_load(root: nn.Module, state: Any, prefix: str, metadata: dict[str, Any],
             f"These weights are for other forward multipliers ({theirs}) than this model has "
             f"({ours}), and would give other logits. {way_out}"
         )
-    given = {compat.unwrap(key.removeprefix(prefix)): state[key] for key in state}
-    weights = {n: given[n] for n in plan.tensors if isinstance(given.get(n), Tensor)}
-    is_wanted = not (is_diagnosing() or UNGUARDED in vars(root))
-    if is_wanted and (_KEY not in metadata or _was_filled_in_place(root, weights)):
-        samples = {name: sample(weight) for name, weight in weights.items()}
-        forms.require_own_form(plan, {n: s for n, s in samples.items() if s is not None})
+    gaps = []
+    if plan_of(root).multipliers and not (is_diagnosing() or UNGUARDED in vars(root)):
+        given = ((key.removeprefix(prefix), value) for key, value in state.items())
+        gaps = _require_own_sizes(root, _planned(root, given), is_stamped=_KEY in metadata)
     fresh_init.mark_trained(root)
     if guard := guarding.guard_of(root):
-        guard.note_load()
+        guard.note_load(gaps)
 
 
 def guard_state_dict(root: nn.Module) -> None:

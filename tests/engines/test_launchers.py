@@ -36,8 +36,9 @@ def _run_cases(launcher, out):
         assert not {name: text for name, text in results.items() if isinstance(text, str)}
         assert {v for k, v in results.items() if k.startswith(("check", "train"))} == {0}
         assert not {k: v for k, v in results.items() if k.startswith("exact") and v > 1e-3}
-        guards = {k: v for k, v in results.items() if k.startswith("guard")}
-        assert guards == {key: ["INFO", "INFO", "The step of", "The init of"] for key in guards}
+        for scaled, grouped, *faults in (v for k, v in results.items() if k.startswith("guard")):
+            assert (scaled, faults) == ("INFO", ["The step of", "The init of"])
+            assert grouped in ("INFO", "WARNING")  # ZeRO hides which group holds a small tensor
         assert results["planted"] == [["learning-rate"], ["probe"]]
         assert results["moved whole"] == [True, False]
         assert results["streamed"] == [pytest.approx(0, abs=1e-4), True]

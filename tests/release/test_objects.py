@@ -45,6 +45,9 @@ def test_distributed_checkpoint():
     assert_takes_the_next_step("hooked", *run)
 
 
-def test_weights_of_the_earlier_default_name_the_upgrade_step():
-    with pytest.raises(mupkit.MupkitError, match="Pass fold=False"):
-        objects.start(fold=True)[0].load_state_dict(torch.load(STORED / "hooked_state.pt")[0])
+def test_state_of_the_earlier_default_names_the_upgrade_step():
+    for part, state in zip(
+        objects.start(True), torch.load(STORED / "hooked_state.pt"), strict=True
+    ):
+        with pytest.raises(mupkit.MupkitError, match="fold=False"):
+            part.load_state_dict(state)

@@ -6,7 +6,6 @@ which then hears of every optimizer's step. An update is how the tensors moved.
 
 from __future__ import annotations
 
-import functools
 import logging
 import math
 import os
@@ -20,7 +19,7 @@ from torch import Tensor, nn
 from mupkit.errors import MupkitError
 from mupkit.scaling.optim.clipping import ClippingTest
 from mupkit.scaling.optim.rates import Factors, Stepper, cause, judge, read_rate, steppers_of
-from mupkit.scaling.optim.samples import sample
+from mupkit.scaling.optim.samples import sample, samples_of
 from mupkit.scaling.optim.step import frozen_members
 from mupkit.scaling.optim.step_hooks import step_hooks
 
@@ -29,18 +28,30 @@ _MOST_OTHER_STEPS = 16  # of other models, after which the guard sleeps until a 
 _log = logging.getLogger("mupkit")
 
 
-def _on_gradient(reference: weakref.ref[Guard], name: str, gradient: Tensor) -> None:
-    guard = reference()
-    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    if guard is not None and not is_capturing:
-        guard.on_gradient(name)
+class _GradientHook:
+    """Tells a guard of one parameter's gradients, and of its end if it is replaced."""
+
+    __torch_unserializable__ = True  # or pickling the parameter would warn
+
+    def __init__(self, guard: Guard, name: str) -> None:
+        self._guard, self._name = weakref.ref(guard), name
+
+    def __call__(self, gradient: Tensor) -> None:
+        guard = self._guard()
+        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if guard is not None and not is_capturing:
+            guard.on_gradient(self._name)
+
+    def __del__(self) -> None:
+        # What `to_empty`, FSDP2 or `assign=True` put in its place has no hook.
+        guard = self._guard()
+        if guard is not None and guard.is_armed and guard.model is not None and not guard.is_done:
+            guard.wake()
 
 
-def _may_be_replaced(parameters: Iterable[Tensor]) -> bool:
-    """Whether `to_empty` or FSDP may put tensors in their place that have no hook."""
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    is_launched = os.environ.get("WORLD_SIZE", "1") != "1"
-    return is_distributed or is_launched or any(parameter.is_meta for parameter in parameters)
+def _is_distributed() -> bool:
+    is_joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return is_joined or os.environ.get("WORLD_SIZE", "1") != "1"
 
 
 def _members(optimizer: Any) -> dict[int, Tensor]:
@@ -63,6 +74,8 @@ class Guard:
         self._optimizers: set[int] = set()
         self._scaled_steps: weakref.WeakSet[Any] = weakref.WeakSet()
         self._is_measured: dict[str, bool] = {}
+        self.gaps: list[str] = []
+        """What could not be verified of the weights."""
         self._clipping = ClippingTest()
         # Since the last backward pass began:
         self._has_gradient: set[str] = set()
@@ -105,27 +118,26 @@ class Guard:
         for name, parameter in parameters.items():
             self._names[id(parameter)] = name
             if parameter.requires_grad and not parameter.is_inference():
-                hook = functools.partial(_on_gradient, weakref.ref(self), name)
-                torch.utils.hooks.unserializable_hook(hook)
-                self._handles.append(parameter.register_hook(hook))
-        if _may_be_replaced(parameters.values()):
-            self._wake()
+                self._handles.append(parameter.register_hook(_GradientHook(self, name)))
+        if _is_distributed():
+            self.wake()  # FSDP1 keeps the parameters, and gives their gradients to other tensors
 
     @property
     def is_armed(self) -> bool:
         return bool(self._handles)
 
     def disarm(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        handles, self._handles = self._handles, []
+        for handle in handles:
+            handle.remove()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         self._other_steps = 0
         step_hooks.add(self)
 
-    def note_load(self) -> None:
+    def note_load(self, gaps: list[str]) -> None:
         """The weights are a checkpoint's from here on, and did not move by an update."""
-        self.is_resumed, self._before = True, None
+        self.is_resumed, self._before, self.gaps = True, None, gaps
 
     def leave(self) -> None:
         self.is_done, self._before = True, None
@@ -150,7 +162,7 @@ class Guard:
         if self.is_done or not self._has_gradient or name in self._has_gradient:
             with self._watching():
                 if not self.is_done:
-                    self._wake()
+                    self.wake()
                     self._end_update()
             self._has_gradient, self._stepped_by = set(), {}
         self._has_gradient.add(name)
@@ -168,7 +180,7 @@ class Guard:
             if self.is_done or not held:
                 return
             if not self._steppers:
-                self._before = self._samples(self.parameters())
+                self._before = samples_of(self.parameters())
                 # A step at a rate of zero may only make the state that a checkpoint then fills.
                 if any(group.get("lr", 0) != 0 for group in optimizer.param_groups):
                     self._verify()
@@ -183,14 +195,14 @@ class Guard:
                 self._note_other(optimizer)
                 return
             # A step that was skipped moves nothing, and a container's parts have been seen already.
-            unseen = held.keys() - self._steppers.keys()
-            if not self._moved(self._samples(unseen)):
+            unseen = {name: p for name, p in held.items() if name not in self._steppers}
+            if not self._moved(samples_of(unseen)):
                 return
             self._require_one_stepper(optimizer, held)
             steppers = steppers_of(optimizer)
             self._read_clipping(steppers)
             by_id = {id(p): stepper for stepper in steppers for p in stepper.group["params"]}
-            self._steppers.update({name: by_id[id(held[name])] for name in unseen})
+            self._steppers.update({name: by_id[id(p)] for name, p in unseen.items()})
             if all(name in self._steppers or not p.requires_grad for name, p in self._items()):
                 self._end_update()
 
@@ -256,11 +268,6 @@ class Guard:
                 "frozen tensor once it is unfrozen. Leave it out of groups=, and pass partial=True."
             )
 
-    def _samples(self, names: Iterable[str]) -> dict[str, Tensor]:
-        parameters = self.parameters()
-        samples = {name: sample(parameters[name]) for name in names}
-        return {name: values for name, values in samples.items() if values is not None}
-
     def _pairs(self, after: dict[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
         before = self._before or {}
         pairs = {name: (before[name], now) for name, now in after.items() if name in before}
@@ -278,7 +285,7 @@ class Guard:
 
     def _end_update(self) -> None:
         """Judge how the tensors have moved since `_before`, if they have."""
-        after = self._samples(self.parameters())
+        after = samples_of(self.parameters())
         moved = self._moved(after)
         self._clipping.end_update(has_moved=bool(moved))
         if moved:
@@ -349,7 +356,7 @@ class Guard:
                 f"No optimizer steps {self.listed(left_out)}. Add it to one, or set "
                 "requires_grad=False."
             )
-        gaps = [] if self._has_verified else ["the init"]
+        gaps = [*self.gaps] if self._has_verified else ["the init"]
         if unmeasured := [name for name in names if not self._is_measured.get(name)]:
             gaps.append(f"the step of {self.listed(unmeasured)}")
         if self._clipping.is_blind:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Mapping
+
 import torch
 from torch import Tensor
 
@@ -34,6 +36,11 @@ def sample(tensor: Tensor | None) -> Tensor | None:
     rows, columns = matrix.shape
     matrix = matrix[:: rows // _ROWS | 1, :: columns // _COLUMNS | 1]
     return matrix.to("cpu", copy=True)
+
+
+def samples_of(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    samples = {name: sample(tensor) for name, tensor in tensors.items()}
+    return {name: values for name, values in samples.items() if values is not None}
 
 
 def has_structure(values: Tensor) -> bool:
