@@ -21,6 +21,8 @@ def seconds(source: Path, words: list[str], out: Path, **variables: str) -> floa
     """From the start of Python to its exit."""
     out.mkdir()
     command = [sys.executable, "-m", "mupkit", *words, "--out", "."]
+    if source == ROOT:
+        command.append("--no-fold")  # the form that the earlier commit has
     environment = os.environ | {"PYTHONPATH": str(source)} | variables
     began = time.perf_counter()
     subprocess.run(command, cwd=out, env=environment, check=True, capture_output=True)

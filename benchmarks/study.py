@@ -46,7 +46,7 @@ def write_corpus(out: Path) -> None:
     skipped = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
     sources = sorted(p for p in root.rglob("*.py") if not skipped & {*p.relative_to(root).parts})
     corpus = "".join(path.read_text("utf-8", "replace") for path in sources).encode()
-    config = b"data_path: corpus.txt\neval_iters: 40\n"
+    config = b"data_path: corpus.txt\neval_iters: 40\nmup_fold: false\n"
     files.write_files(out, {"corpus.txt": corpus, "proxy.yml": config})
 
 
