@@ -9,7 +9,7 @@ from typing import Any
 from mupkit import files
 from mupkit.engines import world
 from mupkit.engines.local import Session
-from mupkit.errors import MupkitError, MupkitWarning, describe
+from mupkit.errors import MupkitError, MupkitWarning, describe, diagnosing
 from mupkit.experiment.export import MODEL_FILES
 from mupkit.experiment.runs import Identity, differences, digest, newest_first
 from mupkit.folders import RUNS, Name, OutputFolder, checksums, names_in
@@ -123,7 +123,8 @@ class RunFolder:
         if plan and _scaling(Plan.from_dict(plan)) != _scaling(plan_of(session.model)):
             raise MupkitError(f"The model is no longer scaled as in {self.path}.")
         try:
-            session.load(self.path / f"step-{self.step}")
+            with diagnosing():  # the plans agree, so the weights' sizes need not show their form
+                session.load(self.path / f"step-{self.step}")
         except Exception as error:
             raise MupkitError(
                 f"The checkpoint in {self.path} is damaged ({describe(error)})."

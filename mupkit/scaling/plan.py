@@ -127,7 +127,7 @@ class Plan(Versioned):
         >>> mupkit.Plan.load("plan.json").factor("1.weight", "adam")
         0.25
         >>> plan
-        Plan(width=128, base_width=32, folded=True, tensors=6, multipliers=1)
+        Plan(width=128, base_width=32, tensors=6, multipliers=1)
         >>> plan.to_frame().query("role == 'hidden'")[["tensor", "lr_factor"]].values.tolist()
         [['1.weight', 0.25]]
     """
@@ -164,9 +164,10 @@ class Plan(Versioned):
 
     def __repr__(self) -> str:
         facts: dict[str, Any] = {"width": self.width, "base_width": self.base_width}
-        for key in ("depth", "base_depth", "folded"):
-            if value := getattr(self, key):
-                facts[key] = value
+        if self.depth:
+            facts |= {"depth": self.depth, "base_depth": self.base_depth}
+        if not self.folded:
+            facts["folded"] = False
         facts |= {"tensors": len(self.tensors), "multipliers": len(self.multipliers)}
         return f"Plan({', '.join(f'{key}={value}' for key, value in facts.items())})"
 

@@ -110,7 +110,7 @@ def test_list_of_optimizers_is_checked_as_one(adjust, found):
         rest = [p for p in model.parameters() if all(p is not matrix for matrix in hidden)]
         return torch.optim.Muon(hidden, 4e-3, adjust_lr_fn=adjust), torch.optim.AdamW(rest)
 
-    build = partial(mupkit.parametrize, mlp, base_width=32)
+    build = partial(mupkit.parametrize, mlp, base_width=32, fold=False)
     report = mupkit.coord_check(build, WIDTHS, data=DATA, optimizer=both, scheduler=cases.warm_up)
     assert report.verdict == ("fail" if found else "pass")
     assert [module for finding in report.findings for module in finding.modules] == found

@@ -491,6 +491,15 @@ def test_guard_leaves_a_fault_to_the_check_and_to_observe(tmp_path, log):
     assert log() == []
 
 
+def test_check_of_other_models_leaves_a_waiting_guard_in_place(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")  # so that it listens from the start
+    model = patched()
+    monkeypatch.undo()
+    mupkit.coord_check(mlp, [32, 128], data=DATA, optimizer=stock, seeds=1)
+    with pytest.raises(MupkitError, match=HIDDEN):
+        train(model, stock(model), DATA[:1])
+
+
 def test_model_that_is_never_trained_has_nothing_running():
     before, model = hooks(), patched()
     optimizer = make_optimizer(model)

@@ -89,7 +89,7 @@ def test_kernel_for_half_precision_only():
 def test_export_is_verified_in_the_best_precision_that_the_kernel_takes():
     with Engine(precision="bf16").planning():
         for attend, error in ((sdpa, 1.02), (half_only, 1.5)):
-            model = mupkit.parametrize(decoder(attend), 128, 32)
+            model = mupkit.parametrize(decoder(attend), 128, 32, fold=False)
             mupkit.export_state_dict(model)
             # An export has none of mupkit's hooks, and this one acts only beside them.
             count = len(model.readout._forward_pre_hooks)

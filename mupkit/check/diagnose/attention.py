@@ -24,6 +24,13 @@ def fit_attention(evidence: Evidence) -> dict[str, tuple[Fit | None, float]]:
     return fits
 
 
+def _folded_factor(layer: Layer) -> float:
+    """The exponent of a multiplier in the weight. Behind a zero init, only the lr shows it."""
+    if layer.b is None and layer.errors and not layer.carries(0.0):
+        return layer.errors[0].value
+    return layer.common_error
+
+
 def _companions(site: AttentionReading, layers: list[Layer], carried: dict[str, float]) -> set[str]:
     """The biases of projections that carry the 1/d, and what takes it out of fused values."""
     modules = {names.owner(name): carried.get(name, 0.0) for name in site.projections}
@@ -42,7 +49,7 @@ def _companions(site: AttentionReading, layers: list[Layer], carried: dict[str, 
 
 def attention_scale(evidence: Evidence, layers: list[Layer]) -> tuple[Finding | None, set[str]]:
     """Also returns the tensors that rightly carry the 1/d in their own init and lr."""
-    carried = {layer.tensor.name: layer.common_error for layer in layers}
+    carried = {layer.tensor.name: _folded_factor(layer) for layer in layers}
     sites = evidence.runs[-1].structure.attention
     wrong: dict[str, tuple[float, float]] = {}
     # The size of a gain on the queries is part of the scale that was read.

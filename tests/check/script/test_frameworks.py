@@ -1,6 +1,7 @@
 """The real launchers and trainers, against the same batches in one plain process."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -47,7 +48,7 @@ def test_sharded_loops_give_one_process_verdict_and_are_guarded(tmp_path):
         results = json.loads((tmp_path / f"guard{rank}.json").read_text())
         assert (results["planned"], results["under a flat schedule"]) == ([None] * 3, None)
         for fault in ("flattened", "rebuilt"):
-            assert "The step of attn.c_attn.weight" in results[fault]
+            assert re.match(r"The step of .*attn\.c_attn\.weight", results[fault])
 
 
 def command_for(launcher):
