@@ -64,9 +64,10 @@ def _read_training(plan: Plan, samples: Samples) -> _Training:
     return _Training(max(moves), median(hidden_moves or [0.0]), decay, has_begun)
 
 
-def _size_range(plan: Plan, name: str, training: _Training) -> tuple[float, float]:
+def _size_range(
+    plan: Plan, name: str, tensor: TensorPlan, training: _Training
+) -> tuple[float, float]:
     """Return the sizes that a tensor can have come to, apart from any multiplier in it."""
-    tensor = plan.tensors[name]
     is_zeroed = any(part.parameter == name for part in plan.zeroed)
     start, rate = 0.0 if is_zeroed else _start(plan, tensor), tensor.factors["adam"].lr
     if not tensor.std:
@@ -99,8 +100,10 @@ def require_own_form(plan: Plan, samples: Samples, replaced: Samples) -> list[st
     for name, folds in telling.items():
         if has_structure(samples[name]) and not training.has_begun:
             continue  # it may have been trained alone
-        tensor, factor = plan.tensors[name], math.prod(factor for _, factor in folds)
-        own, (low, high) = _size(samples[name], tensor), _size_range(plan, name, training)
+        # A hooked plan knows of a gain's offset only in its folds.
+        tensor = plan.tensors[name].model_copy(update={"offset": folds[0][0].offset})
+        factor = math.prod(factor for _, factor in folds)
+        own, (low, high) = _size(samples[name], tensor), _size_range(plan, name, tensor, training)
         other = own * factor if plan.in_weights else own / factor
         if name in replaced and own / _MARGIN < _size(replaced[name], tensor) < own * _MARGIN:
             votes[name] = False
