@@ -45,23 +45,37 @@ def _size(values: Tensor, tensor: TensorPlan) -> float:
     return std_of(values.double() + tensor.offset, centered=False) / tensor.absorbed
 
 
+def _excess(size: float, start: float) -> float:
+    """Return the size of what was added, since independent parts add up in their squares."""
+    return math.sqrt(max(0.0, size**2 - start**2))
+
+
+def _noise(tensor: TensorPlan, values: Tensor) -> float:
+    """Return the factor by which a fresh tensor's size may be off the plan's."""
+    return 1 + 2 / math.sqrt(values.numel()) if tensor.std else 1.0
+
+
 def _read_training(plan: Plan, samples: Samples) -> _Training:
     tensors = [(plan.tensors[name], values) for name, values in samples.items()]
-    decay = min([1.0, *(_size(v, t) / _start(plan, t) for t, v in tensors if _start(plan, t))])
-    moves, hidden_moves, has_begun = [], [], False
+    kept = (_size(v, t) * _noise(t, v) / _start(plan, t) for t, v in tensors if _start(plan, t))
+    decay, at_least, at_most, hidden_moves, has_begun = min([1.0, *kept]), [], [], [], False
     for tensor, values in tensors:
-        size, start = _size(values, tensor), _start(plan, tensor)
+        size, start, rate = _size(values, tensor), _start(plan, tensor), tensor.factors["adam"].lr
         if tensor.std:
-            move = math.sqrt(max(0.0, size**2 - (start * decay) ** 2))
+            noise = _noise(tensor, values)
+            least, most = (_excess(size, start * decay * f) for f in (noise, 1 / noise))
             has_begun |= has_structure(values)
         else:
             spread = float(values.double().std(correction=0)) / tensor.absorbed
-            move = max(spread, size - start)
+            least = most = max(spread, size - start)
             has_begun |= spread > 0
-        moves.append(move / tensor.factors["adam"].lr)
+        at_least.append(least / rate)
+        at_most.append(most / rate)
         if tensor.role == "hidden" and size > start * _MARGIN:
-            hidden_moves.append(math.sqrt(size**2 - start**2) / tensor.factors["adam"].lr)
-    return _Training(max(moves), median(hidden_moves or [0.0]), decay, has_begun)
+            hidden_moves.append(_excess(size, start) / rate)
+    # A large init hides a small move, so the tensor that shows it best gives the bound.
+    farthest = max(*at_least, min(filter(None, at_most), default=0.0))
+    return _Training(farthest, median(hidden_moves or [0.0]), decay, has_begun)
 
 
 def _size_range(
@@ -80,7 +94,7 @@ def _size_range(
 def require_own_form(plan: Plan, samples: Samples, replaced: Samples) -> list[str]:
     """Raise if the tensors that absorb a multiplier can only be those of the other form.
 
-    `replaced` are the weights that the model had until now, where those are known. Return
+    `replaced` are the trained weights that the model had until now, if it had any. Return
     what could not be verified, in words.
     """
     multipliers = plan.in_weights or plan.multipliers
@@ -102,6 +116,8 @@ def require_own_form(plan: Plan, samples: Samples, replaced: Samples) -> list[st
             continue  # it may have been trained alone
         # A hooked plan knows of a gain's offset only in its folds.
         tensor = plan.tensors[name].model_copy(update={"offset": folds[0][0].offset})
+        if not _start(plan, tensor):
+            continue  # a bias that starts at zero may have any small size
         factor = math.prod(factor for _, factor in folds)
         own, (low, high) = _size(samples[name], tensor), _size_range(plan, name, tensor, training)
         other = own * factor if plan.in_weights else own / factor

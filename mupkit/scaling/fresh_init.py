@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -28,7 +27,7 @@ _GIVE_INIT = (
 )
 
 
-def mark_trained(root: nn.Module, *_: Any) -> None:
+def mark_trained(root: nn.Module) -> None:
     vars(root).pop(_PENDING, None)
     vars(root)[_TRAINED] = True
 

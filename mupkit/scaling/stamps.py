@@ -45,7 +45,8 @@ def _require_own_sizes(
         return forms.require_own_form(plan_of(root), samples_of(weights), {})
     if is_stamped:
         return []
-    return forms.require_own_form(plan_of(root), samples_of(weights), samples_of(own))
+    trained = samples_of(own) if fresh_init.is_trained(root) else {}
+    return forms.require_own_form(plan_of(root), samples_of(weights), trained)
 
 
 def _on_load(root: nn.Module, state: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None:

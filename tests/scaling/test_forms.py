@@ -64,6 +64,13 @@ def test_other_form_is_refused_and_the_same_one_loads(name, load, fold, tmp_path
     assert distance(source, target) == 0
 
 
+@pytest.mark.parametrize("name", ["llama", "tied"])
+def test_plain_model_under_a_folded_plan_refuses_hooked_weights(name):
+    model = mupkit.apply_plan(MODELS[name][0](128), mupkit.plan_of(trained(name, True)))
+    with pytest.raises(MupkitError, match="Pass fold=False"):
+        model.load_state_dict(dict(trained(name, False).state_dict()))
+
+
 def test_other_form_that_is_copied_in_is_refused_at_the_first_step():
     model = parametrize(hf("llama"), 128, 32)
     for ours, theirs in zip(model.parameters(), trained("llama", False).parameters(), strict=True):
