@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from mupkit import compat
 from mupkit.errors import MupkitError
 from mupkit.scaling.guarding import absorbed_factors
-from mupkit.scaling.optim.samples import local_part
 from mupkit.scaling.patch import plan_of
 
 
@@ -47,9 +46,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     if not norms:
         return torch.zeros(())
     total: Tensor = torch.stack([norm.to(norms[0].device) for norm in norms]).norm()
-    scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    for gradient in (parameter.grad for parameter in absorbed if parameter.grad is not None):
-        local_part(gradient).mul_(scale.to(gradient.device))
+    nn.utils.clip_grads_with_norm_(list(absorbed), max_norm, total)
     return total
 
 

@@ -50,18 +50,16 @@ def fold_tensor(tensor: Tensor, folds: Sequence[tuple[Part, float]]) -> Tensor:
     return precise.to(tensor.dtype)
 
 
-def _why_stuck(plan: Plan, stuck: Sequence[Multiplier]) -> str:
+def obstacle(plan: Plan) -> str | None:
+    """Return why no plain model has this one's logits, if none has."""
+    stuck = [multiplier for multiplier in plan.multipliers if not multiplier.folds]
+    if not stuck:
+        return None
     reason = stuck[0].reason
     modules = names.summarize(m.module for m in stuck if m.reason == reason)
     tied = reason == "readout" and any(tensor.tied_readout for tensor in plan.tensors.values())
     way_out = _UNTIE if tied else _WAYS_OUT[reason]
     return f"No weight can absorb the {reason} multiplier of {modules}. {way_out}"
-
-
-def obstacle(plan: Plan) -> str | None:
-    """Return why no plain model has this one's logits, if none has."""
-    stuck = [multiplier for multiplier in plan.multipliers if not multiplier.folds]
-    return _why_stuck(plan, stuck) if stuck else None
 
 
 def folded(plan: Plan, hooked_reasons: Collection[str] = ()) -> Plan:

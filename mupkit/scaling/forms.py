@@ -14,7 +14,7 @@ from mupkit import names
 from mupkit.errors import MupkitError
 from mupkit.scaling.folding import folds_of
 from mupkit.scaling.fresh_init import Samples
-from mupkit.scaling.init import std_of
+from mupkit.scaling.init import planned_size, std_of
 from mupkit.scaling.optim.samples import has_structure
 from mupkit.scaling.plan import Plan, TensorPlan
 
@@ -37,10 +37,6 @@ class _Training(NamedTuple):
     has_begun: bool
 
 
-def _start(plan: Plan, tensor: TensorPlan) -> float:
-    return tensor.std * plan.init_scale or tensor.constant + tensor.offset
-
-
 def _size(values: Tensor, tensor: TensorPlan) -> float:
     return std_of(values.double() + tensor.offset, centered=False) / tensor.absorbed
 
@@ -57,10 +53,18 @@ def _noise(tensor: TensorPlan, values: Tensor) -> float:
 
 def _read_training(plan: Plan, samples: Samples) -> _Training:
     tensors = [(plan.tensors[name], values) for name, values in samples.items()]
-    kept = (_size(v, t) * _noise(t, v) / _start(plan, t) for t, v in tensors if _start(plan, t))
+    kept = (
+        _size(v, t) * _noise(t, v) / planned_size(plan, t)
+        for t, v in tensors
+        if planned_size(plan, t)
+    )
     decay, at_least, at_most, hidden_moves, has_begun = min([1.0, *kept]), [], [], [], False
     for tensor, values in tensors:
-        size, start, rate = _size(values, tensor), _start(plan, tensor), tensor.factors["adam"].lr
+        size, start, rate = (
+            _size(values, tensor),
+            planned_size(plan, tensor),
+            tensor.factors["adam"].lr,
+        )
         if tensor.std:
             noise = _noise(tensor, values)
             least, most = (_excess(size, start * decay * f) for f in (noise, 1 / noise))
@@ -83,7 +87,7 @@ def _size_range(
 ) -> tuple[float, float]:
     """Return the sizes that a tensor can have come to, apart from any multiplier in it."""
     is_zeroed = any(part.parameter == name for part in plan.zeroed)
-    start, rate = 0.0 if is_zeroed else _start(plan, tensor), tensor.factors["adam"].lr
+    start, rate = 0.0 if is_zeroed else planned_size(plan, tensor), tensor.factors["adam"].lr
     if not tensor.std:
         low = start * training.decay - training.farthest * rate
         return low / _MARGIN, start * _MARGIN + training.farthest * rate * _GAIN_LEAD
@@ -116,7 +120,7 @@ def require_own_form(plan: Plan, samples: Samples, replaced: Samples) -> list[st
             continue  # it may have been trained alone
         # A hooked plan knows of a gain's offset only in its folds.
         tensor = plan.tensors[name].model_copy(update={"offset": folds[0][0].offset})
-        if not _start(plan, tensor):
+        if not planned_size(plan, tensor):
             continue  # a bias that starts at zero may have any small size
         factor = math.prod(factor for _, factor in folds)
         own, (low, high) = _size(samples[name], tensor), _size_range(plan, name, tensor, training)

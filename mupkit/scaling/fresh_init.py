@@ -66,11 +66,11 @@ def _distance(size: float, other: float) -> float:
     return abs(math.log(size / other)) if size and other else 0.0 if size == other else math.inf
 
 
-def _planned_size(plan: Plan, name: str) -> float:
+def _rescaled_size(plan: Plan, name: str) -> float:
     tensor = plan.tensors[name]
     if any(part.parameter == name and not part.columns for part in plan.zeroed):
         return 0.0
-    return (tensor.std * plan.init_scale or tensor.constant + tensor.offset) * tensor.absorbed
+    return init.planned_size(plan, tensor) * tensor.absorbed
 
 
 def _shows_training(values: Tensor, tensor: TensorPlan) -> bool:
@@ -89,7 +89,7 @@ def _departures(root: nn.Module, live: Live, samples: Samples) -> list[str]:
         tensor, parameter = live.plan.tensors[name], live.parameters[name]
         if not _is_scaled(live.plan, name) or (tensor.std and values.numel() < _LEAST_ENTRIES):
             continue
-        planned, noise = sizes.get(name, _planned_size(live.plan, name)), _noise(tensor, values)
+        planned, noise = sizes.get(name, _rescaled_size(live.plan, name)), _noise(tensor, values)
         if parameter.shape != tensor.shape or compat.is_sharded(parameter) or name not in sizes:
             noise = max(noise, _SHARD_NOISE)
         # Padding and zeroed queries may be any part of a shard.

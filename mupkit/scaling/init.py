@@ -123,6 +123,11 @@ def size_of(parameter: Tensor, tensor: TensorPlan) -> float:
     return std_of(parameter.detach().double() + tensor.offset, centered=False)
 
 
+def planned_size(plan: Plan, tensor: TensorPlan) -> float:
+    """Return what `size_of` should be at the start, apart from zeroing and any absorbed factor."""
+    return tensor.std * plan.init_scale or tensor.constant + tensor.offset
+
+
 def factor_needed(plan: Plan, tensor: TensorPlan, std: float) -> float:
     """What brings a random tensor from the model's own init to the plan's, before `absorbed`."""
     return plan.init_scale * (1.0 if plan.is_at_base else _correction(tensor, std))

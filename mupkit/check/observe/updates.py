@@ -51,7 +51,7 @@ class UpdateMeter:
     """Call `read_gradients` once they are complete, `before` the step, and `after` it.
 
     `groups` and `behaviours` may grow until a tensor's first step. An update counts as resolved
-    if it is `rounding_margin` times the weights' rounding.
+    if it is larger than the weights' rounding.
     """
 
     def __init__(
@@ -59,9 +59,7 @@ class UpdateMeter:
         weights: Weights,
         groups: Mapping[str, GroupReading],
         behaviours: Mapping[str, Behaviour],
-        rounding_margin: float = 1.0,
     ) -> None:
-        self.rounding_margin = rounding_margin
         self.weights, self.groups, self.behaviours = weights, groups, behaviours
         self.updates: dict[str, Update] = {}
         self.gradients: dict[str, Tensor] = {}
@@ -144,7 +142,7 @@ class UpdateMeter:
         for name, row in zip(held, table, strict=True):
             values = dict(zip(("share", "lr", "damping", "gradient", "rounding"), row, strict=True))
             if values["gradient"] > THRESHOLDS.min_gradient:
-                resolved = values["rounding"] * self.rounding_margin < 1
+                resolved = values["rounding"] < 1
                 self.updates[name] = Update(
                     step=step,
                     resolved=resolved,
