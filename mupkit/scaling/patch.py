@@ -18,8 +18,6 @@ from mupkit.scaling.pickles import former_names
 from mupkit.scaling.plan import Multiplier, Plan
 
 _PLAN = "_mupkit_plan"
-_SITE = "_mupkit_site"
-"""On a module whose attribute has its multiplier."""
 
 __getattr__ = former_names(__name__)
 
@@ -82,10 +80,6 @@ def has_hook(module: nn.Module, multiplier: Multiplier) -> bool:
     return any(isinstance(hook, _Hook) and hook.multiplier == multiplier for hook in hooks)
 
 
-def has_multiplier(module: nn.Module, multiplier: Multiplier) -> bool:
-    return _SITE in vars(module) if multiplier.attribute else has_hook(module, multiplier)
-
-
 def apply_multiplier(module: nn.Module, multiplier: Multiplier) -> None:
     """A hook that the module has already is not added again."""
     if has_hook(module, multiplier):
@@ -93,7 +87,6 @@ def apply_multiplier(module: nn.Module, multiplier: Multiplier) -> None:
     compat.compile_apart(module)
     if multiplier.attribute:
         vars(module)[multiplier.attribute] *= multiplier.factor
-        vars(module)[_SITE] = multiplier.module
     elif multiplier.site == "input":
         module.register_forward_pre_hook(_ScaleInput(multiplier))
     elif multiplier.site == "output":

@@ -1,5 +1,6 @@
 """Keep the hooks of an unfolded plan on layers that are replaced, resized or given adapters."""
 
+import math
 from typing import Any
 
 from torch import nn
@@ -13,6 +14,32 @@ from mupkit.scaling.weak import HoldsModel
 from mupkit.trace.state import hookable_modules
 
 __getattr__ = former_names(__name__)
+
+
+_SCALED = "_mupkit_scaled_attributes"
+_SITE = "_mupkit_site"
+"""On a module whose attribute has had its multiplier, and is the user's to change from then on."""
+
+
+def _scaled_attributes(root: nn.Module) -> dict[Multiplier, float]:
+    """Return what each scaled attribute should be, which is what it was when first asked."""
+    if _SCALED not in vars(root):
+        multipliers = patch.plan_of(root).in_forward
+        sites = ((m, patch.find_module(root, m.module)) for m in multipliers)
+        vars(root)[_SCALED] = {
+            m: vars(module)[m.attribute]
+            for m, module in sites
+            if m.attribute and module is not None
+        }
+    scaled: dict[Multiplier, float] = vars(root)[_SCALED]
+    return scaled
+
+
+def _has_multiplier(root: nn.Module, module: nn.Module, multiplier: Multiplier) -> bool:
+    if not multiplier.attribute:
+        return patch.has_hook(module, multiplier)
+    value = vars(module).get(multiplier.attribute, 0)
+    return _SITE in vars(module) or math.isclose(value, _scaled_attributes(root)[multiplier])
 
 
 def _has_adapter(wrapper: nn.Module, layer: nn.Module) -> bool:
@@ -42,6 +69,9 @@ def _repair(root: nn.Module, module: nn.Module, multiplier: Multiplier) -> None:
         patch.remove_hooks(wrapped[0], multiplier)
     elif earlier or not module.state_dict():
         return  # it has only moved, or was taken out
+    elif multiplier.attribute:
+        value = vars(module).get(multiplier.attribute, 0)
+        fits = math.isclose(value * multiplier.factor, _scaled_attributes(root)[multiplier])
     else:
         fits = _is_like_planned(root, module, multiplier.module)
     if not fits:
@@ -57,8 +87,12 @@ def repair(model: nn.Module) -> None:
     root = patch.patched_root(model)
     for multiplier in patch.plan_of(root).in_forward:
         module = patch.find_module(root, multiplier.module)
-        if module is not None and not patch.has_multiplier(module, multiplier):
+        if module is None:
+            continue
+        if not _has_multiplier(root, module, multiplier):
             _repair(root, module, multiplier)
+        if multiplier.attribute and _has_multiplier(root, module, multiplier):
+            vars(module)[_SITE] = multiplier.module
 
 
 class Repair(HoldsModel):
@@ -74,6 +108,7 @@ class Repair(HoldsModel):
 
 
 def install(root: nn.Module) -> None:
+    repair(root)
     compat.compile_apart(root)  # a hooked module may have no table that its forward reads
     root.register_forward_pre_hook(Repair(root))
     # peft calls the model's `forward` itself, which runs no hook of the model's own.
@@ -89,7 +124,11 @@ def remove_multipliers(root: nn.Module) -> None:
     """Leave a model plain. It must be `borrowed`, and so get them back."""
     for multiplier in patch.plan_of(root).in_forward:
         module = patch.find_module(root, multiplier.module)
-        if multiplier.attribute and module is not None and patch.has_multiplier(module, multiplier):
+        if (
+            multiplier.attribute
+            and module is not None
+            and _has_multiplier(root, module, multiplier)
+        ):
             vars(module)[multiplier.attribute] /= multiplier.factor
     for _, hooked in hookable_modules(root):
         patch.remove_hooks(hooked)

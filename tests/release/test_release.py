@@ -138,6 +138,14 @@ def test_pickled_model_keeps_its_plan_and_saves_a_plain_model(tmp_path):
     torch.testing.assert_close(plain(models.TOKENS), encoder(models.TOKENS))
 
 
+def test_pickled_model_keeps_its_logits_under_a_new_optimizer():
+    model, _ = torch.load(STORED / "decoder.pt", weights_only=False)
+    scales = [layer.attention.scaling for layer in model.layers]
+    mupkit.make_optimizer(model)
+    assert [layer.attention.scaling for layer in model.layers] == scales
+    torch.testing.assert_close(model(models.TOKENS), torch.load(STORED / "decoder_logits.pt")[0])
+
+
 def test_pickled_meta_model_still_waits_for_its_init():
     model = pickle.loads((STORED / "meta.pickle").read_bytes()).to_empty(device="cpu")
     with pytest.warns(mupkit.MupkitWarning, match="rescale_init"):

@@ -153,6 +153,23 @@ def test_replaced_readout_gets_the_multiplier():
     torch.testing.assert_close(model(X), F.linear(model[:-1](X), model[-1].weight) / 4)
 
 
+def test_replaced_attention_is_scaled_once_whatever_scale_it_comes_with():
+    model, plain = hooked(neox(), 128, 32), neox()(128).layers[0].attention
+    scaled = model.layers[0].attention.scaling
+    for scaling in (plain.scaling, scaled):
+        model.layers[0].attention = copy.deepcopy(plain)
+        model.layers[0].attention.scaling = scaling
+        model(TOKENS)
+        assert model.layers[0].attention.scaling == pytest.approx(scaled)
+    model.layers[0].attention.scaling = 1.0  # the user's own change, to a layer that stays
+    model(TOKENS)
+    assert model.layers[0].attention.scaling == 1.0
+    model.layers[0].attention = copy.deepcopy(plain)
+    model.layers[0].attention.scaling = 1.0
+    with pytest.raises(MupkitError, match="cannot take its attention multiplier"):
+        model(TOKENS)
+
+
 def test_readout_replaced_by_another_kind_of_layer_raises():
     model = hooked(mlp, 128, 32)
     model[-1] = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 5))
