@@ -17,9 +17,9 @@ from xopen import xopen
 
 import mupkit
 from benchmarks.timing import clock, isolated
-from mupkit.data.corpus import load_corpus
 from mupkit.engines.batches import default_loss, place
 from mupkit.engines.world import local_device
+from mupkit.proxy.data.corpus import load_corpus
 from zoo.builtin import neox, text_batches
 from zoo.plain import NanoGPT
 

@@ -15,18 +15,18 @@ import pandas as pd
 import torch
 
 from benchmarks.study_report import report
-from mupkit import files
 from mupkit.cli.main import main as run_command
 from mupkit.engines import Engine, world
-from mupkit.experiment.config import OptimizerParams, OptimizerSection, read_config
-from mupkit.experiment.data import load_training_data
-from mupkit.experiment.recipe import Recipe
-from mupkit.experiment.summary import SweepSummary
-from mupkit.experiment.trial import train_trial
-from mupkit.experiment.tuned import read_tuned
-from mupkit.scaling.rules import Scale
+from mupkit.proxy.config import OptimizerParams, OptimizerSection, read_config
+from mupkit.proxy.recipe import Recipe
+from mupkit.proxy.summary import SweepSummary
+from mupkit.proxy.train_inputs import load_training_data
+from mupkit.proxy.trial import train_trial
+from mupkit.proxy.tuned import read_tuned
+from mupkit.scaling.plan.rules import Scale
 from mupkit.tuning.batch_rules import BATCH_RULES
 from mupkit.tuning.trials import Trial
+from mupkit.util import files
 
 Run = dict[str, Any]
 SEEDS = (1, 2, 3)  # the search has seed 0

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mupkit import files
+from mupkit.util import files
 
 _RUN = ["target", "kind", "width", "lr"]
 

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from mupkit.errors import MupkitError, MupkitWarning
+from mupkit.util import migrations
 
 if TYPE_CHECKING:
     from mupkit.adapters.deepspeed import deepspeed_initialize as deepspeed_initialize
@@ -13,17 +14,17 @@ if TYPE_CHECKING:
     from mupkit.check.findings import Finding as Finding
     from mupkit.check.report import Report as Report
     from mupkit.check.watch.api import observe as observe
-    from mupkit.experiment.function_sweep import sweep as sweep
-    from mupkit.scaling.clipping import clip_grad_norm_ as clip_grad_norm_
-    from mupkit.scaling.export import export_state_dict as export_state_dict
-    from mupkit.scaling.groups import param_groups as param_groups
-    from mupkit.scaling.guarding import guard as guard
-    from mupkit.scaling.optimizers import make_optimizer as make_optimizer
-    from mupkit.scaling.parametrize import apply_plan as apply_plan
-    from mupkit.scaling.parametrize import parametrize as parametrize
-    from mupkit.scaling.parametrize import rescale_init as rescale_init
-    from mupkit.scaling.patch import plan_of as plan_of
+    from mupkit.scaling.model.export import export_state_dict as export_state_dict
+    from mupkit.scaling.model.guarding import guard as guard
+    from mupkit.scaling.model.parametrize import apply_plan as apply_plan
+    from mupkit.scaling.model.parametrize import parametrize as parametrize
+    from mupkit.scaling.model.parametrize import rescale_init as rescale_init
+    from mupkit.scaling.model.patch import plan_of as plan_of
+    from mupkit.scaling.optim.clipping import clip_grad_norm_ as clip_grad_norm_
+    from mupkit.scaling.optim.groups import param_groups as param_groups
+    from mupkit.scaling.optim.optimizers import make_optimizer as make_optimizer
     from mupkit.scaling.plan import Plan as Plan
+    from mupkit.tuning.function_sweep import sweep as sweep
     from mupkit.tuning.result import SweepResult as SweepResult
 
 __version__ = "0.1.0"
@@ -34,23 +35,25 @@ _HOMES = {
     "Plan": "scaling.plan",
     "Report": "check.report",
     "SweepResult": "tuning.result",
-    "apply_plan": "scaling.parametrize",
-    "clip_grad_norm_": "scaling.clipping",
+    "apply_plan": "scaling.model.parametrize",
+    "clip_grad_norm_": "scaling.optim.clipping",
     "coord_check": "check.api",
     "deepspeed_initialize": "adapters.deepspeed",
     "doctor": "check.doctor",
     "export_safetensors": "adapters.safetensors",
-    "export_state_dict": "scaling.export",
-    "guard": "scaling.guarding",
-    "make_optimizer": "scaling.optimizers",
+    "export_state_dict": "scaling.model.export",
+    "guard": "scaling.model.guarding",
+    "make_optimizer": "scaling.optim.optimizers",
     "observe": "check.watch.api",
-    "param_groups": "scaling.groups",
-    "parametrize": "scaling.parametrize",
-    "plan_of": "scaling.patch",
-    "rescale_init": "scaling.parametrize",
-    "sweep": "experiment.function_sweep",
+    "param_groups": "scaling.optim.groups",
+    "parametrize": "scaling.model.parametrize",
+    "plan_of": "scaling.model.patch",
+    "rescale_init": "scaling.model.parametrize",
+    "sweep": "tuning.function_sweep",
 }
 __all__ = ["MupkitError", "MupkitWarning", *_HOMES]
+
+migrations.register_pickled_modules()
 
 
 def __getattr__(name: str) -> Any:

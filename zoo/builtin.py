@@ -2,10 +2,10 @@
 
 import functools
 
-from mupkit.data.corpus import load_corpus
 from mupkit.neox.config import DEFAULT_MODEL
 from mupkit.neox.resize import NeoXBuilder
 from mupkit.neox.settings import Architecture
+from mupkit.proxy.data.corpus import load_corpus
 
 WIDTHS = [32, 64, 128, 256]
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from mupkit import files
 from mupkit.errors import MupkitError
-from mupkit.fields import Count, as_option
 from mupkit.scaling.plan import Plan
-from mupkit.yaml_file import read_mapping
+from mupkit.util import files
+from mupkit.util.fields import Count, as_option
+from mupkit.util.yaml_file import read_mapping
 
 BaseShapes = dict[str, list[int | None]]
 _SHAPES = TypeAdapter(dict[str, list[Count | None]])

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from mupkit.compat import is_partitioned
 from mupkit.engines.deepspeed import keep_only, start_deepspeed, undo_empty_step
 from mupkit.engines.deepspeed_config import precision_of, read_deepspeed, zero_stage
 from mupkit.engines.deepspeed_safety import (
@@ -17,12 +16,13 @@ from mupkit.engines.deepspeed_safety import (
     require_own_optimizer,
 )
 from mupkit.errors import MupkitError
-from mupkit.files import PathLike
-from mupkit.scaling.clipping import refuse_own_clipping
-from mupkit.scaling.groups import Grouped, group_model
-from mupkit.scaling.optimizers import is_scaled, regroup_frozen, scale_steps
-from mupkit.scaling.patch import plan_of
-from mupkit.scaling.upkeep import repair
+from mupkit.scaling.model.hook_repair import repair
+from mupkit.scaling.model.patch import plan_of
+from mupkit.scaling.optim.clipping import refuse_own_clipping
+from mupkit.scaling.optim.groups import Grouped, group_model
+from mupkit.scaling.optim.optimizers import is_scaled, regroup_frozen, scale_steps
+from mupkit.util.compat import is_partitioned
+from mupkit.util.files import PathLike
 
 
 def _groups_for_config(

@@ -12,12 +12,12 @@ from mupkit.engines.deepspeed_safety import (
     require_own_optimizer,
 )
 from mupkit.errors import MupkitError, require
-from mupkit.files import prepare_folder
-from mupkit.scaling import streaming
-from mupkit.scaling.clipping import refuse_own_clipping
-from mupkit.scaling.export import export_state_dict
-from mupkit.scaling.optimizers import make_optimizer
-from mupkit.scaling.saving import given_plain_weights
+from mupkit.scaling.model import sharded_export
+from mupkit.scaling.model.export import export_state_dict
+from mupkit.scaling.model.save_pretrained import given_plain_weights
+from mupkit.scaling.optim.clipping import refuse_own_clipping
+from mupkit.scaling.optim.optimizers import make_optimizer
+from mupkit.util.files import prepare_folder
 
 _Trainer: Any = require("transformers", "hf").Trainer
 
@@ -93,7 +93,7 @@ class MupTrainer(_Trainer):
 
     def _save_streamed(self, output_dir: str | None) -> None:
         with TemporaryDirectory(dir=prepare_folder(output_dir or self.args.output_dir)) as scratch:
-            read = streaming.stream(self.model, Path(scratch))
+            read = sharded_export.stream(self.model, Path(scratch))
             with world.working_apart(), given_plain_weights(self.model):
                 if read:
                     self._save(output_dir, state_dict=read())
@@ -103,7 +103,7 @@ class MupTrainer(_Trainer):
         if _internal_call and output_dir:
             super().save_model(output_dir, _internal_call)
             return
-        if streaming.is_sharded(self.model):
+        if sharded_export.is_sharded(self.model):
             self._save_streamed(output_dir)
         else:
             with given_plain_weights(self.model):

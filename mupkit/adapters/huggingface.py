@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from mupkit.errors import MupkitError, describe, require
-from mupkit.files import read_json
+from mupkit.util.files import read_json
 
 _INNER_SIZES = (
     "intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "moe_intermediate_size",

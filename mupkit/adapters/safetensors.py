@@ -6,9 +6,9 @@ from torch import nn
 
 from mupkit.engines import world
 from mupkit.errors import MupkitError
-from mupkit.files import PathLike
-from mupkit.scaling.patch import plan_of
-from mupkit.scaling.streaming import FILES, SHARD_BYTES, stream
+from mupkit.scaling.model.patch import plan_of
+from mupkit.scaling.model.sharded_export import FILES, SHARD_BYTES, stream
+from mupkit.util.files import PathLike
 
 
 def export_safetensors(

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator, Mapping
 
-from mupkit import names
 from mupkit.check.records import RunRecord
+from mupkit.util import names
 
 # Each is a log ratio. A wrong power of the width is 0.35 or more at twice the base width.
 _CONSTANT_TOLERANCE = 0.1

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from mupkit import limits
 from mupkit.check.arguments import (
     Batches,
     distinct,
@@ -29,6 +28,7 @@ from mupkit.errors import diagnosing
 from mupkit.trace.cache import caching_plans
 from mupkit.trace.heap import collecting_new_objects_only
 from mupkit.trace.state import forked_rng, preserve_environment
+from mupkit.util import limits
 
 
 def _sizes(values: Any, what: str, least: int) -> list[int]:

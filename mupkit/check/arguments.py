@@ -11,11 +11,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mupkit.compat import set_optimizer_mode
 from mupkit.engines.local import MakeOptimizer
 from mupkit.errors import MupkitError
-from mupkit.limits import SEEDS, at_most
 from mupkit.trace.state import forked_rng, require_module
+from mupkit.util.compat import set_optimizer_mode
+from mupkit.util.limits import SEEDS, at_most
 
 
 def is_array(value: Any) -> bool:

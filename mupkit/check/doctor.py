@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from mupkit import limits, names
 from mupkit.check.arguments import Batches, new_model, one_optimizer
 from mupkit.check.diagnose.coverage import coverage
 from mupkit.check.diagnose.health import stale_graph, wrong_gradients
@@ -25,6 +24,7 @@ from mupkit.trace.attention import SOFTMAXES
 from mupkit.trace.flow import origin
 from mupkit.trace.state import forked_rng, preserve_environment
 from mupkit.trace.tape import record
+from mupkit.util import limits, names
 
 
 def _guessing(model: nn.Module, batch: Any, loss: Loss) -> tuple[float | None, str | None]:

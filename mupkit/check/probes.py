@@ -12,13 +12,13 @@ from mupkit.check.observe.gradients import check_gradients
 from mupkit.check.observe.optimizer import probe_optimizer
 from mupkit.check.records import Behaviour, GradientCheck
 from mupkit.check.sizes import Grid, Size
-from mupkit.compat import is_partitioned, outside_zero_init
 from mupkit.engines.batches import Loss
 from mupkit.engines.local import Engine, MakeOptimizer
 from mupkit.errors import MupkitError, describe
 from mupkit.trace.device import device_of, leave_cpu
 from mupkit.trace.identity import Pairing, Shapes
 from mupkit.trace.state import forked_rng
+from mupkit.util.compat import is_partitioned, outside_zero_init
 
 
 @dataclass

@@ -5,10 +5,10 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from mupkit import files
 from mupkit.check.agreement import disagreement
 from mupkit.check.records import RunRecord
 from mupkit.errors import MupkitError, MupkitWarning
+from mupkit.util import files
 
 _NAME = re.compile(r"width-\d+(-depth-\d+)?-seed--?\d+\.json")
 _MARK = f"mupkit-{RunRecord.FORMAT}"

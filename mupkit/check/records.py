@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, PlainSerializer, PlainValidator
 
 from mupkit.check.update_models import DEFAULT_UPDATE_MODEL, UPDATE_MODELS, UpdateModel
-from mupkit.stored import Data, Measured, Versioned
+from mupkit.util.stored import Data, Measured, Versioned
 
 Axis = Literal["width", "depth"]
 Ending = Literal["checkpoint", "exit"]

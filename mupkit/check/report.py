@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, Self
 import pandas as pd
 from pydantic import ConfigDict, SerializerFunctionWrapHandler, field_serializer
 
-from mupkit import __version__, files, folders
+from mupkit import __version__
 from mupkit.check.diagnose.bands import Share
 from mupkit.check.diagnose.summary import Summary
 from mupkit.check.findings import Finding, Verdict
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.errors import MupkitError, MupkitWarning, describe
-from mupkit.stored import Data, Versioned
+from mupkit.util import files, folders
+from mupkit.util.stored import Data, Versioned
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

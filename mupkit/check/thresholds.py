@@ -1,6 +1,6 @@
 """Every number that a verdict depends on. A report stores them."""
 
-from mupkit.stored import Data
+from mupkit.util.stored import Data
 
 
 class Thresholds(Data):

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from mupkit import __version__, limits
+from mupkit import __version__
 from mupkit.check.defaults import MOST_SEEDS, SEEDS
-from mupkit.scaling.rules import OPTIMIZERS
+from mupkit.scaling.plan.rules import OPTIMIZERS
 from mupkit.tuning.batch_rules import BATCH_RULES
+from mupkit.util import limits
 
 
 def _number(

@@ -6,8 +6,8 @@ from mupkit.check.report import require_room
 from mupkit.cli import options, terminal
 from mupkit.cli.status import INTERRUPTED, STATUS
 from mupkit.errors import MupkitError
-from mupkit.experiment.check import Check
-from mupkit.experiment.runs import holding
+from mupkit.proxy.check import Check
+from mupkit.tuning.runs import holding
 
 
 def run(args: Namespace) -> int:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from mupkit import files, folders
 from mupkit.check.defaults import STEPS
 from mupkit.check.judge import judge_watched
 from mupkit.check.record_files import load_records
@@ -17,6 +16,7 @@ from mupkit.cli import terminal
 from mupkit.cli.arguments import build_parser
 from mupkit.cli.status import INTERRUPTED, STATUS
 from mupkit.errors import MupkitError
+from mupkit.util import files, folders
 
 _SCRIPT_FLAGS = ("widths", "depths", "seeds", "steps", "timeout", "quick", "resume")
 _COMMON_FLAGS = ("out", "embedding_lr_exponent")

@@ -6,7 +6,7 @@ from pathlib import Path
 from mupkit.check.report import require_room
 from mupkit.cli import options, terminal
 from mupkit.cli.status import STATUS
-from mupkit.experiment.check import run_doctor
+from mupkit.proxy.check import run_doctor
 
 
 def run(args: Namespace) -> int:

@@ -1,11 +1,11 @@
-"""Turn parsed flags into what `mupkit.experiment` takes."""
+"""Turn parsed flags into what `mupkit.proxy` takes."""
 
 from argparse import Namespace
 
-from mupkit.experiment.check_inputs import OwnCode
-from mupkit.experiment.config import RunConfig, read_config
-from mupkit.experiment.engine import EngineOptions
-from mupkit.experiment.models import import_function
+from mupkit.proxy.check_inputs import OwnCode
+from mupkit.proxy.config import RunConfig, read_config
+from mupkit.proxy.engine import EngineOptions
+from mupkit.proxy.models import import_function
 
 _KEYS = {
     "model": "mupkit_model",

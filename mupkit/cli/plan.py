@@ -7,17 +7,17 @@ from pathlib import Path
 
 from torch import nn
 
-from mupkit import files, names
 from mupkit.adapters.base_shapes import base_shapes_text
 from mupkit.cli import options, terminal
 from mupkit.errors import MupkitError
-from mupkit.experiment.engine import planning_engine
-from mupkit.experiment.recipe import Recipe, plan_on_meta
-from mupkit.folders import OutputFolder, locked, names_in
-from mupkit.scaling.optim.step import stepped_settings
-from mupkit.scaling.patch import plan_of
+from mupkit.proxy.engine import planning_engine
+from mupkit.proxy.recipe import Recipe, plan_on_meta
+from mupkit.scaling.model.patch import plan_of
 from mupkit.scaling.plan import Plan
-from mupkit.scaling.plan_table import label, local_multipliers
+from mupkit.scaling.plan.table import label, local_multipliers
+from mupkit.scaling.runtime.step import stepped_settings
+from mupkit.util import files, names
+from mupkit.util.folders import OutputFolder, locked, names_in
 from mupkit.view.tables import counted
 
 

@@ -4,10 +4,10 @@ import math
 from argparse import Namespace
 
 from mupkit.cli import options, terminal
-from mupkit.experiment.summary import Outcome
-from mupkit.experiment.sweep import open_sweep
-from mupkit.experiment.sweep_folder import PAGE
+from mupkit.proxy.summary import Outcome
+from mupkit.proxy.sweep import open_sweep
 from mupkit.tuning.stages import Findings
+from mupkit.tuning.sweep_folder import PAGE
 
 _FLAGS = (
     "widths", "depths", "lrs", "seeds", "steps", "search", "confirm", "vary_batch", "vary_steps",

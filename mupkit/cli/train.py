@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from mupkit.cli import options, terminal
-from mupkit.experiment.train import open_training
-from mupkit.fields import not_used
+from mupkit.proxy.train import open_training
+from mupkit.util.fields import not_used
 
 
 def run(args: Namespace) -> int:

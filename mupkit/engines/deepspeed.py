@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
-from mupkit import compat
 from mupkit.engines import world
 from mupkit.engines.batches import Loss, place
 from mupkit.engines.deepspeed_config import precision_of, with_precision_sections, zero_stage
@@ -25,6 +24,7 @@ from mupkit.engines.deepspeed_safety import (
 from mupkit.engines.local import DTYPES, Engine, MakeOptimizer, Session
 from mupkit.errors import MupkitError, MupkitWarning, require
 from mupkit.trace.state import preserve_environment
+from mupkit.util import compat
 
 ToPipeline = Callable[[nn.Module], nn.Module]
 

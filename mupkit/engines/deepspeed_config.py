@@ -5,9 +5,9 @@ from typing import Any, Literal
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from mupkit.errors import MupkitError
-from mupkit.fields import Count, NonNegative, Option, Settings
-from mupkit.files import PathLike
-from mupkit.yaml_file import read_mapping
+from mupkit.util.fields import Count, NonNegative, Option, Settings
+from mupkit.util.files import PathLike
+from mupkit.util.yaml_file import read_mapping
 
 _Auto = Literal["auto"] | None
 _Section = dict[str, Option] | None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mupkit.compat import OperatorMode
+from mupkit.util.compat import OperatorMode
 
 _HALF = (torch.bfloat16, torch.float16)
 _MATMULS = {getattr(torch.ops.aten, name).default for name in ("mm", "bmm", "addmm", "baddbmm")}

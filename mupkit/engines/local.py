@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mupkit.compat import full_tensor
 from mupkit.engines import world
 from mupkit.engines.batches import Loss, micro_batch, place
 from mupkit.engines.half import fp32_matmul_on_cpu
 from mupkit.errors import MupkitError
 from mupkit.trace.device import running_on
+from mupkit.util.compat import full_tensor
 
 MakeOptimizer = Callable[[nn.Module], Optimizer]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

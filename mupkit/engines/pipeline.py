@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import distributed as dist
 
-from mupkit import compat
 from mupkit.engines.deepspeed import DeepSpeedSession
 from mupkit.engines.deepspeed_safety import lacks_loss_scaling
+from mupkit.util import compat
 
 
 class PipelineSession(DeepSpeedSession):

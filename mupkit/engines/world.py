@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import distributed as dist
 
-from mupkit.compat import default_store
 from mupkit.errors import MupkitError
+from mupkit.util.compat import default_store
 
 _POLL_SECONDS = 0.02
 

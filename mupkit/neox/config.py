@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from mupkit import redaction
 from mupkit.errors import MupkitError
-from mupkit.fields import as_option, not_used
-from mupkit.files import PathLike
 from mupkit.neox import keys
 from mupkit.neox.settings import Architecture
-from mupkit.yaml_file import read_mapping
+from mupkit.util import redaction
+from mupkit.util.fields import as_option, not_used
+from mupkit.util.files import PathLike
+from mupkit.util.yaml_file import read_mapping
 
 Model = TypeVar("Model", bound=BaseModel)
 

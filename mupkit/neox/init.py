@@ -4,8 +4,8 @@ import math
 
 from torch import Tensor, nn
 
-from mupkit.compat import gathered
 from mupkit.neox.settings import Architecture
+from mupkit.util.compat import gathered
 
 _BRANCH_OUTPUTS = ("attention.dense.weight", "mlp.dense_4h_to_h.weight")
 

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mupkit.compat import count_in_gradient_norm
 from mupkit.engines.batches import prediction_loss
 from mupkit.engines.deepspeed import start_deepspeed
 from mupkit.errors import MupkitError
 from mupkit.neox.model import GPTNeoX, visible_keys
+from mupkit.util.compat import count_in_gradient_norm
 
 
 class _Embed(nn.Module):

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from mupkit import limits
-from mupkit.fields import Choice, Count, Fraction, Positive, Settings
+from mupkit.util import limits
+from mupkit.util.fields import Choice, Count, Fraction, Positive, Settings
 
 InitMethod = Annotated[
     Literal[

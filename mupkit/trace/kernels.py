@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mupkit.compat import argument_names, operator_name
+from mupkit.util.compat import argument_names, operator_name
 
 _FLEX = "flex_attention"
 

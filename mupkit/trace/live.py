@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mupkit.compat import tree_map_only
 from mupkit.trace.flow import origin
 from mupkit.trace.tape import Op, Tape, Value, connect, is_constant, tensors_in
+from mupkit.util.compat import tree_map_only
 
 
 def _undo_dropout(op: Op) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mupkit.compat import base_of, is_in_place
 from mupkit.trace.flow import upstream
 from mupkit.trace.tape import Op, Value, rms, tensors_in
+from mupkit.util.compat import base_of, is_in_place
 
 
 def _stand_in_for_destination(op: Op, shadows: dict[int, Tensor]) -> None:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from mupkit import compat
 from mupkit.errors import MupkitError
+from mupkit.util import compat
 
 
 def require_module(built: Any) -> nn.Module:

@@ -11,7 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mupkit.compat import (
+from mupkit.errors import MupkitError
+from mupkit.trace import unseen
+from mupkit.trace.device import device_of, in_float64, in_precision
+from mupkit.trace.kernels import is_fused_attention
+from mupkit.trace.outputs import leaves
+from mupkit.trace.state import hookable_modules, preserve_model_state
+from mupkit.util.compat import (
     HigherOrderOperator,
     OperatorMode,
     base_of,
@@ -21,12 +27,6 @@ from mupkit.compat import (
     wrapping_functions,
     written_arguments,
 )
-from mupkit.errors import MupkitError
-from mupkit.trace import unseen
-from mupkit.trace.device import device_of, in_float64, in_precision
-from mupkit.trace.kernels import is_fused_attention
-from mupkit.trace.outputs import leaves
-from mupkit.trace.state import hookable_modules, preserve_model_state
 
 # Operator -> positions of the two factors.
 MATMULS = {

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from mupkit.compat import is_in_place
+from mupkit.util.compat import is_in_place
 
 if TYPE_CHECKING:
     from mupkit.trace.tape import Op, Value

@@ -7,8 +7,8 @@ from typing import Any, Self
 from torch import nn
 
 from mupkit.adapters.huggingface import HuggingFaceBuilder
-from mupkit.experiment.models import ModelSpec
 from mupkit.neox.resize import NeoXBuilder
+from mupkit.proxy.models import ModelSpec
 
 # Keys that a proxy is meant to shrink, or that change no layer. Ratios stand for the sizes.
 _FREE = (

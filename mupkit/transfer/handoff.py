@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from mupkit import files, redaction
 from mupkit.errors import MupkitError
-from mupkit.folders import OutputFolder, locked
-from mupkit.scaling.patch import plan_of
+from mupkit.scaling.model.patch import plan_of
 from mupkit.scaling.plan import Plan
 from mupkit.transfer import settings
 from mupkit.transfer.patterns import rules_of
@@ -20,6 +18,8 @@ from mupkit.transfer.setup_template import Rule
 from mupkit.transfer.target import RunSize, Target, Written, agreed
 from mupkit.tuning.batch_rules import BATCH_RULES, Values
 from mupkit.tuning.tuned import Tuned
+from mupkit.util import files, redaction
+from mupkit.util.folders import OutputFolder, locked
 
 SETUP = "mup_setup.py"
 _FROM_SWEEP = "carried from the sweep"

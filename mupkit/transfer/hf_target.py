@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from mupkit import files
 from mupkit.adapters.huggingface import config_file
 from mupkit.errors import MupkitError
-from mupkit.experiment.config import RunConfig
-from mupkit.experiment.models import load_model
+from mupkit.proxy.config import RunConfig
+from mupkit.proxy.models import load_model
 from mupkit.transfer.architecture import Described
 from mupkit.transfer.target import CLIPPED_SGD, Given, Target, Written, agreed
 from mupkit.tuning.batch_rules import Values
+from mupkit.util import files
 
 _ARGUMENTS = {
     "lr": "learning_rate",

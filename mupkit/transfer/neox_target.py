@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from mupkit.errors import MupkitError
-from mupkit.experiment.config import RunConfig, read_config
-from mupkit.experiment.models import load_model
-from mupkit.fields import as_option
-from mupkit.files import PathLike
 from mupkit.neox import keys
 from mupkit.neox.settings import Architecture
+from mupkit.proxy.config import RunConfig, read_config
+from mupkit.proxy.models import load_model
 from mupkit.transfer import settings, yaml_edit
 from mupkit.transfer.architecture import Described
 from mupkit.transfer.neox_names import with_trainers_names
 from mupkit.transfer.setup_template import Rule
 from mupkit.transfer.target import CLIPPED_SGD, Given, RunSize, Target, Written, agreed
 from mupkit.tuning.batch_rules import Values
-from mupkit.yaml_file import read_yaml_text
+from mupkit.util.fields import as_option
+from mupkit.util.files import PathLike
+from mupkit.util.yaml_file import read_yaml_text
 
 _PARAMS = ("optimizer", "params")
 _TYPE = ("optimizer", "type")

@@ -5,11 +5,11 @@ from collections import defaultdict
 
 from torch import nn
 
-from mupkit import names
-from mupkit.scaling.groups import param_groups
-from mupkit.scaling.patch import plan_of
+from mupkit.scaling.model.patch import plan_of
+from mupkit.scaling.optim.groups import param_groups
 from mupkit.scaling.plan import Plan
 from mupkit.transfer.setup_template import Rule
+from mupkit.util import names
 
 
 def _rule(plan: Plan, name: str, lr: float, decay: float, eps: float) -> Rule:

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from mupkit.errors import MupkitError, MupkitWarning
-from mupkit.experiment.config import RunConfig
-from mupkit.scaling.parametrize import parametrize
-from mupkit.scaling.patch import plan_of
+from mupkit.proxy.config import RunConfig
+from mupkit.scaling.model.parametrize import parametrize
+from mupkit.scaling.model.patch import plan_of
 from mupkit.transfer.architecture import Described
 from mupkit.transfer.settings import CONSTANTS
 from mupkit.tuning.batch_rules import Values

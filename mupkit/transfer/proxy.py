@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from mupkit.errors import MupkitError
-from mupkit.experiment.config import RunConfig
-from mupkit.experiment.model_checksum import config_checksum
-from mupkit.experiment.models import load_model
 from mupkit.neox.config import NeoXConfig
+from mupkit.proxy.config import RunConfig
+from mupkit.proxy.model_checksum import config_checksum
+from mupkit.proxy.models import load_model
 from mupkit.transfer import settings
 from mupkit.transfer.architecture import Described
 from mupkit.transfer.target import Target

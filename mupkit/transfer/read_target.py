@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mupkit.errors import MupkitError
-from mupkit.files import PathLike, read_text
 from mupkit.transfer.hf_target import read_huggingface
 from mupkit.transfer.neox_target import read_neox_target
 from mupkit.transfer.target import Given, Target
-from mupkit.yaml_file import MAX_CHARACTERS, read_mapping
+from mupkit.util.files import PathLike, read_text
+from mupkit.util.yaml_file import MAX_CHARACTERS, read_mapping
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from mupkit.errors import MupkitError
-from mupkit.scaling.rules import Scale
+from mupkit.scaling.plan.rules import Scale
 from mupkit.transfer.settings import is_valid
 from mupkit.transfer.target import RunSize
 from mupkit.tuning.batch_rules import BATCH_RULES, RATIOS, Exponents, Values

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from mupkit.errors import MupkitError
-from mupkit.experiment.config import RunConfig
+from mupkit.proxy.config import RunConfig
 from mupkit.tuning.batch_rules import Exponents, Values
 from mupkit.tuning.tuned import Tuned
 

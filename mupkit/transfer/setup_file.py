@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mupkit.scaling.optim import step
 from mupkit.scaling.plan import Plan
+from mupkit.scaling.runtime import step
 from mupkit.transfer import setup_template
 from mupkit.transfer.setup_template import Rule
 

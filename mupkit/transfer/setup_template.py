@@ -18,7 +18,7 @@ from typing import Any, Iterator, NamedTuple
 
 import torch
 
-from mupkit.scaling.optim.step import ScaledStep, carry_frozen
+from mupkit.scaling.runtime.step import ScaledStep, carry_frozen
 
 
 class Rule(NamedTuple):

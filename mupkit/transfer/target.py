@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mupkit.errors import MupkitError
-from mupkit.experiment.config import RunConfig
+from mupkit.proxy.config import RunConfig
 from mupkit.transfer.architecture import Described
 from mupkit.transfer.setup_template import Rule
 from mupkit.tuning.batch_rules import Values

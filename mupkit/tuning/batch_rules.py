@@ -6,7 +6,7 @@ The literature disagrees on them, so none is a default. docs/rules.md has them a
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from mupkit.scaling.rules import Scale
+from mupkit.scaling.plan.rules import Scale
 from mupkit.tuning.tuned import Exponent, Ratio
 
 Values = dict[str, float]

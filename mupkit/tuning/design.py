@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Literal
 
-from mupkit import limits
-from mupkit.stored import Data
 from mupkit.tuning.trials import Settings, Size, Trial, Value, search_key
+from mupkit.util import limits
+from mupkit.util.stored import Data
 
 CONFIRMING_SEEDS = 2
 """After a search, unless the user says."""

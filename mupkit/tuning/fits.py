@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mupkit.stored import Data, Measured
 from mupkit.tuning.trials import Settings, TrialResult, Value, rounded
+from mupkit.util.stored import Data, Measured
 
 Space = Mapping[str, Sequence[Value]]
 Floats = NDArray[np.float64]

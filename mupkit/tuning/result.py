@@ -6,13 +6,13 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from mupkit import files
 from mupkit.errors import MupkitError
 from mupkit.tuning.page import as_cell
 from mupkit.tuning.picture import draw
 from mupkit.tuning.stages import Findings
 from mupkit.tuning.trials import Value
 from mupkit.tuning.tuned import Tuned
+from mupkit.util import files
 
 RESULT_COLUMNS = ("stage", "width", "seed", "loss", "diverged", "pruned", "seconds")
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from mupkit import files, redaction
 from mupkit.errors import MupkitError
 from mupkit.tuning.design import Design
 from mupkit.tuning.fits import is_numeric
 from mupkit.tuning.trials import Settings, Value, rounded
+from mupkit.util import files, redaction
 
 
 def count(name: str, value: Any, least: int = 1) -> int:

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterable
 
-from mupkit.stored import Data, Measured
+from mupkit.util.stored import Data, Measured
 
 Scalar = bool | int | float | str | None
 Value = Scalar | tuple[Scalar, ...]

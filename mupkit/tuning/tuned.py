@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from mupkit.stored import Data, Measured, Versioned
+from mupkit.util.stored import Data, Measured, Versioned
 
 Ratio = Literal["batch", "tokens"]
 """Tokens in a step, and tokens in the run, each over the proxy's."""

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import mupkit
-from mupkit.folders import OutputFolder
+from mupkit.util.folders import OutputFolder
 from tests.cli.helpers import BIG, contents, run
 
 

@@ -13,13 +13,13 @@ import mupkit
 from mupkit.engines import DeepSpeedEngine, world
 from mupkit.engines.batches import default_loss
 from mupkit.engines.deepspeed import start_deepspeed
-from mupkit.experiment.memory import needs
-from mupkit.experiment.sweep_folder import SweepFolder
-from mupkit.experiment.sweep_runner import FolderRunner, Measurement
-from mupkit.files import prepare_folder
+from mupkit.proxy.memory import needs
 from mupkit.trace.device import waits_for_sharding
 from mupkit.tuning.design import Grid
+from mupkit.tuning.sweep_folder import SweepFolder
+from mupkit.tuning.sweep_runner import FolderRunner, Measurement
 from mupkit.tuning.trials import Trial
+from mupkit.util.files import prepare_folder
 from tests.helpers import hf, seeded
 from zoo.builtin import neox, text_batches
 

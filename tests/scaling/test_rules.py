@@ -8,7 +8,7 @@ import torch
 
 import mupkit
 from mupkit.cli.main import main
-from mupkit.scaling.rules import OPTIMIZERS, Factors
+from mupkit.scaling.plan.rules import OPTIMIZERS, Factors
 from tests.helpers import seeded, train
 from zoo.plain import labelled, mlp
 

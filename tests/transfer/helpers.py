@@ -11,11 +11,11 @@ import torch
 from mupkit.cli.main import main
 from mupkit.engines import Engine
 from mupkit.engines.batches import logits_of
-from mupkit.experiment.config import read_config
-from mupkit.experiment.data import load_training_data
-from mupkit.experiment.recipe import Recipe
-from mupkit.experiment.schedule import learning_rate
-from mupkit.experiment.train import Trainer
+from mupkit.proxy.config import read_config
+from mupkit.proxy.recipe import Recipe
+from mupkit.proxy.schedule import learning_rate
+from mupkit.proxy.train import Trainer
+from mupkit.proxy.train_inputs import load_training_data
 from mupkit.tuning.tuned import Tuned
 from tests.helpers import TOKENS
 

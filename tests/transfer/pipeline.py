@@ -9,9 +9,9 @@ import torch
 from torch.distributed.fsdp import fully_shard
 
 from mupkit.engines.deepspeed import start_deepspeed
-from mupkit.experiment.config import read_config
 from mupkit.neox.model import GPTNeoX
 from mupkit.neox.pipeline import as_pipeline
+from mupkit.proxy.config import read_config
 from tests.transfer.helpers import SEED, load_setup
 
 ENGINE = {

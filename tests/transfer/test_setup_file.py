@@ -11,8 +11,8 @@ from torch import nn
 
 import mupkit
 from mupkit.engines.batches import default_loss
-from mupkit.experiment.config import read_config
 from mupkit.neox.model import GPTNeoX
+from mupkit.proxy.config import read_config
 from mupkit.transfer.setup_file import setup_text
 from mupkit.transfer.setup_template import Rule
 from tests.helpers import distance, seeded, train

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from mupkit.scaling.rules import Scale
+from mupkit.scaling.plan.rules import Scale
 from mupkit.tuning.batch_rules import BATCH_RULES
 from mupkit.tuning.tuned import Exponent
 

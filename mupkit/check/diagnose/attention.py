@@ -2,7 +2,6 @@
 
 import math
 
-from mupkit import names
 from mupkit.check.diagnose.evidence import Evidence
 from mupkit.check.diagnose.fit import Fit, fit, slope
 from mupkit.check.diagnose.layers import Layer
@@ -11,6 +10,7 @@ from mupkit.check.diagnose.wording import correction, power, snapped
 from mupkit.check.findings import Finding
 from mupkit.check.records import ROOT, AttentionReading
 from mupkit.check.thresholds import THRESHOLDS
+from mupkit.util import names
 
 
 def fit_attention(evidence: Evidence) -> dict[str, tuple[Fit | None, float]]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from mupkit import names
 from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
 from mupkit.check.diagnose.layers import Fault
 from mupkit.check.diagnose.wording import about, power
 from mupkit.check.findings import Finding
+from mupkit.util import names
 
 
 def misscaled_steps(evidence: Evidence, lr_faults: list[Fault]) -> Finding | None:

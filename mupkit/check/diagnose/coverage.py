@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from mupkit import names
 from mupkit.check.diagnose.evidence import Evidence
 from mupkit.check.records import ROOT, RunRecord
+from mupkit.util import names
 
 EXAMINED, NOT_EXAMINED = "Examined: ", "Not examined: "
 

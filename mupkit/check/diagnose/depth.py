@@ -7,7 +7,6 @@ branches' sizes must go as depth^-1/2 to depth^-1, and each block's change as 1/
 from dataclasses import replace
 from statistics import geometric_mean, median
 
-from mupkit import names
 from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
 from mupkit.check.diagnose.fit import Fit, fit
 from mupkit.check.diagnose.layers import Constants, Fault
@@ -15,6 +14,7 @@ from mupkit.check.diagnose.tolerance import lr_tolerance, sampling_noise
 from mupkit.check.diagnose.wording import correction, describe_faults, power, snapped
 from mupkit.check.findings import Finding
 from mupkit.check.thresholds import THRESHOLDS
+from mupkit.util import names
 
 
 def fit_branches(evidence: Evidence) -> Fit | None:

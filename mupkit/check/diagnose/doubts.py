@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from mupkit import names
 from mupkit.check.diagnose.evidence import Evidence
 from mupkit.check.diagnose.growth import first_growing
 from mupkit.check.records import ROOT, Schedule
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.trace.identity import stand_ins
+from mupkit.util import names
 
 Remedy = Literal["seeds", "steps"]
 

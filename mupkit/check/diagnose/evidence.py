@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import geometric_mean, median
 
-from mupkit import names
 from mupkit.check.diagnose.fit import Fit, fit, slope
 from mupkit.check.records import (
     Axis,
@@ -20,6 +19,7 @@ from mupkit.check.records import (
 )
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.trace.identity import Pairing, TensorId
+from mupkit.util import names
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ from mupkit.check.diagnose.depth import depth_faults, fit_branches
 from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
 from mupkit.check.diagnose.layers import Layer, read_layers
 from mupkit.check.thresholds import THRESHOLDS
-from mupkit.stored import Data
+from mupkit.util.stored import Data
 
 
 class Expected(Data):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from statistics import fmean
 
 from mupkit.check.thresholds import THRESHOLDS
-from mupkit.stored import Data
+from mupkit.util.stored import Data
 
 
 class Fit(Data):

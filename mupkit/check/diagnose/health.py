@@ -3,12 +3,12 @@
 import math
 from collections.abc import Collection, Sequence
 
-from mupkit import names
 from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
 from mupkit.check.diagnose.wording import about
 from mupkit.check.findings import Finding
 from mupkit.check.records import Axis, GradientCheck, RunRecord, module_of
 from mupkit.check.thresholds import THRESHOLDS
+from mupkit.util import names
 
 _AMPLE = 100  # times the least progress
 

@@ -1,6 +1,5 @@
 """Constants that depend on the width and belong to no layer."""
 
-from mupkit import names
 from mupkit.check.diagnose.bands import Share
 from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
 from mupkit.check.diagnose.fit import slope
@@ -9,6 +8,7 @@ from mupkit.check.diagnose.wording import correction, power, snapped
 from mupkit.check.findings import Finding
 from mupkit.check.records import ROOT, LooseConstant
 from mupkit.check.thresholds import THRESHOLDS
+from mupkit.util import names
 
 Readings = list[tuple[int, LooseConstant]]
 

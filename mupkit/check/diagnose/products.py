@@ -1,6 +1,5 @@
 """Products of two activations that sum over a growing size, apart from softmax attention."""
 
-from mupkit import names
 from mupkit.check.diagnose.evidence import Evidence
 from mupkit.check.diagnose.fit import slope
 from mupkit.check.diagnose.layers import Layer
@@ -8,6 +7,7 @@ from mupkit.check.diagnose.wording import correction, power, snapped
 from mupkit.check.findings import Finding
 from mupkit.check.records import ROOT, ProductReading
 from mupkit.check.thresholds import THRESHOLDS
+from mupkit.util import names
 
 
 def _to_half(exponent: float | None) -> float:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Collection, Iterator
 from statistics import median
 
-from mupkit import names
 from mupkit.check.diagnose.backward import wrong_backward
 from mupkit.check.diagnose.bands import Share
 from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
@@ -12,6 +11,7 @@ from mupkit.check.diagnose.wording import about, correction, power
 from mupkit.check.findings import Finding
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.trace.identity import stand_ins
+from mupkit.util import names
 
 
 class Weighing:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mupkit import names
 from mupkit.check.diagnose import expected
 from mupkit.check.diagnose.attention import fit_attention
 from mupkit.check.diagnose.depth import fit_branches
@@ -13,7 +12,8 @@ from mupkit.check.diagnose.expected import ByModule
 from mupkit.check.diagnose.fit import Fit, fit
 from mupkit.check.diagnose.wording import power
 from mupkit.check.records import RunRecord
-from mupkit.stored import Data, Measured
+from mupkit.util import names
+from mupkit.util.stored import Data, Measured
 
 _SCHEDULE_POINTS = 50
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
-from mupkit import names
 from mupkit.check.diagnose import backward, doubts, health, optimizer, watching
 from mupkit.check.diagnose.bands import Share, judge_shares
 from mupkit.check.diagnose.coverage import subjects
@@ -19,6 +18,7 @@ from mupkit.check.diagnose.summary import Summary, notes, summarize
 from mupkit.check.diagnose.width import width_faults
 from mupkit.check.findings import Cause, Finding
 from mupkit.check.records import Axis, RunRecord
+from mupkit.util import names
 
 
 @dataclass

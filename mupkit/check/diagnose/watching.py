@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from mupkit import names
 from mupkit.check.diagnose.evidence import Evidence
 from mupkit.check.diagnose.health import progress
 from mupkit.check.thresholds import THRESHOLDS
+from mupkit.util import names
 
 _ENDINGS = {"checkpoint": "was stopped as it was about to save", "exit": "ended"}
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
-from mupkit import names
 from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
 from mupkit.check.diagnose.layers import Fault
 from mupkit.check.findings import Cause, Finding
+from mupkit.util import names
 
 _SUBJECT = {"multiplier": "multiplier", "init": "initial std", "learning-rate": "learning rate"}
 _CLAUSES = 3

@@ -12,15 +12,11 @@ from torch import Tensor, nn
 from mupkit.check.observe.outputs import is_mask, numbered, why_skipped
 from mupkit.check.records import LOGITS, ROOT
 from mupkit.check.thresholds import THRESHOLDS
-from mupkit.compat import (
-    OperatorMode,
-    in_backward,
-    operator_name,
-)
 from mupkit.trace.attention import SOFTMAXES
 from mupkit.trace.kernels import fused_logits, is_fused_attention
 from mupkit.trace.outputs import leaves
 from mupkit.trace.state import hookable_modules
+from mupkit.util.compat import OperatorMode, in_backward, operator_name
 
 _QUERIES = 128  # attention is measured on the last queries only, to bound its memory
 

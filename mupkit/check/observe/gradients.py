@@ -10,16 +10,12 @@ from torch import Tensor, nn
 
 from mupkit.check.records import GradientCheck
 from mupkit.check.thresholds import THRESHOLDS
-from mupkit.compat import (
-    OperatorMode,
-    is_in_place,
-    operator_name,
-)
 from mupkit.engines.batches import Loss, place
 from mupkit.errors import describe
 from mupkit.trace.device import device_of, float64_device
 from mupkit.trace.state import forked_rng, preserve_model_state
 from mupkit.trace.tape import record, rms
+from mupkit.util.compat import OperatorMode, is_in_place, operator_name
 
 _LOW = (torch.float32, torch.float16, torch.bfloat16)
 _STEPS = (1e-6, 1e-7, 1e-5)  # the second and third dodge a kink that the first has crossed

@@ -10,10 +10,10 @@ from mupkit.check.observe.samples import as_matrices
 from mupkit.check.records import Behaviour
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.check.update_models import DEFAULT_UPDATE_MODEL, ROTATED, UPDATE_MODELS
-from mupkit.compat import set_optimizer_mode
 from mupkit.engines.half import fp32_matmul_on_cpu
 from mupkit.errors import MupkitError
 from mupkit.trace.state import forked_rng
+from mupkit.util.compat import set_optimizer_mode
 
 Parameters = Mapping[str, Tensor]
 

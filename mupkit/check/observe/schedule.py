@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 
 from mupkit.check.records import Schedule
 from mupkit.check.thresholds import THRESHOLDS
-from mupkit.compat import chained_schedulers
 from mupkit.engines.local import MakeOptimizer
 from mupkit.errors import MupkitError
+from mupkit.util.compat import chained_schedulers
 
 MakeScheduler = Callable[[Optimizer], Any]
 Groups = Sequence[dict[str, Any]]

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from mupkit.compat import own_attributes
 from mupkit.trace.state import hookable_modules
 from mupkit.trace.tape import tensors_in
+from mupkit.util.compat import own_attributes
 
 _PLAIN = {bool, int, float, str, type(None)}
 

@@ -6,12 +6,10 @@ from typing import Any
 
 from torch import OutOfMemoryError, Tensor, nn
 
-from mupkit import names
 from mupkit.check.observe.reach import read_loose_constants, read_onward, read_products
 from mupkit.check.observe.samples import sampled_rms
 from mupkit.check.observe.uses import UseReader
 from mupkit.check.records import AttentionReading, Structure, TensorReading, UseReading
-from mupkit.compat import gathered
 from mupkit.engines.batches import Loss, first_rows, place
 from mupkit.errors import describe
 from mupkit.trace.attention import Attention, find_attention, unread_head_size
@@ -23,6 +21,8 @@ from mupkit.trace.simplify import simplify
 from mupkit.trace.state import forked_rng
 from mupkit.trace.tape import Op, Tape, UntraceableError, Value, record
 from mupkit.trace.uses import Use, find_uses
+from mupkit.util import names
+from mupkit.util.compat import gathered
 
 _TRACED_ENTRIES = 64
 

@@ -10,8 +10,8 @@ from mupkit.check.observe.samples import as_matrices, sample
 from mupkit.check.records import DEFAULT_BEHAVIOUR, Behaviour, GroupReading, Update
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.check.update_models import Step, UpdateModel
-from mupkit.compat import full_shape
 from mupkit.engines.local import Weights
+from mupkit.util.compat import full_shape
 
 _NO_GROUP = GroupReading(index=-1, lr=0.0)
 

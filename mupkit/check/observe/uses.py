@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mupkit import names
 from mupkit.check.observe.samples import sampled_rms
 from mupkit.check.records import UseReading
 from mupkit.trace.flow import origin, upstream
@@ -12,6 +11,7 @@ from mupkit.trace.onward import onward
 from mupkit.trace.replay import replay
 from mupkit.trace.tape import Op, Tape, Value, rms
 from mupkit.trace.uses import Use, later_labels
+from mupkit.util import names
 
 
 class _Norm(NamedTuple):

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mupkit import names
 from mupkit.check.diagnose.summary import Summary
 from mupkit.check.records import Axis
 from mupkit.check.render.curves import COLOURS, Curves, step_title
+from mupkit.util import names
 from mupkit.view.charts import Chart, Curve, Panel, Scale, Series, numbers
 from mupkit.view.tables import Table
 

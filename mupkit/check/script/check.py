@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from mupkit import names
 from mupkit.check.budget import Effort, until_clear
 from mupkit.check.judge import Judgement, judge_watched
 from mupkit.check.records import RunRecord
@@ -17,6 +16,7 @@ from mupkit.check.script.shown import path_scrubber, shown_command
 from mupkit.check.script.store import Store
 from mupkit.check.sizes import Grid, Size
 from mupkit.errors import MupkitError
+from mupkit.util import names
 
 _UNUSED_SEED = 86_028_121
 _START_AFRESH = (

@@ -15,7 +15,6 @@ import psutil
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from mupkit import compat, files
 from mupkit.check.records import RunRecord
 from mupkit.check.script import leftovers, loaded, protocol
 from mupkit.check.script.overlay.journal import WEIGHTS
@@ -24,6 +23,7 @@ from mupkit.check.watch.recording import Recording
 from mupkit.check.watch.steps import OptimizerStep
 from mupkit.check.watch.watcher import Watcher, is_first_rank
 from mupkit.errors import MupkitError, diagnosing
+from mupkit.util import compat, files
 
 _SEED_STRIDE = 1_000_003  # so that one run's rank 1 does not get the next run's rank 0's seed
 

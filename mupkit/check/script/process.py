@@ -13,13 +13,13 @@ from typing import IO, NamedTuple
 
 import psutil
 
-from mupkit import files
 from mupkit.check.records import RunRecord
 from mupkit.check.script import protocol, startup
 from mupkit.check.script.command import fill_out
 from mupkit.check.script.leftovers import Leftovers, read_journal
 from mupkit.check.script.loaded import find_loaded
 from mupkit.errors import MupkitError
+from mupkit.util import files
 
 _POLL_SECONDS = 0.05
 _TAIL_LINES = 60  # a launcher's own farewell follows the script's traceback

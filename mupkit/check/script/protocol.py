@@ -1,6 +1,6 @@
 """How mupkit and the watcher inside a script talk: through files in a folder of the run's own."""
 
-from mupkit.stored import Data
+from mupkit.util.stored import Data
 
 VARIABLE = "MUPKIT_WATCH"
 """In the script's environment: the folder. `startup/sitecustomize.py` knows it, and two names."""

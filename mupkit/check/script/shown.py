@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import PurePath
 
 from mupkit.check.script.command import PLACEHOLDER
-from mupkit.redaction import MASK
+from mupkit.util.redaction import MASK
 
 _PATH = r"[\w./~+-]*"
 _PYTHON = re.compile(rf"({_PATH}/)?python[\d.]*")

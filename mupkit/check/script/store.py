@@ -6,13 +6,14 @@ from pathlib import Path
 
 from pydantic import ConfigDict
 
-from mupkit import __version__, files
+from mupkit import __version__
 from mupkit.check.record_files import record_name, require_record_or_nothing
 from mupkit.check.records import RunRecord
 from mupkit.check.script.protocol import Request
 from mupkit.errors import MupkitError
-from mupkit.folders import Name
-from mupkit.stored import Data, Versioned
+from mupkit.util import files
+from mupkit.util.folders import Name
+from mupkit.util.stored import Data, Versioned
 
 _INDEX = "runs.json"
 

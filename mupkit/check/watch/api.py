@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
-from mupkit import files, limits
 from mupkit.check.arguments import positive
 from mupkit.check.record_files import save_record
 from mupkit.check.records import RunRecord
 from mupkit.check.watch.watcher import Watcher, is_first_rank
 from mupkit.errors import MupkitError, diagnosing
+from mupkit.util import files, limits
 
 
 class _Observation(Watcher):

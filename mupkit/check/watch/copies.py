@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mupkit import compat
 from mupkit.check.observe.optimizer import probe_optimizer
 from mupkit.check.records import Behaviour
 from mupkit.check.watch.steps import OptimizerStep
 from mupkit.errors import MupkitError, describe
+from mupkit.util import compat
 
 _SIDE = 32  # of a stand-in for a parameter: enough to tell one kind of step from another
 

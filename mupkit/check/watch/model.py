@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mupkit import compat
 from mupkit.check.records import ROOT
 from mupkit.engines.deepspeed import full_gradient, master_weight
 from mupkit.engines.local import Weights
@@ -15,6 +14,7 @@ from mupkit.errors import MupkitError
 from mupkit.trace.heap import instances
 from mupkit.trace.live import LiveTape
 from mupkit.trace.tape import Op
+from mupkit.util import compat
 
 
 class LiveWeights(Weights):

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from mupkit.check.observe.activations import Recorder, Totals
-from mupkit.compat import in_backward, innermost_mode
 from mupkit.trace.live import LiveTape
 from mupkit.trace.tape import tensors_in
+from mupkit.util.compat import in_backward, innermost_mode
 
 _PART_CALLS = 8  # of one of several modules, in one pass: an embedding or a tower may be shared
 

@@ -11,12 +11,12 @@ import numpy as np
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from mupkit import compat
 from mupkit.check.observe.schedule import audit_schedule, end_of_warmup
 from mupkit.check.records import Schedule
 from mupkit.check.watch.copies import copy_attributes, copy_optimizer
 from mupkit.check.watch.steps import OptimizerStep
 from mupkit.trace.state import forked_rng
+from mupkit.util import compat
 
 
 def _is_plain(value: Any, above: tuple[int, ...] = ()) -> bool:

@@ -13,9 +13,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from mupkit import compat
 from mupkit.check.observe.groups import number
 from mupkit.errors import MupkitError
+from mupkit.util import compat
 
 
 @dataclass

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch import distributed as dist
 from torch.optim import Optimizer
 
-from mupkit import compat, limits
 from mupkit.check.observe.groups import SteppedSettings, number, places_in
 from mupkit.check.records import Ending, RunRecord, Watched
 from mupkit.check.watch.gradients import loss_scale
@@ -20,6 +19,7 @@ from mupkit.check.watch.recording import Recording
 from mupkit.check.watch.steps import OptimizerStep, StepWatch
 from mupkit.errors import MupkitError
 from mupkit.trace.live import LiveTape
+from mupkit.util import compat, limits
 
 
 def is_first_rank() -> bool:

@@ -1,1 +1,1 @@
-"""The scaled step and the guard. They need only torch and Python 3.8, to run beside any trainer."""
+"""Optimizers for a patched model: each tensor's rule, the groups, and their stored state."""

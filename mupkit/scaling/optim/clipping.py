@@ -1,62 +1,59 @@
-"""Gradient clipping that does not depend on the width.
-
-A weight that has absorbed a multiplier c has 1/c of the gradient. A readout's then takes over the
-plain norm as the model widens. Adam's step ignores that, and SGD's shrinks with it.
-"""
-
-from __future__ import annotations
-
-import math
-from typing import Mapping
+"""Clip a folded model's gradients as those of the hooked form would be."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mupkit.errors import MupkitError
+from mupkit.scaling.model.guarding import absorbed_factors
+from mupkit.scaling.model.patch import plan_of
+from mupkit.util import compat
 
-_SAME = 1e-5  # a norm in float32 is rounded by less than this
+
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
+    """Clip the gradients by a norm that does not grow with the width. SGD needs this.
+
+    Args:
+        model: From `parametrize` or `apply_plan`; it may be wrapped, or under DDP or FSDP2.
+        max_norm: The limit, as tuned at the base width.
+
+    Returns:
+        The norm before clipping, with each gradient weighed by the multiplier in its tensor.
+
+    Raises:
+        MupkitError: If the model has no plan, or is under ZeRO 3 or FSDP1.
+
+    Example:
+        >>> import mupkit, torch
+        >>> from torch import nn
+        >>> build = lambda w: nn.Sequential(nn.Linear(8, w), nn.Linear(w, w), nn.Linear(w, 4))
+        >>> model = mupkit.parametrize(build, width=128, base_width=32)
+        >>> model(torch.randn(16, 8)).square().mean().backward()
+        >>> _ = mupkit.clip_grad_norm_(model, 0.01)
+        >>> round(float(mupkit.clip_grad_norm_(model, 1.0)), 4)
+        0.01
+    """
+    if not isinstance(model, nn.Module):
+        raise MupkitError("clip_grad_norm_ takes the model itself, and not its parameters.")
+    absorbed = absorbed_factors(model)
+    if any(compat.is_partitioned(p) or compat.is_flattened(p) for p in absorbed):
+        raise MupkitError("ZeRO 3 and FSDP1 clip by their own norm. Under SGD, pass fold=False.")
+    norms = [
+        compat.full_tensor(torch.linalg.vector_norm(parameter.grad)).float() * factor
+        for parameter, factor in absorbed.items()
+        if parameter.grad is not None
+    ]
+    if not norms:
+        return torch.zeros(())
+    total: Tensor = torch.stack([norm.to(norms[0].device) for norm in norms]).norm()
+    nn.utils.clip_grads_with_norm_(list(absorbed), max_norm, total)
+    return total
 
 
-class ClippingTest:
-    """Notices that the gradients' plain norm is held at a limit from one update to the next."""
-
-    def __init__(self) -> None:
-        self.is_needed = self.is_blind = False
-        self._earlier: list[tuple[float, float]] = []
-        self._latest: tuple[float, float] | None = None
-
-    def read(self, absorbed: Mapping[Tensor, float]) -> None:
-        """Take the plain norm and the unfolded one, once in an update that SGD takes."""
-        if self._latest or all(factor == 1 for factor in absorbed.values()):
-            return
-        self.is_needed = True
-        pairs = [(p.grad, factor) for p, factor in absorbed.items() if p.grad is not None]
-        is_flattened = any(hasattr(parameter, "_fsdp_flattened") for parameter in absorbed)
-        is_plain = all(type(g) is Tensor and not g.is_sparse for g, _ in pairs)
-        if is_flattened or not is_plain or any(g.element_size() < 4 for g, _ in pairs):
-            self.is_blind = True
-            return
-        norms = [(float(torch.linalg.vector_norm(g.detach())), factor) for g, factor in pairs]
-        plain = math.hypot(*(norm for norm, _ in norms))
-        self._latest = plain, math.hypot(*(norm * factor for norm, factor in norms))
-
-    def end_update(self, *, has_moved: bool) -> None:
-        latest, self._latest = self._latest, None
-        if not (latest and has_moved and 0 < latest[0] < math.inf):
-            return
-        plain, unfolded = latest
-        tolerance = _SAME + 1e-6 / plain  # torch adds 1e-6 to the norm that it divides by
-        repeats = sum(
-            math.isclose(plain, then, rel_tol=tolerance)
-            and not math.isclose(unfolded, unfolded_then, rel_tol=10 * tolerance)
-            for then, unfolded_then in self._earlier
+def refuse_own_clipping(model: nn.Module, who: str, way_out: str) -> None:
+    """Raise if the plain norm, by which `who` clips for SGD, depends on the model's width."""
+    if plan_of(model).in_weights:
+        raise MupkitError(
+            f"{who} clips by the plain norm, which folding makes grow with the width, and so SGD's "
+            f"steps would shrink with it. Pass fold=False to parametrize, or {way_out}."
         )
-        self._earlier.append(latest)
-        # Once in thousands of runs two norms agree by chance, but not on a round number.
-        is_round = math.isclose(plain, float(f"{plain:.2g}"), rel_tol=tolerance)
-        if repeats >= (1 if is_round else 2):
-            raise MupkitError(
-                f"The gradients are clipped to a norm of {plain:.3g}. Folded weights have larger "
-                "gradients in a wider model, so that clipping shrinks SGD's steps with the width. "
-                "Clip with mupkit.clip_grad_norm_(model, max_norm), or pass fold=False."
-            )

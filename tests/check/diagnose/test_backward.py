@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import mupkit
-from mupkit.compat import innermost_mode
+from mupkit.util.compat import innermost_mode
 from tests.check.watch.helpers import judge_folder, observed
 from tests.check.wired import Wired, check, groups, in_series, lead, linear, note
 from tests.helpers import causes, train

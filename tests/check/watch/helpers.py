@@ -4,7 +4,7 @@ import mupkit
 from mupkit.check.judge import judge_watched
 from mupkit.check.record_files import load_records
 from mupkit.check.sizes import axes_of
-from mupkit.compat import innermost_mode
+from mupkit.util.compat import innermost_mode
 
 
 def judge_folder(folder):

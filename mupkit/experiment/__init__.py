@@ -1,1 +1,0 @@
-"""From a config to a check, a training run or a sweep. Nothing here prints or parses flags."""

@@ -1,0 +1,164 @@
+"""The coordinate check of a config, beside a control that should fail; and the doctor."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from mupkit.check.api import coord_check
+from mupkit.check.budget import Effort
+from mupkit.check.defaults import MOST_STEPS, STEPS, Default
+from mupkit.check.doctor import doctor
+from mupkit.check.observe.schedule import MakeScheduler
+from mupkit.check.report import Report
+from mupkit.check.sizes import Grid
+from mupkit.engines import Engine, world
+from mupkit.errors import MupkitError, require
+from mupkit.proxy.check_inputs import OwnCode, load_check_inputs
+from mupkit.proxy.config import RunConfig
+from mupkit.proxy.engine import EngineOptions, choose_engine, stage_count
+from mupkit.proxy.memory import require_memory, tokens_in
+from mupkit.proxy.recipe import Recipe
+from mupkit.proxy.train import Progress
+from mupkit.trace.state import require_module
+from mupkit.util.folders import RUNS
+
+
+def _deepspeed_scheduler(config: RunConfig) -> MakeScheduler | None:
+    if not (section := config.deepspeed_file.get("scheduler")):
+        return None
+    schedules = require("deepspeed.runtime.lr_schedules", "deepspeed")
+    if not hasattr(schedules, section.get("type", "")):
+        raise MupkitError(f"DeepSpeed has no scheduler {section.get('type')!r}.")
+    return partial(getattr(schedules, section["type"]), **section.get("params", {}))
+
+
+class Check:
+    """Making one refuses bad input; `run` does the work."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        code: OwnCode,
+        widths: Sequence[int],
+        depths: Sequence[int],
+        steps: int | None,
+        engine: EngineOptions,
+        out: str | None,
+    ) -> None:
+        self.code, self.depths, self.steps = code, depths, steps or STEPS
+        if len(depths or widths) == 1:
+            axis = "depth" if depths else "width"
+            raise MupkitError(f"A check needs two or more different {axis}s.")
+        if code.as_is and config.overrides.get("mup_fold"):
+            raise MupkitError(
+                "--fold needs mupkit's own patch, and this model is checked as it is."
+            )
+        if depths and "mupkit_model" in config.overrides:
+            config = config.updated(num_layers=depths[0])
+        inputs = load_check_inputs(config, code, widths, steps or MOST_STEPS)
+        self.batches = inputs.batches
+        self.widths = inputs.widths[:1] if depths and not widths else inputs.widths
+        base, base_notes = config.base_width(missing_ok=True)
+        base, self.notes = base or self.widths[0], inputs.notes + base_notes
+        unfit = base > self.widths[-1] or inputs.model.problem(base)
+        if unfit and "mup_base_width" not in config.overrides:
+            self.notes.append(f"The base width is shrunk from {base} to {self.widths[0]}.")
+            base = self.widths[0]
+        self.recipe = Recipe(inputs.model, inputs.config, base, min(depths, default=None))
+        self.folder = Path(out or RUNS / "check")
+        self.engine, engine_notes = choose_engine(config, engine)
+        largest, tokens = (self.widths[-1], max(depths, default=None)), tokens_in(self.batches[0])
+        require_memory(self.recipe, self.engine, *largest, tokens, stage_count(config, engine))
+        self.notes += engine_notes + self.recipe.notes(self.widths)
+        self.scheduler = code.scheduler or _deepspeed_scheduler(config)
+
+    def run(
+        self,
+        seeds: int,
+        schedule_steps: int | None,
+        embedding_lr_exponent: float,
+        progress: Progress,
+        *,
+        quick: bool = False,
+    ) -> tuple[Report, bool]:
+        """Return the report, and whether Ctrl-C cut it or its control short."""
+        recipe, as_is, grid = self.recipe, self.code.as_is, Grid(self.widths, self.depths)
+        accepted = embedding_lr_exponent or recipe.config.mup_embedding_lr_exponent
+        # Across depths alone, the control keeps the width rule.
+        control = recipe.model.at if len(grid.axes) > 1 else partial(recipe.build, mup=False)
+
+        def check(
+            name: str, build: Callable[..., nn.Module], effort: Effort, *, quick: bool = False
+        ) -> Report:
+            return coord_check(
+                build,
+                effort.grid.widths,
+                depths=effort.grid.depths,
+                data=self.batches,
+                loss=self.code.loss or recipe.loss,
+                optimizer=self.code.optimizer or recipe.optimizer,
+                scheduler=self.scheduler,
+                schedule_steps=schedule_steps,
+                steps=effort.steps,
+                seeds=effort.seeds,
+                engine=self.engine,
+                progress=lambda size, seed: advance(f"{name}, {grid.axes[0]} {size}, seed {seed}"),
+                embedding_lr_exponent=accepted,
+                quick=quick,
+            )
+
+        def check_control(ran: dict[str, Any]) -> Report:
+            """It has only to fail, which one seed shows, unless the user asked for more."""
+            effort = Effort(Grid(ran["widths"], ran["depths"] or []), control_seeds, ran["steps"])
+            report = check("control", control, effort)
+            if report.findings or report.settings["interrupted"] or control_seeds == seeds:
+                return report
+            return check("control", control, effort._replace(seeds=seeds))
+
+        control_seeds = 1 if quick or isinstance(seeds, Default) else seeds
+        runs = len(grid.sizes) * ((1 if quick else seeds) + (0 if as_is else control_seeds))
+        with progress(runs, 0) as advance:
+            build = recipe.model.at if as_is else partial(recipe.build, mup=True)
+            report = check("muP", build, Effort(grid, seeds, self.steps), quick=quick)
+            interrupted, plan_notes = report.settings["interrupted"], recipe.plan_notes()
+            if not (as_is or interrupted):
+                try:
+                    report.control = check_control(report.settings)
+                    interrupted = report.control.settings["interrupted"]
+                except KeyboardInterrupt:
+                    interrupted = True
+        if report.control and report.control.verdict == "pass":
+            advice = f"Raise the largest {grid.axes[0]}."
+            report.doubts.append(f"The control passed too, so this check tells nothing. {advice}")
+        report.notes[:0] = [*self.notes, *plan_notes]
+        report.settings["model"] = recipe.model.name
+        if not as_is:
+            name, lr = recipe.config.optimizer_name, recipe.config.lr
+            report.settings |= {"base_width": recipe.base_width, "optimizer": name, "lr": lr}
+            report.settings["folded"] = recipe.config.folds
+        return report, interrupted
+
+
+def run_doctor(config: RunConfig, code: OwnCode, width: int | None, steps: int | None) -> Report:
+    """The model is patched only if an override gives a base width."""
+    inputs = load_check_inputs(config, code, [width] if width else [], 1, rows=4)
+    width, base_width = inputs.widths[0], config.overrides.get("mup_base_width")
+    recipe = Recipe(inputs.model, inputs.config, base_width or width)
+    patched = bool(base_width) and not code.as_is
+    configured = patched or config.overrides.keys() & {"optimizer", "lr"}
+    engine = Engine(device=world.local_device())
+    require_memory(recipe, engine, width, None, tokens_in(inputs.batches[0]))
+    with engine.planning():
+        report = doctor(
+            lambda width: engine.place(require_module(recipe.build(width, mup=patched))),
+            width,
+            data=inputs.batches,
+            loss=code.loss or recipe.loss,
+            optimizer=code.optimizer or (recipe.optimizer if configured else None),
+            steps=steps or 400,
+        )
+    report.notes[:0] = inputs.notes
+    return report

@@ -1,0 +1,1 @@
+"""Put a model under its plan, hold it there, and export it as a plain one."""

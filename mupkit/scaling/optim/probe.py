@@ -1,0 +1,226 @@
+"""Find out how an optimizer class steps, by giving it made-up gradients.
+
+The gradient is a spike, an outer product of signs, with noise that gives it full rank. A layer's
+output changes with the part of the step that lies along the spike, so that part is the step's size.
+"""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mupkit.scaling.optim.construct import Group, OptimizerClass, construct
+from mupkit.scaling.plan.rules import Shape, matrix_shape
+from mupkit.trace.state import forked_rng
+from mupkit.util import compat
+
+Kind = Literal["sign-like", "proportional", "relative", "orthogonalized", "rotated", "normalized"]
+EPS_KEYS = ("eps", "epsilon")
+
+_SIDE = 32
+_STEPS = 4  # Dion's power iteration needs a few, and SOAP skips its first
+_SETTLED = 8  # RAdam steps as SGD does five times, and as Adam does afterwards
+_LATE = 64  # by when a preconditioner that starts as the identity shows
+_LEAST_LR = 1e-2  # a smaller step would be lost in rounding
+_MAX_GROWTH = 20.0  # momentum or a warm-up gives 8 over as many steps
+
+
+class NoRuleError(Exception):
+    """The optimizer steps, in a way that no rule covers."""
+
+
+class Trial(NamedTuple):
+    """The inputs of a few steps. Sizes are root mean squares."""
+
+    shape: Shape
+    weight: float = 1 / _SIDE
+    gradient: float = 1e-3  # as small as real ones are, so that nothing is clipped
+    noise: float = 0.5
+    lr_factor: float = 1.0
+    decay: float = 0.0
+    eps: float = 1e-10
+    steps: int = _STEPS
+
+
+class Response(NamedTuple):
+    """Of the last step, for a learning rate of 1."""
+
+    size: float
+    """Its mean along the spike."""
+    rms: float
+    shrinkage: float
+    """Its part along the weight, as a fraction of that."""
+    growth: float
+    """How the size has grown in the first steps, since the first that moved."""
+
+
+class Decay(NamedTuple):
+    coupled: bool = False
+    """It is added to the gradient."""
+    follows_lr: bool = True
+    follows_step: bool = False
+    """It is inside a relative step, as in LAMB."""
+
+
+def exponent(ratio: float, span: float) -> float:
+    """To the nearest half."""
+    if not 0 < ratio < math.inf:
+        raise NoRuleError("its step does not follow the gradient")
+    return round(2 * math.log(ratio, span)) / 2
+
+
+def _noise_beside(spike: Tensor, stacked: bool) -> Tensor:
+    """Of RMS 1, with no part in the spike's singular vectors, which therefore stay exact."""
+    matrices = spike.view(matrix_shape(spike.shape, stacked))
+    _, rows, columns = matrices.shape
+    if min(rows, columns) == 1:
+        return torch.zeros_like(spike)
+    left, right, noise = matrices[:, :, :1], matrices[:, :1], torch.randn_like(matrices)
+    noise -= left * (left * noise).mean(1, keepdim=True)
+    noise -= right * (right * noise).mean(2, keepdim=True)
+    return (noise / noise.square().mean((1, 2), keepdim=True).sqrt()).view_as(spike)
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One class, with one group's settings, on tensors of one layout."""
+
+    optimizer: OptimizerClass
+    options: Group
+    settings: Group
+    layout: Shape
+    """A small shape whose matrix sides are 0."""
+    stacked: bool
+    device: torch.device
+    _responses: dict[Trial, Response] = field(default_factory=dict)
+
+    def shape(self, side: int = _SIDE) -> Shape:
+        return tuple(size or side for size in self.layout)
+
+    def build(self, parameter: nn.Parameter) -> Any:
+        return construct(self.optimizer, [self.settings | {"params": [parameter]}], self.options)
+
+    @cached_property
+    def defaults(self) -> Group:
+        """A group's settings, with what the class fills in."""
+        with forked_rng(0):
+            made = self.build(nn.Parameter(torch.zeros(self.shape(), device=self.device)))
+        return {key: value for key, value in made.param_groups[0].items() if key != "params"}
+
+    def _run(self, trial: Trial) -> Response:
+        spike = torch.ones((), device="cpu")
+        for size in trial.shape:
+            spike = spike[..., None] * torch.randn(size, device="cpu").sign()
+        start = torch.randn(trial.shape, device="cpu")
+        start /= start.square().mean().sqrt()
+        parameter = nn.Parameter((start * trial.weight).to(self.device))
+        optimizer = self.build(parameter)
+        group = next(group for group in optimizer.param_groups if group["params"])
+        if group.get("lr") is None:
+            raise NoRuleError("it finds its own learning rate")
+        # Written after the build, as mupkit and schedulers do.
+        lr = max(float(group["lr"]), _LEAST_LR) * trial.lr_factor
+        group["lr"] = group["lr"] * 0 + lr
+        group |= {key: trial.eps for key in EPS_KEYS if isinstance(group.get(key), float)}
+        if "weight_decay" in group:
+            group["weight_decay"] = trial.decay
+        compat.set_optimizer_mode(optimizer, training=True)
+        sizes = []
+        for _ in range(trial.steps):
+            gradient = spike + trial.noise * _noise_beside(spike, self.stacked)
+            parameter.grad = (gradient * trial.gradient).to(self.device)
+            before = parameter.detach().clone()
+            optimizer.step()
+            fall = (before - parameter.detach()).cpu() / lr
+            sizes.append(float((fall * spike).mean()))
+        shrinkage = float((fall * start).mean()) / (trial.weight or 1.0)
+        growth = sizes[:_SETTLED][-1] / next(filter(None, sizes), 1.0)
+        return Response(sizes[-1], float(fall.square().mean().sqrt()), shrinkage, growth)
+
+    def respond(self, trial: Trial) -> Response:
+        if trial not in self._responses:
+            with (
+                forked_rng(0),
+                torch.inference_mode(False),
+                torch.autocast(self.device.type, enabled=False),
+                torch.compiler.set_stance("force_eager"),
+                compat.without_global_step_hooks(),
+            ):
+                self._responses[trial] = self._run(trial)
+        return self._responses[trial]
+
+    def _exponent(self, usual: Trial, span: float, **change: Any) -> float:
+        return exponent(
+            self.respond(usual._replace(**change)).size / self.respond(usual).size, span
+        )
+
+    @cached_property
+    def kind(self) -> Kind:
+        """Raises `NoRuleError`, or whatever the class does."""
+        usual = Trial(self.shape(), steps=_SETTLED)
+        response = self.respond(usual)
+        if not 0 < response.size < math.inf:
+            raise NoRuleError("its step does not follow the gradient")
+        late = usual._replace(steps=_LATE, gradient=1.0)
+        if self.respond(late).growth > _MAX_GROWTH or self._exponent(usual, 4, lr_factor=1 / 4):
+            raise NoRuleError("it finds its own learning rate")
+        if self._exponent(usual, 100, eps=usual.eps / 100):
+            raise NoRuleError("eps sets the size of its step")
+        by_gradient = self._exponent(usual, 16, gradient=usual.gradient * 16)
+        if self._exponent(late, usual.gradient, gradient=usual.gradient) != by_gradient:
+            raise NoRuleError("its kind of step changes with the gradient's size, or over time")
+        by_weight = self._exponent(usual, 4, weight=usual.weight * 4)
+        by_shape = self._exponent(usual, 4, shape=self.shape(4 * _SIDE))
+        is_entrywise = response.size > response.rms / 2
+        if is_entrywise and not by_shape and (by_gradient, by_weight) in _ENTRYWISE:
+            return _ENTRYWISE[by_gradient, by_weight]
+        if by_gradient or by_weight:
+            raise NoRuleError(
+                f"its step goes as gradient^{by_gradient:g} * weight^{by_weight:g} * "
+                f"width^{by_shape:g}"
+            )
+        if is_entrywise:
+            return "normalized"
+        # An orthogonal step is sqrt(side) times its part along the spike. SOAP's is side times.
+        early = self.respond(usual._replace(steps=3))
+        return "rotated" if early.rms > early.size * _SIDE**0.75 else "orthogonalized"
+
+    @cached_property
+    def is_grafted(self) -> bool:
+        """Whether an orthogonalized step has Adam's RMS, whatever the gradient's rank."""
+        usual = Trial(self.shape())
+        rms, wider = (self.respond(t).rms for t in (usual, Trial(self.shape(4 * _SIDE))))
+        return (
+            not exponent(wider / rms, 4) and self.respond(usual._replace(noise=0.0)).rms > rms / 2
+        )
+
+    def decay_rate(self, trial: Trial) -> float:
+        """The fraction of the weight that a step takes away, over lr times decay."""
+        with_decay, without = (self.respond(trial._replace(decay=d)) for d in (0.25, 0.0))
+        return (with_decay.shrinkage - without.shrinkage) / 0.25
+
+    @cached_property
+    def decay(self) -> Decay:
+        if self.kind == "proportional":
+            return Decay(coupled=True)
+        usual = Trial(self.shape(2 * _SIDE), weight=1 / (2 * _SIDE), gradient=0.05)
+        if not (rate := self.decay_rate(usual)) > 0:
+            return Decay()
+
+        def changes(**change: Any) -> bool:
+            return not 1 / 2 < self.decay_rate(usual._replace(**change)) / rate < 2
+
+        if changes(gradient=usual.gradient * 16):
+            return Decay(coupled=True)
+        follows_step = self.kind == "relative" and changes(weight=usual.weight * 4)
+        return Decay(follows_lr=not changes(lr_factor=1 / 4), follows_step=follows_step)
+
+
+_ENTRYWISE: dict[tuple[float, float], Kind] = {
+    (0, 0): "sign-like",
+    (1, 0): "proportional",
+    (0, 1): "relative",
+}

@@ -1,0 +1,200 @@
+"""Plan the forward multipliers of embeddings, readouts, routers, latents and residual branches."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from mupkit.errors import MupkitError
+from mupkit.scaling.plan import placement
+from mupkit.scaling.plan.entries import Multiplier, Part, TensorPlan
+from mupkit.scaling.plan.init import snapped_exponent
+from mupkit.scaling.plan.model_trace import ModelTrace
+from mupkit.scaling.plan.rules import Scale, readout_multiplier
+from mupkit.trace.attention import multiplies_activations
+from mupkit.trace.flow import factor_of, lineage
+from mupkit.trace.residual import find_branches
+from mupkit.trace.tape import Value
+from mupkit.trace.uses import Use
+from mupkit.util import names
+
+
+def _constant(traced: ModelTrace, use: Use) -> float:
+    """A use's multiplier, less any factor that may be there to scale a product of activations."""
+    call = use.op.call
+    alone = sum(other.is_layer for other in placement.uses_within(traced, call)) == 1
+    ops = [value.producer for value in lineage(use.weight)]
+    if any(map(multiplies_activations, traced.until_layers(use.op.outputs[0]))):
+        ops += [op for op in use.after if alone and op.call is call]
+    else:
+        ops += use.after
+    return factor_of([*ops, *(op for op in use.before if alone and op.call is call)])
+
+
+def branches_of(traced: ModelTrace) -> list[Value]:
+    """The residual branches of the evaluation pass."""
+    if not (tape := traced.tape):
+        return []
+    branches = find_branches(tape, traced.uses)
+    return [value for value in branches if value.producer and tape.in_first_pass(value.producer)]
+
+
+def branch_constant(traced: ModelTrace) -> float:
+    """The model's own usual constant on its residual branches."""
+    factors = [factor_of(v.producer for v in lineage(branch)) for branch in branches_of(traced)]
+    return abs(median(factors or [1.0]))
+
+
+@dataclass
+class ForwardPlanner:
+    """Reads `wide`, which is the target itself unless that cannot be run."""
+
+    base: ModelTrace
+    wide: ModelTrace
+    tensors: dict[str, TensorPlan]
+    width: int
+
+    def _at_target(self, ratio: float) -> float:
+        """Carry a constant's growth from `wide` to the target, as a power of the width."""
+        exponent = snapped_exponent(ratio, self.wide.width / self.base.width)
+        return float((self.width / self.base.width) ** exponent)
+
+    def _native_factor(self, use: Use) -> float:
+        """How much the model's own constants here grow from the base, as Gemma's does."""
+        base_uses = self.base.uses_of(use.parameter, use.kind)
+        return self._at_target(use.multiplier / base_uses[0].multiplier if base_uses else 1.0)
+
+    def inner_constants(self) -> dict[str, float]:
+        """By tensor, the growth of the model's own constant on it, such as 1 / sqrt(fan-in).
+
+        The table has no multiplier there, so the tensor absorbs the inverse.
+        """
+        if self.base.shapes.keys() != self.tensors.keys():
+            return {}  # the constant may be a depth rule of the model's own
+        first_layers = {names.owner(name) for name in self._tables()}
+        growth = {}
+        for name in self._named("hidden", "input", "vector", "fixed"):
+            pairs = zip(self.base.uses_of(name), self.wide.uses_of(name), strict=False)
+            factors = {
+                self._at_target(_constant(self.wide, use) / _constant(self.base, base_use))
+                for base_use, use in pairs
+                if use.direct and use.multiplier != base_use.multiplier
+            }
+            if len(factors) == 1 and factors != {1} and names.owner(name) not in first_layers:
+                growth[name] = factors.pop()
+        return growth
+
+    def _tables(self) -> list[str]:
+        return self._named("embedding") or self._named("input")[:1]
+
+    def _named(self, *roles: str) -> list[str]:
+        return [name for name, tensor in self.tensors.items() if tensor.role in roles]
+
+    def _on_holder(self, name: str, **fields: object) -> Multiplier:
+        """For a tensor that no forward pass reached: trust its module to be the layer."""
+        holder = names.owner(name)
+        if not holder:
+            raise MupkitError(f"Cannot place a multiplier for {name}. Pass an example= using it.")
+        held = [n for n in self.tensors if names.owner(n) == holder]
+        folds = [Part(parameter=n) for n in (held if fields["site"] == "output" else [name])]
+        return Multiplier.model_validate({"module": holder, "folds": folds, **fields})
+
+    def embeddings(self, mult: float) -> list[Multiplier]:
+        tables = self._tables()
+        if mult != 1 and not tables:
+            raise MupkitError("embedding_mult needs an embedding or input layer; none was found.")
+        multipliers = []
+        for name in tables:
+            kind = "lookup" if self.tensors[name].role == "embedding" else "matmul"
+            uses = self.wide.uses_of(name, kind)
+            if not uses and mult != 1:
+                multipliers.append(
+                    self._on_holder(name, reason="embedding", site="output", factor=mult)
+                )
+            for use in uses:
+                if not math.isclose(factor := mult / self._native_factor(use), 1):
+                    made = placement.on_lookup(self.wide, use, reason="embedding", factor=factor)
+                    multipliers.append(self._undo_in_readout(made, name))
+        return multipliers
+
+    def _undo_in_readout(self, multiplier: Multiplier, name: str) -> Multiplier:
+        """Folded into a tied table, a factor would reach the readout too."""
+        if not self.tensors[name].tied_readout:
+            return multiplier
+        folds = list(multiplier.folds)
+        uses = self.wide.uses_of(name, "matmul")
+        for readout in placement.on_matmuls(self.wide, uses, reason="readout", factor=1.0):
+            if not readout.folds:
+                return multiplier.model_copy(update={"folds": ()})
+            folds += [part.model_copy(update={"power": -1.0}) for part in readout.folds]
+        return multiplier.model_copy(update={"folds": tuple(dict.fromkeys(folds))})
+
+    def readouts(self, mult: float) -> list[Multiplier]:
+        heads = self._named("readout") + [n for n, t in self.tensors.items() if t.tied_readout]
+        if mult != 1 and not heads:
+            raise MupkitError("output_mult needs a readout, and none was found.")
+        multipliers = []
+        for name in heads + self._named("router", "latent"):
+            tensor = self.tensors[name]
+            reason, tuned = ("readout", mult) if name in heads else (tensor.role, 1.0)
+            rule = readout_multiplier(Scale(tensor.m_in, tensor.m_out)) * tuned
+            uses = self.wide.uses_of(name, "matmul")
+            if not uses and rule != 1:
+                multipliers.append(self._on_holder(name, reason=reason, site="input", factor=rule))
+            placed = (
+                placement.on_matmuls(self.wide, uses, reason=reason, factor=1.0) if uses else []
+            )
+            for use, multiplier in zip(uses, placed, strict=True):
+                if not math.isclose(factor := rule / self._native_factor(use), 1):
+                    multipliers.append(multiplier.model_copy(update={"factor": factor}))
+                if tuned != 1:
+                    multipliers += self._on_bias(use, tuned)
+        return multipliers
+
+    def _on_bias(self, layer: Use, factor: float) -> list[Multiplier]:
+        """`output_mult` scales the logits whole, so unlike 1/m it covers the bias."""
+        ops = {layer.op, *layer.after}
+        return [
+            placement.on_parameters(use, (placement.part_of(use),), reason="readout", factor=factor)
+            for use in self.wide.uses
+            if use.kind == "bias" and use.op in ops
+        ]
+
+    def on_modules(self, factors: Mapping[str, float], reason: str) -> list[Multiplier]:
+        """Factors on the outputs of modules that the user named."""
+        modules = [name for name, _ in self.wide.model.named_modules()]
+        ops = self.wide.tape.ops if self.wide.tape else []
+        outputs = {
+            call.name: (call, value)
+            for op in reversed(ops)
+            for value in op.outputs
+            for call in value.returned_by
+            if value.active
+        }
+        multipliers = []
+        for pattern, factor in factors.items():
+            for name in names.select(pattern, modules, f"{reason} multiplier"):
+                folds = placement.output_parts(self.wide, *outputs[name]) if name in outputs else ()
+                fields = {"reason": reason, "module": name, "site": "output", "factor": factor}
+                multipliers.append(Multiplier.model_validate(fields | {"folds": folds}))
+        return [multiplier for multiplier in multipliers if multiplier.factor != 1]
+
+    def branches(self, factor: float, given: str | Sequence[str]) -> list[Multiplier]:
+        if given:
+            patterns = [given] if isinstance(given, str) else given
+            return self.on_modules(dict.fromkeys(patterns, factor), "branch")
+        values = branches_of(self.wide)
+        multipliers = [
+            placement.on_output(self.wide, v, reason="branch", factor=factor) for v in values
+        ]
+        if not multipliers or None in multipliers:
+            raise MupkitError(
+                "Cannot find the model's residual branches. Name the modules whose outputs are "
+                "added to the stream, as in branches=['layers.*.attn', 'layers.*.mlp']."
+            )
+        deep = {name for name, tensor in self.tensors.items() if tensor.m_depth != 1}
+        return [
+            m
+            for m in multipliers
+            if m and m.factor != 1 and any(name.startswith(f"{m.module}.") for name in deep)
+        ]

@@ -1,0 +1,184 @@
+"""Judge one update: do the tensors' learning rates stand to each other as their plan says?
+
+A schedule multiplies them all, and a trainer may give any layer a rate of its own. So a tensor is
+at fault only if it steps exactly as it would with its factor lost, or applied twice.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Mapping, NamedTuple
+
+from torch import Tensor
+
+from mupkit.scaling.runtime.samples import gradient_step, sign_step
+from mupkit.scaling.runtime.step import stepped_settings, unfrozen_groups
+
+_TELLING = 1.2  # factors that are closer than this cannot be told apart
+_EXACT, _PLANNED, _MEASURED = 1.03, 1.1, 1.15
+
+
+class Factors(NamedTuple):
+    """The plan's factors on one tensor's learning rate."""
+
+    adam: float
+    sgd: float
+
+
+class Stepper(NamedTuple):
+    """What updated a tensor."""
+
+    class_name: str
+    group: dict[str, Any]
+    is_scaled: bool
+    """Whether the scaled step applies the group's factors."""
+    lr: float
+    """The group's, as the update had it."""
+
+    @property
+    def is_proportional(self) -> bool:
+        return self.class_name.endswith("SGD") or "proportional" in self.group.get("mup", ())
+
+    @property
+    def own_scale(self) -> float:
+        """The part of `lr` that the group says is the user's choice."""
+        if self.is_scaled:
+            return self.lr * self.group["width_mult"] or 1.0
+        keys = ("base_model_lr", "lr_scale", "lr_mult")
+        return math.prod(_number(self.group.get(key)) or 1.0 for key in keys)
+
+
+class Rate(NamedTuple):
+    lr: float
+    own_scale: float
+    factors: Factors
+    """The same twice, if the kind of step is known."""
+    kind: str
+    is_measured: bool
+    stepper: Stepper | None
+
+    @property
+    def is_surprising(self) -> bool:
+        """Whether the tensor moved otherwise than its group says."""
+        return self.stepper is not None and self.lr != self.stepper.lr
+
+
+def _near(first: float, second: float, tolerance: float) -> bool:
+    return second / tolerance < first < second * tolerance
+
+
+def _number(value: Any) -> float:
+    return float(value) if isinstance(value, (int, float, Tensor)) else 0.0
+
+
+def steppers_of(optimizer: Any) -> list[Stepper]:
+    """Return one for each group, and then those of the tensors that were unfrozen."""
+    step, name = getattr(optimizer, "mup_step", None), type(optimizer).__name__
+    groups = [dict(group) for group in optimizer.param_groups]
+    if step is None:
+        return [Stepper(name, group, False, _number(group.get("lr"))) for group in groups]
+    is_divided = step.is_divided(optimizer)
+    groups += [own for group in groups for own in unfrozen_groups(group, is_divided=is_divided)]
+    stepped = ({**group, **stepped_settings(group, is_divided=is_divided)} for group in groups)
+    return [Stepper(name, group, "width_mult" in group, _number(group["lr"])) for group in stepped]
+
+
+def _stated(stepper: Stepper, planned: Factors) -> tuple[str, Factors] | None:
+    """Return the kind of step and the factors that the group or the class shows, if either does."""
+    group, name = stepper.group, stepper.class_name
+    is_special = stepper.is_scaled or group.get("use_muon") or group.get("step_rule")
+    if not is_special and name.endswith(("Adam", "AdamW")):
+        return "sign-like", Factors(planned.adam, planned.adam)
+    if not is_special and name.endswith("SGD"):
+        return "proportional", Factors(planned.sgd, planned.sgd)
+    if "width_mult" in group:
+        return "its own", Factors(1 / group["width_mult"], 1 / group["width_mult"])
+    return None
+
+
+def read_rate(
+    before: Tensor, after: Tensor, gradient: Tensor | None, stepper: Stepper | None, plan: Factors
+) -> Rate | None:
+    """Return a tensor's learning rate: from how it moved, or else from its group.
+
+    Only a fresh optimizer's first step shows it. Later ones carry the earlier gradients.
+    """
+    lr, own_scale = (stepper.lr, stepper.own_scale) if stepper else (0.0, 1.0)
+    stated = _stated(stepper, plan) if stepper else None
+    by_sign, by_gradient = sign_step(before, after), gradient_step(before, after, gradient)
+    if by_sign and not by_gradient and not (stepper and stepper.group.get("step_rule")):
+        measured = lr if _near(by_sign, lr, _MEASURED) else by_sign
+        return Rate(measured, own_scale, Factors(plan.adam, plan.adam), "sign-like", True, stepper)
+    if stated and lr > 0:
+        return Rate(lr, own_scale, stated[1], stated[0], False, stepper)
+    if by_gradient and not by_sign:
+        # It may yet turn into Adam, as RAdam does, so either factor may be the right one.
+        measured = lr if _near(by_gradient, lr, _MEASURED) else by_gradient
+        return Rate(measured, own_scale, plan, "proportional", True, stepper)
+    return None
+
+
+def _follows(rate: Rate, peer: Rate, ratio: float, tolerance: float) -> bool:
+    """Whether two rates are in this ratio, as they are or without the user's own scales."""
+    found = rate.lr / peer.lr
+    own = rate.own_scale / peer.own_scale
+    return _near(found, ratio, tolerance) or _near(found / own, ratio, tolerance)
+
+
+def _excess(rate: Rate, peers: set[Rate], family: int) -> float | None:
+    """Return a rate over the planned one: 1 if it is right, and None if no peer tells."""
+    ratios = {peer: rate.factors[family] / peer.factors[family] for peer in peers}
+    ratios = {peer: ratio for peer, ratio in ratios.items() if not _near(ratio, 1, _TELLING)}
+    if any(_follows(rate, peer, ratio, _PLANNED) for peer, ratio in ratios.items()):
+        return 1.0
+    if _near(rate.factors[family], 1, _TELLING):
+        return 1.0  # it has no factor to lose
+    # The peer that muP scales least comes first, since it is the likeliest to be right.
+    for peer in sorted(ratios, key=lambda peer: abs(math.log(peer.factors[family]))):
+        for power in (0, 2):
+            if peer.kind == rate.kind and _follows(rate, peer, ratios[peer] ** power, _EXACT):
+                return float(ratios[peer] ** (power - 1))
+    return None
+
+
+def judge(rates: Mapping[str, Rate]) -> dict[str, float]:
+    """Return each tensor's rate over its planned one, where that can be told."""
+    trusted = {
+        name: 1.0
+        for name, rate in rates.items()
+        if rate.stepper and rate.stepper.is_scaled and not rate.is_surprising
+    }
+    if any(rate.is_surprising for rate in rates.values()):
+        # This optimizer scales its steps itself, so what its groups say is no evidence.
+        rates = {name: rate for name, rate in rates.items() if rate.is_measured}
+    bare = {name: rate._replace(stepper=None) for name, rate in rates.items()}
+    distinct, excesses = set(bare.values()), {}
+    for rate in distinct:
+        under_adam, under_sgd = (_excess(rate, distinct, family) for family in (0, 1))
+        if 1.0 in (under_adam, under_sgd):
+            excesses[rate] = 1.0
+        elif under_adam and under_sgd:
+            excesses[rate] = under_sgd
+    return {**{name: excesses[rate] for name, rate in bare.items() if rate in excesses}, **trusted}
+
+
+def cause(stepper: Stepper | None) -> str:
+    """Return the likely cause of a wrong rate, and its fix."""
+    group = stepper.group if stepper else {}
+    if stepper and stepper.is_scaled:
+        return f"{stepper.class_name} does not step by its groups' lr. Use a class that does."
+    if "base_model_lr" in group:
+        return (
+            "Its group is from param_groups, but a scheduler has written over its lr. Multiply "
+            "each group's own lr, or use mupkit.make_optimizer, which takes any scheduler."
+        )
+    if "width_mult" in group:
+        return (
+            "Its group is from make_optimizer, but a framework has built the optimizer again, "
+            "without the scaled step. Give such a framework mupkit.param_groups."
+        )
+    return (
+        "Its group is not mupkit's: the optimizer is an ordinary one, or a framework has built its "
+        "own. Use mupkit.make_optimizer; under DeepSpeed, mupkit.deepspeed_initialize; or for "
+        "Hugging Face's Trainer, MupTrainer."
+    )

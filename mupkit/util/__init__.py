@@ -1,0 +1,1 @@
+"""General helpers. They know nothing of muP."""
