@@ -12,8 +12,11 @@ if not os.environ.get("MUPKIT_GPU_TESTS"):
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "MUPKIT_DEVICE": "cpu"}
 
 
-def pytest_collection_modifyitems(items):
-    """The launchers take longest, and would otherwise be left running alone at the end."""
+def pytest_collection_modifyitems(config, items):
+    if not os.environ.get("MUPKIT_ALL_TESTS"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    # The launchers take longest, and would otherwise be left running alone at the end.
     items.sort(key=lambda item: item.path.name != "test_launchers.py")
 
 

@@ -63,11 +63,18 @@ def train(model, optimizer, batches=None, after_step=lambda: None):
     return model
 
 
+def largest(values):
+    """`max`, which fails on NaN. The built-in one may pass over it."""
+    values = [float(value) for value in values]
+    assert not any(map(math.isnan, values)), values
+    return max(values)
+
+
 def distance(first, second):
     """The largest difference between two models' weights."""
     first, second = (m if isinstance(m, dict) else m.state_dict() for m in (first, second))
     assert first.keys() == second.keys()
-    return max(float((first[key].float() - second[key].float()).abs().max()) for key in first)
+    return largest((first[key].float() - second[key].float()).abs().max() for key in first)
 
 
 def perturb(model):

@@ -18,7 +18,7 @@ from mupkit.proxy.models import ModelSpec, import_function, load_model
 from mupkit.proxy.own_optimizer import LR_SCALE, largest_lr, scheduled
 from mupkit.scaling.model import fresh_init
 from mupkit.scaling.model.parametrize import apply_plan, parametrize
-from mupkit.scaling.model.patch import is_in_mup, plan_of
+from mupkit.scaling.model.patch import is_in_mup, is_patched, plan_of
 from mupkit.scaling.optim.choice import resolve
 from mupkit.scaling.optim.construct import Group
 from mupkit.scaling.optim.optimizers import make_optimizer

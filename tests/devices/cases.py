@@ -14,7 +14,7 @@ from mupkit.cli.main import main
 from mupkit.engines import Engine
 from mupkit.trace.device import running_on
 from tests.devices.second import DEVICE
-from tests.helpers import ALL_TESTS, TOKENS, causes, distance, every
+from tests.helpers import TOKENS, causes, distance, every
 from tests.kernels import UNSCALED, Decoder, check, sdpa
 
 SMALL = ["--batch-size", "4", "--seq-length", "16"]
@@ -125,7 +125,7 @@ def test_the_devices_random_stream_is_seeded_and_put_back():
     assert torch.equal(torch.second.get_rng_state(), state)
 
 
-@pytest.mark.skipif(not ALL_TESTS, reason="make test-all runs it")
+@pytest.mark.slow
 def test_check_command(here):
     sizes = ["--widths", "32", "128", "--seeds", "1", "--steps", "2", "--layers", "1"]
     assert main(["check", *sizes, *SMALL, "--out", "out"]) == 0

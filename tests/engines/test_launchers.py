@@ -9,7 +9,7 @@ import torch
 from mupkit.cli.main import main
 from tests.engines import worker
 from tests.engines.launch import launch
-from tests.helpers import ALL_TESTS, distance
+from tests.helpers import distance
 from zoo.plain import NanoGPT
 
 TIED = "{no_weight_tying: false, checkpoint_activations: true, pipe_parallel_size: 2}"
@@ -113,7 +113,7 @@ def test_job_ends_with_the_error_of_the_rank_that_raised(tmp_path):
     assert "rank 1: RuntimeError: rank one is broken" in output
 
 
-@pytest.mark.skipif(not ALL_TESTS, reason="make test-all runs it")
+@pytest.mark.slow
 def test_job_ends_when_a_rank_is_killed(tmp_path):
     flags = ["--model", f"{__name__}:killed_on_one_rank", "--as-is", "--out", tmp_path]
     status, output = launch("deepspeed", "--module", "mupkit", *worker.CHECK, *flags)

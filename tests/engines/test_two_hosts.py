@@ -15,9 +15,9 @@ import torch
 from mupkit.cli.main import main
 from tests.engines.launch import ENVIRONMENT
 from tests.engines.worker import CHECK, TRAIN
-from tests.helpers import ALL_TESTS, distance
+from tests.helpers import distance
 
-pytestmark = pytest.mark.skipif(not ALL_TESTS, reason="make test-all runs it")
+pytestmark = pytest.mark.slow
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
 
 

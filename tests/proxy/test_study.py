@@ -6,12 +6,11 @@ from benchmarks import study
 from mupkit.cli.main import main
 from mupkit.proxy.summary import SweepSummary
 from mupkit.proxy.tuned import read_tuned
-from tests.helpers import ALL_TESTS
 
 STEPS = 150
 
 
-@pytest.mark.skipif(not ALL_TESTS, reason="make test-all runs it")
+@pytest.mark.slow
 def test_tuned_constants_carry_to_a_wide_model_and_beat_constants_of_one(here):
     study.write_corpus(here)
     sweep = f"sweep --config proxy.yml --widths 16 --steps {STEPS} --lrs 2^-7 2^-5.5 2^-4"

@@ -14,7 +14,7 @@ from mupkit.trace.tape import record
 from mupkit.trace.uses import find_uses
 from tests import kernels
 from tests.check.watch.helpers import observed
-from tests.helpers import ALL_TESTS, causes, train
+from tests.helpers import causes, train
 from tests.kernels import (
     UNSCALED,
     WIDTHS,
@@ -55,7 +55,7 @@ def test_padding_is_no_part_of_a_head():
     assert attention_factor(decoder(flash), 320, 40) == pytest.approx(8**-0.5)
 
 
-@pytest.mark.skipif(not ALL_TESTS, reason="make test-all runs it")
+@pytest.mark.slow
 def test_flex_attention_is_judged(monkeypatch):
     """torch refuses its backward pass on a CPU, though the unfused form has one."""
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)

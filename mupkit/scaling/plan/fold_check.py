@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mupkit.scaling.plan import hooks
 from mupkit.scaling.plan.entries import Multiplier
 from mupkit.scaling.plan.folding import fold_tensor, folds_of
 from mupkit.scaling.plan.model_trace import ModelTrace, fixed_outputs
