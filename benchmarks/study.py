@@ -19,10 +19,9 @@ from mupkit.cli.main import main as run_command
 from mupkit.engines import Engine, world
 from mupkit.proxy.config import OptimizerParams, OptimizerSection, read_config
 from mupkit.proxy.recipe import Recipe
-from mupkit.proxy.summary import SweepSummary
-from mupkit.proxy.train_inputs import load_training_data
-from mupkit.proxy.trial import train_trial
-from mupkit.proxy.tuned import read_tuned
+from mupkit.proxy.sweep_files import SweepSummary, read_tuned
+from mupkit.proxy.sweep_trials import train_trial
+from mupkit.proxy.training_data import load_training_data
 from mupkit.scaling.plan.rules import Scale
 from mupkit.tuning.batch_rules import BATCH_RULES
 from mupkit.tuning.trials import Trial

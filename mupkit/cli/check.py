@@ -7,7 +7,7 @@ from mupkit.cli import options, terminal
 from mupkit.cli.status import INTERRUPTED, STATUS
 from mupkit.errors import MupkitError
 from mupkit.proxy.check import Check
-from mupkit.tuning.runs import holding
+from mupkit.util.runs import holding
 
 
 def run(args: Namespace) -> int:
@@ -18,7 +18,7 @@ def run(args: Namespace) -> int:
     check = Check(
         config, code, args.widths, args.depths, args.steps, options.engine_options(args), args.out
     )
-    with holding(check.folder, check.engine.rank):
+    with holding(check.folder, check.engine.rank, check.engine.gather):
         require_room(check.folder)
         report, interrupted = check.run(
             args.seeds,

@@ -2,10 +2,9 @@
 
 from argparse import Namespace
 
-from mupkit.proxy.check_inputs import OwnCode
 from mupkit.proxy.config import RunConfig, read_config
 from mupkit.proxy.engine import EngineOptions
-from mupkit.proxy.models import import_function
+from mupkit.proxy.own_code import OwnCode, import_function
 
 _KEYS = {
     "model": "mupkit_model",

@@ -4,8 +4,8 @@ import math
 from argparse import Namespace
 
 from mupkit.cli import options, terminal
-from mupkit.proxy.summary import Outcome
 from mupkit.proxy.sweep import open_sweep
+from mupkit.proxy.sweep_files import Outcome
 from mupkit.tuning.stages import Findings
 from mupkit.tuning.sweep_folder import PAGE
 

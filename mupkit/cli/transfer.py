@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mupkit.cli import terminal
 from mupkit.errors import MupkitError
-from mupkit.proxy.tuned import read_tuned
+from mupkit.proxy.sweep_files import read_tuned
 from mupkit.transfer.handoff import SETUP, Handoff, hand_off, save
 from mupkit.transfer.read_target import read_target
 from mupkit.transfer.settings import CONSTANTS

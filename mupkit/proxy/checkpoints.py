@@ -12,9 +12,9 @@ from mupkit.errors import MupkitError, MupkitWarning, describe, diagnosing
 from mupkit.proxy.export import MODEL_FILES
 from mupkit.scaling.model.patch import is_patched, plan_of
 from mupkit.scaling.plan import Plan
-from mupkit.tuning.runs import Identity, differences, digest, newest_first
 from mupkit.util import files
 from mupkit.util.folders import RUNS, Name, OutputFolder, checksums, names_in
+from mupkit.util.runs import Identity, differences, digest, newest_first
 from mupkit.util.stored import Data, Measured, Versioned
 
 _CHECKPOINT, _METRICS = "checkpoint.json", "metrics.jsonl"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field
 
@@ -24,6 +24,8 @@ from mupkit.util.fields import (
     Positive,
     Settings,
     Whole,
+    as_option,
+    not_used,
 )
 from mupkit.util.files import PathLike
 
@@ -269,3 +271,39 @@ def read_config(
         kind = "adam"  # version 1 of a run means L2 decay by the other name
     changes["optimizer"] = config.optimizer.model_copy(update={"type": kind})
     return config.updated(**changes).with_lr(overrides.get("lr", config.optimizer.params.lr))
+
+
+TOTAL_BATCH, MICRO_BATCH = "train_batch_size", "train_micro_batch_size_per_gpu"
+BATCH_KEYS = (TOTAL_BATCH, MICRO_BATCH, "gradient_accumulation_steps")
+_DEFAULT_ROWS = 8
+
+
+class BatchSize(NamedTuple):
+    rows: int
+    accumulation: int
+    notes: list[str]
+
+
+def batch_size(config: RunConfig, replicas: int) -> BatchSize:
+    """Two sizes give the third. The flag goes over DeepSpeed's file, and that over NeoX's."""
+    in_file = {
+        key: config.deepspeed_file[key] for key in BATCH_KEYS if key in config.deepspeed_file
+    }
+    stated = {
+        key: getattr(config, key) for key in BATCH_KEYS if key in config.model_fields_set
+    } | in_file
+    rows, micro, accumulation = (stated.get(key) for key in BATCH_KEYS)
+    if MICRO_BATCH in in_file and TOTAL_BATCH not in in_file:
+        rows = None  # the file's micro-batch outranks NeoX's total
+    rows = config.overrides.get(TOTAL_BATCH, rows)
+    if rows is None:
+        rows = micro * (accumulation or 1) * replicas if micro else _DEFAULT_ROWS
+    if accumulation is None:
+        accumulation = rows // (micro * replicas) if micro and rows % (micro * replicas) == 0 else 1
+    used = dict(
+        zip(BATCH_KEYS, (rows, rows / (accumulation * replicas), accumulation), strict=True)
+    )
+    asked = [*((key, config.neox.values.get(key)) for key in BATCH_KEYS), *in_file.items()]
+    unused = [f"{key} {value}" for key, value in asked if as_option(value) not in (None, used[key])]
+    instead = f"a step takes {rows} sequences, in {accumulation} x {replicas} micro-batches"
+    return BatchSize(rows, accumulation, not_used(unused, instead))

@@ -10,8 +10,7 @@ from mupkit.engines import DeepSpeedEngine, Engine, TorchEngine, world
 from mupkit.engines.deepspeed_config import precision_of, with_precision_sections
 from mupkit.errors import MupkitError
 from mupkit.neox.pipeline import as_pipeline
-from mupkit.proxy.batch_size import BatchSize
-from mupkit.proxy.config import RunConfig
+from mupkit.proxy.config import BatchSize, RunConfig
 from mupkit.util.fields import not_used
 
 

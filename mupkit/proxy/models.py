@@ -1,13 +1,9 @@
 """The model that a command works on: built in, from Hugging Face, or the user's own."""
 
-import importlib
 import inspect
 import math
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -26,6 +22,7 @@ from mupkit.neox.config import DEFAULT_MODEL
 from mupkit.neox.resize import NeoXBuilder
 from mupkit.neox.settings import Architecture
 from mupkit.proxy.config import RunConfig
+from mupkit.proxy.own_code import import_function
 
 _PROXY_HEADS = 4
 _PROXY_HEAD_SIZE = 16
@@ -181,31 +178,6 @@ class _HuggingFace(ModelSpec):
         hidden = (torch.arange(length) + torch.arange(rows)[:, None]) % _MASK_EVERY == 0
         masked = inputs.masked_fill(hidden, self.vocab_size - 1)
         return {"input_ids": masked, "labels": inputs.masked_fill(~hidden, -100)}
-
-
-def import_source(spec: str) -> ModuleType:
-    """The module of `package.module:name` or `path/to/file.py:name`."""
-    source, _, name = spec.rpartition(":")
-    if not source or not name:
-        raise MupkitError(f"Expected module:function, not {spec!r}.")
-    file = Path(source).resolve() if source.endswith(".py") else None
-    folder = str(file.parent if file else Path.cwd())
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
-    try:
-        module = importlib.import_module(file.stem if file else source)
-    except Exception as error:
-        raise MupkitError(f"Cannot import {spec}: {describe(error)}") from error
-    if file and Path(vars(module).get("__file__") or "").resolve() != file:
-        raise MupkitError(f"Cannot import {spec}: {module} has the same name. Rename the file.")
-    return module
-
-
-def import_function(spec: str) -> Any:
-    function = getattr(import_source(spec), spec.rpartition(":")[2], None)
-    if not callable(function):
-        raise MupkitError(f"Cannot import {spec}: its module has no such function.")
-    return function
 
 
 def _heads(config: RunConfig, heads: int, head_size: int, proxy: Sequence[int] | None) -> Any:

@@ -11,11 +11,11 @@ from torch import nn
 
 from mupkit.engines.batches import Loss, default_loss
 from mupkit.errors import MupkitError
-from mupkit.proxy import unused
+from mupkit.proxy import unused_settings
 from mupkit.proxy.config import RunConfig
 from mupkit.proxy.data.tokenizer import load_tokenizer
-from mupkit.proxy.models import ModelSpec, import_function, load_model
-from mupkit.proxy.own_optimizer import LR_SCALE, largest_lr, scheduled
+from mupkit.proxy.models import ModelSpec, load_model
+from mupkit.proxy.own_code import LR_SCALE, import_function, largest_lr, scheduled
 from mupkit.scaling.model import fresh_init
 from mupkit.scaling.model.parametrize import apply_plan, parametrize
 from mupkit.scaling.model.patch import is_in_mup, is_patched, plan_of
@@ -25,7 +25,7 @@ from mupkit.scaling.optim.optimizers import make_optimizer
 from mupkit.scaling.plan import Plan
 from mupkit.scaling.plan.rules import OPTIMIZERS
 from mupkit.trace.state import forked_rng
-from mupkit.tuning.runs import FORM_IS_CHOSEN, ROUNDED, Identity, keeps_form
+from mupkit.util.runs import FORM_IS_CHOSEN, ROUNDED, Identity, keeps_form
 
 
 @dataclass
@@ -193,7 +193,7 @@ class Recipe:
 
 def plan_on_meta(config: RunConfig, width: int | None) -> tuple[Recipe, nn.Module, list[str]]:
     """Return the config's recipe, its patched model without weights, and notes."""
-    vocab_size, notes = config.padded_vocab_size, unused.in_any_command(config)
+    vocab_size, notes = config.padded_vocab_size, unused_settings.in_any_command(config)
     if not vocab_size and (config.mupkit_tokenizer or not config.mupkit_model):
         tokenizer = config.mupkit_tokenizer
         vocab_size = load_tokenizer(tokenizer).vocab_size if tokenizer else config.vocabulary(None)

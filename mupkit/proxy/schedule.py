@@ -4,7 +4,7 @@ import math
 
 from mupkit.errors import MupkitError
 from mupkit.proxy.config import RunConfig
-from mupkit.tuning.runs import Identity
+from mupkit.util.runs import Identity
 
 LENGTHS = ("train_iters", "lr_decay_iters")
 WARMUP_STEPS = "warmup_steps"

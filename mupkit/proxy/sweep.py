@@ -10,34 +10,33 @@ from pathlib import Path
 from mupkit.adapters.huggingface import is_model_type, load_config
 from mupkit.engines import Engine, world
 from mupkit.errors import MupkitError, require
-from mupkit.proxy import tuned, unused
+from mupkit.proxy import unused_settings
 from mupkit.proxy.config import RunConfig
 from mupkit.proxy.memory import require_memory
 from mupkit.proxy.recipe import Recipe
-from mupkit.proxy.summary import SweepSummary, as_frame, summarize
-from mupkit.proxy.target_file import target_config
-from mupkit.proxy.train import Progress
-from mupkit.proxy.train_inputs import TrainingData, load_training_data
-from mupkit.proxy.trial import as_trained, train_trial
-from mupkit.proxy.trial_settings import (
+from mupkit.proxy.sweep_files import SweepSummary, as_frame, of_command, summarize, target_config
+from mupkit.proxy.sweep_trials import (
+    as_trained,
     default_settings,
     published_starts,
     ranges_around,
+    train_trial,
     with_settings,
 )
+from mupkit.proxy.train import Progress
+from mupkit.proxy.training_data import TrainingData, load_training_data
 from mupkit.scaling.plan.rules import OPTIMIZERS
 from mupkit.trace.cache import caching_plans
 from mupkit.trace.heap import collecting_new_objects_only
-from mupkit.tuning import runs
 from mupkit.tuning.design import CONFIRMING_SEEDS, Design, Grid
 from mupkit.tuning.page import as_page
 from mupkit.tuning.picture import as_png
+from mupkit.tuning.runner import FolderRunner
 from mupkit.tuning.stages import Findings, run_stages
 from mupkit.tuning.sweep_folder import PAGE, SweepFolder, default_folder
-from mupkit.tuning.sweep_runner import FolderRunner
 from mupkit.tuning.trials import Size, TrialResult
 from mupkit.tuning.workers import worker_count
-from mupkit.util import files, limits
+from mupkit.util import files, limits, runs
 from mupkit.util.fields import as_option
 
 
@@ -136,7 +135,7 @@ class Sweep:
                 recipe = replace(recipe, base_depth=depth)
             contents["target.yml"] = target_config(recipe, self.target.width, self.target.depth)
             proxy = self.identity | {"padded_vocab_size": recipe.config.padded_vocab_size}
-            contents["tuned.json"] = tuned.of_command(found, proxy, depth).to_json()
+            contents["tuned.json"] = of_command(found, proxy, depth).to_json()
         self.folder.write_summary(contents)
         return summary, self.folder.path / "target.yml" if found.best else None
 
@@ -183,7 +182,7 @@ def open_sweep(
     grid.require_within_limit()  # before a corpus is tokenized
     config = _shortened(config.updated(num_layers=depths[0]) if depths else config, steps)
     data = load_training_data(config, min(widths, default=None), config.train_batch_size or 8)
-    model, notes = data.model, data.notes + unused.in_sweep(config, precision)
+    model, notes = data.model, data.notes + unused_settings.in_sweep(config, precision)
     widths = widths or (model.suitable_widths()[:1] if depths else model.suitable_widths(32))
     grid = grid.model_copy(update={"widths": [*widths]})
     grid.require_within_limit()
@@ -218,7 +217,7 @@ def open_sweep(
     identity = data.identity(base) | {"trial_precision": precision}
     rank, ranks = world.join() if world.launched() else (0, 1)
     path = Path(out) if out else world.gather(default_folder(identity, grid))[0]
-    with runs.holding(path, rank):
+    with runs.holding(path, rank, world.gather):
         folder = SweepFolder(path)
         if stored := folder.stored:
             recipe, changes, size_notes = recipe.continuing(stored.settings, identity)

@@ -10,10 +10,9 @@ from typing import NamedTuple
 from mupkit.engines import DeepSpeedEngine, world
 from mupkit.engines.local import Engine, Session
 from mupkit.errors import MupkitError
-from mupkit.proxy import unused
-from mupkit.proxy.batch_size import batch_size
+from mupkit.proxy import unused_settings
 from mupkit.proxy.checkpoints import Metrics, RunFolder, default_folder
-from mupkit.proxy.config import RunConfig
+from mupkit.proxy.config import RunConfig, batch_size
 from mupkit.proxy.engine import (
     EngineOptions,
     choose_engine,
@@ -24,13 +23,13 @@ from mupkit.proxy.engine import (
 )
 from mupkit.proxy.export import export_run
 from mupkit.proxy.memory import require_memory
-from mupkit.proxy.model_checksum import layers_checksum, source_checksum
-from mupkit.proxy.own_optimizer import LR_SCALE
+from mupkit.proxy.own_code import LR_SCALE
 from mupkit.proxy.recipe import Recipe
+from mupkit.proxy.run_identity import layers_checksum, source_checksum
 from mupkit.proxy.schedule import LENGTHS, WARMUP_STEPS, continued, learning_rate, warmup_steps
-from mupkit.proxy.train_inputs import TrainingData, load_training_data
+from mupkit.proxy.training_data import TrainingData, load_training_data
 from mupkit.trace.state import forked_rng, reseed
-from mupkit.tuning import runs
+from mupkit.util import runs
 from mupkit.util.compat import set_optimizer_mode
 
 Progress = Callable[[int, int], AbstractContextManager[Callable[[str], None]]]
@@ -170,7 +169,7 @@ def _trainer(
     require_memory(recipe, engine, width, None, tokens, stage_count(config, options))
     trainer = Trainer(recipe, data, engine, width, None, mup, config.seed)
     recipe_notes = recipe.notes([width]) if mup else model.changed_ratios([width])
-    tuning_notes = unused.of_tuning(config)
+    tuning_notes = unused_settings.of_tuning(config)
     return trainer, [*data.notes, *recipe_notes, *batch.notes, *tuning_notes, *engine_notes]
 
 
@@ -196,7 +195,7 @@ def open_training(
     if runs.own_model(identity):
         identity["layers_checksum"] = layers_checksum(recipe.model, recipe.base_width)
     path = Path(out) if out else engine.gather(default_folder(identity))[0]
-    with runs.holding(path, engine.rank):
+    with runs.holding(path, engine.rank, world.gather):
         folder = RunFolder(path)
         if folder.checkpoint:
             stored = folder.checkpoint.settings

@@ -7,8 +7,8 @@ from typing import Any
 from mupkit.errors import MupkitError
 from mupkit.neox.config import NeoXConfig
 from mupkit.proxy.config import RunConfig
-from mupkit.proxy.model_checksum import config_checksum
 from mupkit.proxy.models import load_model
+from mupkit.proxy.run_identity import config_checksum
 from mupkit.transfer import settings
 from mupkit.transfer.architecture import Described
 from mupkit.transfer.target import Target

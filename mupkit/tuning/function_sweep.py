@@ -11,17 +11,16 @@ from torch import distributed as dist
 
 from mupkit.engines import world
 from mupkit.errors import MupkitError, MupkitWarning, require
-from mupkit.tuning import runs
-from mupkit.tuning import space as arguments
+from mupkit.tuning import function_arguments as arguments
 from mupkit.tuning.design import CONFIRMING_SEEDS, Design, Grid
 from mupkit.tuning.page import as_page
 from mupkit.tuning.picture import as_png
 from mupkit.tuning.result import SweepResult, as_tuned
+from mupkit.tuning.runner import FolderRunner
 from mupkit.tuning.stages import run_stages
 from mupkit.tuning.sweep_folder import PAGE, SweepFolder
-from mupkit.tuning.sweep_runner import FolderRunner
 from mupkit.tuning.user_function import UserFunction
-from mupkit.util import files, limits
+from mupkit.util import files, limits, runs
 
 
 def _ranks() -> tuple[int, int]:
@@ -50,7 +49,7 @@ def _run(
     rank, ranks = _ranks()
     with ExitStack() as stack:
         path = Path(out or world.gather(stack.enter_context(tempfile.TemporaryDirectory()))[0])
-        stack.enter_context(runs.holding(path, rank))
+        stack.enter_context(runs.holding(path, rank, world.gather))
         folder, grid = SweepFolder(path), function.design.grid
         base_width = base_width or folder.base_width or grid.widths[0]
         folder.claim(_identity(function, base_width), grid, rank, resume=resume)

@@ -10,9 +10,9 @@ from pydantic import model_validator
 
 from mupkit.engines import world
 from mupkit.errors import MupkitError
-from mupkit.tuning import runs
 from mupkit.tuning.design import Grid
 from mupkit.tuning.trials import TrialResult
+from mupkit.util import runs
 from mupkit.util.folders import RUNS, OutputFolder, names_in
 from mupkit.util.stored import Versioned
 

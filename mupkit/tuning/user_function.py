@@ -10,7 +10,7 @@ import torch
 from mupkit.errors import MupkitError
 from mupkit.tuning.design import Design
 from mupkit.tuning.result import RESULT_COLUMNS
-from mupkit.tuning.sweep_runner import Measurement, Report
+from mupkit.tuning.runner import Measurement, Report
 from mupkit.tuning.trials import Trial, Value
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mupkit import MupkitError
 from mupkit.proxy.config import read_config
-from mupkit.proxy.target_file import to_yaml
+from mupkit.proxy.sweep_files import to_yaml
 from mupkit.util.yaml_file import read_mapping
 from tests.helpers import ROOT
 

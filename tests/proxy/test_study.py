@@ -4,8 +4,7 @@ import pytest
 
 from benchmarks import study
 from mupkit.cli.main import main
-from mupkit.proxy.summary import SweepSummary
-from mupkit.proxy.tuned import read_tuned
+from mupkit.proxy.sweep_files import SweepSummary, read_tuned
 
 STEPS = 150
 

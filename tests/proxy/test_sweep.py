@@ -7,8 +7,8 @@ import pytest
 
 from mupkit.cli.main import main
 from mupkit.proxy.config import read_config
+from mupkit.proxy.sweep_files import read_tuned
 from mupkit.proxy.train import Trainer
-from mupkit.proxy.tuned import read_tuned
 from tests.proxy.helpers import sweep, train, write
 
 SMALL = ["--batch-size", "4", "--seq-length", "32"]

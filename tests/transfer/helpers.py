@@ -15,7 +15,7 @@ from mupkit.proxy.config import read_config
 from mupkit.proxy.recipe import Recipe
 from mupkit.proxy.schedule import learning_rate
 from mupkit.proxy.train import Trainer
-from mupkit.proxy.train_inputs import load_training_data
+from mupkit.proxy.training_data import load_training_data
 from mupkit.tuning.tuned import Tuned
 from tests.helpers import TOKENS
 

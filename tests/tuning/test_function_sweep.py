@@ -14,7 +14,7 @@ import torch
 
 import mupkit
 from mupkit import MupkitError, MupkitWarning
-from mupkit.proxy.tuned import read_tuned
+from mupkit.proxy.sweep_files import read_tuned
 from tests.cli.helpers import contents
 
 pytestmark = pytest.mark.usefixtures("here")

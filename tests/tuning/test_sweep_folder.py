@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from mupkit.proxy.summary import SweepSummary
+from mupkit.proxy.sweep_files import SweepSummary
 from tests.cli.helpers import contents
 from tests.proxy.helpers import sweep, write
 

@@ -4,11 +4,15 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from mupkit.engines.local import Engine
 from mupkit.proxy.config import RunConfig
 from mupkit.proxy.recipe import Recipe
+from mupkit.proxy.train import Trainer
+from mupkit.proxy.training_data import TrainingData
 from mupkit.scaling.model.patch import plan_of
 from mupkit.trace.state import forked_rng
-from mupkit.tuning.trials import Settings, rounded
+from mupkit.tuning.runner import Measurement, Report
+from mupkit.tuning.trials import Settings, Trial, rounded
 
 CONSTANTS = ("mup_init_scale", "mup_embedding_mult", "mup_attn_temp", "mup_output_temp")
 # Init std, embedding multiplier and output multiplier, from each model's config.
@@ -70,3 +74,46 @@ def ranges_around(config: RunConfig, starts: list[Settings]) -> dict[str, tuple[
         decay = defaults["weight_decay"] or RunConfig().weight_decay
         ranges["weight_decay"] = decay / _DECAY_REACH, decay * _DECAY_REACH
     return ranges
+
+
+_REPORTS = 10
+
+
+def as_trained(recipe: Recipe, engine: Engine, trial: Trial) -> Trial:
+    """Where muP changes nothing, the control's trial is muP's own."""
+    if trial.parametrization != "mup":
+        with engine.planning():
+            if with_settings(recipe, trial.settings).is_plain_at(trial.width, trial.depth):
+                return trial.model_copy(update={"parametrization": "mup"})
+    return trial
+
+
+def train_trial(
+    recipe: Recipe, data: TrainingData, engine: Engine, trial: Trial, report: Report
+) -> Measurement:
+    """It reports the mean training loss of each tenth. Validation is the same at any batch size."""
+    total = trial.steps or recipe.config.train_iters
+    recipe = replace(recipe, config=recipe.config.updated(train_iters=total))
+    batches = replace(data.batches, rows=trial.batch_size or data.batches.rows)
+    trainer = Trainer(
+        with_settings(recipe, trial.settings),
+        replace(data, batches=batches),
+        engine,
+        trial.width,
+        trial.depth,
+        trial.parametrization == "mup",
+        trial.seed,
+    )
+    interval, steps, going = max(1, total // _REPORTS), 0, True
+    with trainer.started() as session:
+        losses = []
+        while going and steps < total:
+            losses.append(trainer.step(session, steps).loss)
+            steps += 1
+            going = math.isfinite(losses[-1]) or session.skipped
+            if going and steps % interval == 0 and steps < total:
+                going = report(steps, sum(losses[-interval:]) / interval)
+        finished = going and trainer.weights_are_finite(session)
+        loss = trainer.validate(session) if finished else math.nan
+        weights = sum(parameter.numel() for parameter in session.model.parameters())
+    return Measurement(loss, flops=6.0 * weights * batches.rows * batches.length * steps)

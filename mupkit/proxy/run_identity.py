@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from mupkit.adapters.huggingface import config_file
-from mupkit.proxy.models import ModelSpec, import_source
+from mupkit.proxy.models import ModelSpec
+from mupkit.proxy.own_code import import_source
 from mupkit.trace.state import forked_rng
 from mupkit.util import files
 

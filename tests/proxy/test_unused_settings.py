@@ -6,9 +6,8 @@ from mupkit import MupkitError
 from mupkit.engines.deepspeed_safety import refuse_unsafe
 from mupkit.neox import keys
 from mupkit.neox.settings import Architecture
-from mupkit.proxy import unused
-from mupkit.proxy.batch_size import KEYS, batch_size
-from mupkit.proxy.config import RunConfig, read_config
+from mupkit.proxy import unused_settings
+from mupkit.proxy.config import BATCH_KEYS, RunConfig, batch_size, read_config
 from tests.proxy.helpers import sweep, train, write
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -21,7 +20,9 @@ def config_of(neox, deepspeed=None, **overrides):
 
 
 def notes_on(*args, **overrides):
-    return " ".join(unused.in_training(config_of(*args, **overrides), bytes_are_tokens=True))
+    return " ".join(
+        unused_settings.in_training(config_of(*args, **overrides), bytes_are_tokens=True)
+    )
 
 
 def test_each_key_has_one_class():
@@ -61,7 +62,9 @@ def test_setting_that_another_outranks_is_announced():
     assert "gradient_clipping" in notes_on({"gradient_clipping": 1}, {"gradient_clipping": 2})
     assert "weight_decay" in notes_on({"weight_decay": 0.2}, optimizer="adam")
     assert notes_on({"weight_decay": 0.2, "gradient_clipping": 2}, {"gradient_clipping": 2}) == ""
-    assert "train_batch_size" in unused.in_check(config_of({}, {"train_batch_size": 32}))[0]
+    assert (
+        "train_batch_size" in unused_settings.in_check(config_of({}, {"train_batch_size": 32}))[0]
+    )
 
 
 def test_commands_print_their_notes(capsys):
@@ -86,8 +89,8 @@ def test_commands_print_their_notes(capsys):
     ],
 )
 def test_batch_sizes_on_two_ranks(neox, deepspeed, flag, rows, accumulation, announced):
-    files = (dict(zip(KEYS, sizes, strict=False)) for sizes in (neox, deepspeed))
-    batch = batch_size(config_of(*files, **({KEYS[0]: flag} if flag else {})), replicas=2)
+    files = (dict(zip(BATCH_KEYS, sizes, strict=False)) for sizes in (neox, deepspeed))
+    batch = batch_size(config_of(*files, **({BATCH_KEYS[0]: flag} if flag else {})), replicas=2)
     assert (batch.rows, batch.accumulation, bool(batch.notes)) == (rows, accumulation, announced)
 
 

@@ -5,13 +5,12 @@ from contextlib import suppress
 from mupkit.errors import MupkitError
 from mupkit.neox import keys
 from mupkit.neox.settings import Architecture
-from mupkit.proxy import batch_size
-from mupkit.proxy.config import SIZES, RunConfig, TunedAt
+from mupkit.proxy.config import BATCH_KEYS, MICRO_BATCH, SIZES, TOTAL_BATCH, RunConfig, TunedAt
 from mupkit.scaling.plan.rules import OPTIMIZERS
 from mupkit.util.fields import as_option, not_used
 
 _DEEPSPEED_FOLLOWED = {
-    *batch_size.KEYS, "optimizer", "scheduler", "gradient_clipping", "zero_optimization", "fp16",
+    *BATCH_KEYS, "optimizer", "scheduler", "gradient_clipping", "zero_optimization", "fp16",
     "bf16", "bfloat16", "torch_autocast", "data_types", "tensor_parallel",
 }  # fmt: skip
 _DEEPSPEED_INERT = {
@@ -41,7 +40,7 @@ def in_any_command(config: RunConfig) -> list[str]:
         notes.append(f'DeepSpeed\'s file leaves {left} as "auto": flags and defaults decide.')
     others = [key for key in file if key not in _DEEPSPEED_FOLLOWED | _DEEPSPEED_INERT]
     notes += not_used(others, "mupkit does not pass it on to DeepSpeed")
-    both = [key for key in file if key in neox.sources and key not in batch_size.KEYS]
+    both = [key for key in file if key in neox.sources and key not in BATCH_KEYS]
     replaced = [f"NeoX's {key}" for key in both if as_option(neox.values[key]) != file[key]]
     notes += not_used(replaced, "DeepSpeed's file sets it too")
     notes += not_used(_unused_params(config), "the optimizer does not take it here")
@@ -63,7 +62,7 @@ def in_any_command(config: RunConfig) -> list[str]:
 
 def in_check(config: RunConfig) -> list[str]:
     """For `check` and `doctor`."""
-    for_long_runs = (batch_size.TOTAL, batch_size.MICRO, "gradient_clipping")
+    for_long_runs = (TOTAL_BATCH, MICRO_BATCH, "gradient_clipping")
     stated = [
         key for key in for_long_runs if key in config.neox.sources or key in config.deepspeed_file
     ]
@@ -112,8 +111,8 @@ def of_tuning(config: RunConfig) -> list[str]:
 def in_sweep(config: RunConfig, precision: str) -> list[str]:
     """`config` is the trials' own."""
     neox = config.neox
-    lengths = ("train_iters", "lr_decay_iters", "warmup", "seq_length", *batch_size.KEYS)
-    used = {key: getattr(config, key) for key in lengths} | {batch_size.MICRO: None}
+    lengths = ("train_iters", "lr_decay_iters", "warmup", "seq_length", *BATCH_KEYS)
+    used = {key: getattr(config, key) for key in lengths} | {MICRO_BATCH: None}
     trial = (
         f"a trial is {config.train_iters} steps on {config.train_batch_size} sequences of "
         f"{config.seq_length} tokens, with a warm-up of {config.warmup:.0%}"

@@ -1,12 +1,11 @@
 """Where a command's results go, and whether stored results are those of the same run."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from mupkit.engines import world
 from mupkit.errors import MupkitError
 from mupkit.util import files, redaction
 from mupkit.util.folders import locked
@@ -44,11 +43,11 @@ def digest(identity: Identity) -> str:
 
 
 @contextmanager
-def holding(path: Path, rank: int) -> Iterator[None]:
+def holding(path: Path, rank: int, gather: Callable[[Any], list[Any]]) -> Iterator[None]:
     """Create the folder, and keep other runs out of it. Rank 0 holds it for all."""
     files.prepare_folder(path)
     with locked(path) if rank == 0 else nullcontext():
-        world.gather(None)
+        gather(None)
         yield
 
 

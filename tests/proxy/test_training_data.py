@@ -5,7 +5,7 @@ import yaml
 
 from mupkit import MupkitError
 from mupkit.proxy.config import read_config
-from mupkit.proxy.corpora import load_corpora
+from mupkit.proxy.training_data import load_corpora
 from tests.proxy.helpers import write
 
 

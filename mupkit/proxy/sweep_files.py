@@ -1,0 +1,196 @@
+"""The command's summary: where each size's best lr lies, and what carrying one over costs."""
+
+import math
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import yaml
+
+from mupkit.errors import MupkitError
+from mupkit.neox.keys import REFUSED
+from mupkit.neox.settings import Architecture
+from mupkit.proxy.config import VERSION, RunConfig, TunedAt
+from mupkit.proxy.recipe import Recipe
+from mupkit.proxy.sweep_trials import CONSTANTS, default_settings
+from mupkit.tuning import doubts
+from mupkit.tuning.design import Design
+from mupkit.tuning.fits import Fit
+from mupkit.tuning.result import as_tuned
+from mupkit.tuning.runner import FolderRunner, Measurement, Report
+from mupkit.tuning.stages import Findings, run_stages
+from mupkit.tuning.sweep_folder import SweepFolder
+from mupkit.tuning.transfer_verdict import carried_losses
+from mupkit.tuning.trials import Trial, TrialResult
+from mupkit.tuning.tuned import Tuned
+from mupkit.util.runs import Identity
+from mupkit.util.stored import Data, Measured, Versioned
+
+
+class Optimum(Data):
+    lr: float
+    """The best lr on the grid."""
+    loss: Measured
+    octave: float
+    """log2 of the best lr, from a parabola through that point and its neighbours."""
+    on_edge: bool
+    interval: tuple[float, float] | None = None
+    """Around `octave`. Version 1 has none."""
+
+
+class Outcome(Data):
+    """One parametrization's result."""
+
+    optima: dict[int, Optimum]
+    drift: Measured
+    """Octaves between the highest and the lowest optimum."""
+    carried: dict[int, Measured]
+    """Each size's loss at the smallest size's best lr on the grid."""
+    bigger_is_better: bool
+    carried_flops: float
+    """Tuning the smallest size, and one run of the largest; per seed."""
+    retuned_flops: float
+    """Tuning the largest size; per seed."""
+    warnings: list[str]
+
+
+class SweepSummary(Versioned):
+    FORMAT = "sweep-summary"
+    VERSION = 2
+
+    sp: Outcome
+    mup: Outcome
+
+
+def as_frame(results: list[TrialResult]) -> pd.DataFrame:
+    """One row for each result. A trial that diverged or was pruned has an infinite loss."""
+    rows = []
+    for result in results:
+        row = result.model_dump(include={"parametrization", "width", "depth"})
+        row |= {"lr": result.settings["lr"], "seed": result.seed, "search": result.search}
+        row |= {"loss": result.score}
+        row |= result.model_dump(include={"diverged", "flops", "seconds", "rank"})
+        row |= result.settings | {"pruned": result.pruned}
+        rows.append(row | result.model_dump(include={"batch_size", "steps"}, exclude_none=True))
+    frame = pd.DataFrame(rows).astype({"search": "Int64", "depth": "Int64"})
+    return frame.sort_values(["parametrization", "width", "depth", "lr", "seed"], ignore_index=True)
+
+
+def _optimum(fit: Fit, is_only_lr: bool) -> Optimum:
+    lr: Any = fit.estimates["lr"]
+    return Optimum(
+        lr=lr.tried,
+        loss=fit.loss,
+        octave=math.log2(lr.value),
+        on_edge=lr.on_edge or is_only_lr,
+        interval=(math.log2(lr.low), math.log2(lr.high)),
+    )
+
+
+def summarize(found: Findings, parametrization: str) -> Outcome:
+    grid, fits = found.design.grid, found.fits[parametrization]
+    optima = {size: _optimum(fit, len(grid.space["lr"]) == 1) for size, fit in fits.items()}
+    small, large = min(fits), max(fits)
+    trials = {size: found.on_grid(parametrization, size) for size in fits}
+    carried = carried_losses(found, parametrization)
+    at_carried_lr = [r for r in trials[large] if r.settings["lr"] == optima[small].lr]
+
+    def flops(results: list[TrialResult]) -> float:
+        return sum(result.flops for result in results) / grid.seeds
+
+    return Outcome(
+        optima=optima,
+        drift=doubts.drift(fits, "lr"),
+        carried=carried,
+        bigger_is_better=bool((np.diff(np.minimum(list(carried.values()), 1e30)) < 0).all()),
+        carried_flops=flops(trials[small]) + flops(at_carried_lr),
+        retuned_flops=flops(trials[large]),
+        warnings=found.grid_warnings[parametrization],
+    )
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that `read_mapping` could take for a number, a null or a comment."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        is_word = re.fullmatch(r"(?!none$)[a-z_][\w./-]*", data, re.IGNORECASE)
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style=None if is_word else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def to_yaml(values: dict[str, Any]) -> bytes:
+    return yaml.dump(values, Dumper=_Dumper).encode()
+
+
+def _is_harmless(key: str, value: Any) -> bool:
+    """Whether a setting describes the model, or is a number. Other text may be a secret."""
+    return key in Architecture.model_fields or key in REFUSED or isinstance(value, int | float)
+
+
+def target_config(recipe: Recipe, width: int, depth: int | None) -> bytes:
+    """The user's config, with the target's size and the recipe's settings."""
+    config = recipe.config
+    others = {k: v for k, v in config.neox.values.items() if k not in RunConfig.model_fields}
+    values = {key: value for key, value in others.items() if _is_harmless(key, value)}
+    stated = config.model_fields_set | {*CONSTANTS}
+    values |= config.model_dump(mode="json", include=stated, exclude_none=True)
+    values |= recipe.model.config_values(width, depth) | {
+        "use_mup": True,
+        "mup_fold": config.folds or None,
+        "mup_base_width": recipe.base_width,
+        "mup_base_depth": recipe.base_depth,
+        "mupkit_tuned_at": config.model_dump(include={*TunedAt.model_fields}),
+        "mupkit_version": VERSION,
+    }
+    return to_yaml({k: v for k, v in values.items() if v is not None})
+
+
+_RENAMED = {"mup_init_scale": "init_scale", "mup_embedding_mult": "embedding_mult"}
+_INVERTED = {"mup_attn_temp": "attention_mult", "mup_output_temp": "output_mult"}
+
+
+def of_command(found: Findings, identity: Identity, depth: int | None) -> Tuned:
+    """Under the keywords of `parametrize`, where a multiplier is 1 / temperature."""
+    tuned = as_tuned(found, identity["base_width"])
+    settings: dict[str, Any] = {}
+    intervals = {}
+    for key, value in tuned.settings.items():
+        name, interval = _RENAMED.get(key, key), tuned.intervals.get(key)
+        if key in _INVERTED:
+            name, value = _INVERTED[key], 1 / value
+            interval = interval and (1 / interval[1], 1 / interval[0])
+        settings[name] = value
+        if interval:
+            intervals[name] = interval
+    proxy = {"base_depth": depth, "seq_length": identity["seq_length"], "proxy": identity}
+    return tuned.model_copy(update={"settings": settings, "intervals": intervals} | proxy)
+
+
+def read_tuned(path: Path) -> Tuned:
+    """A sweep by an earlier mupkit has no tuned.json, and is fitted from its trials."""
+    if (path / "tuned.json").exists():
+        return Tuned.load(path / "tuned.json")
+    folder = SweepFolder(path)
+    if folder.stored is None:
+        raise MupkitError(f"{path} holds no sweep. Name the --out of `mupkit sweep`.")
+
+    def refuse(trial: Trial, report: Report) -> Measurement:
+        raise MupkitError(f"The sweep in {path} has not finished. Run it again to resume it.")
+
+    identity, grid = folder.stored.identity, folder.stored.grid
+    if "function" in identity or not all(map(folder.has, grid.all_keys())):
+        raise MupkitError(
+            f"The sweep in {path} has not finished, or found nothing. Run it again to resume it."
+        )
+    config = RunConfig.model_validate({k: v for k, v in identity.items() if v is not None})
+    design = Design(grid=grid, defaults=default_settings(config))
+    design = replace(design, batch_size=config.train_batch_size, steps=config.train_iters)
+    found = run_stages(design, FolderRunner(folder, refuse))
+    if not found.best:
+        raise MupkitError(f"The sweep in {path} found nothing: {found.warnings[0]}")
+    return of_command(found, identity, min(grid.depths, default=config.num_layers))
