@@ -19,14 +19,13 @@ from mupkit.check.budget import Effort, until_clear
 from mupkit.check.defaults import SEEDS, STEPS, Default
 from mupkit.check.judge import INTERRUPTED, Judgement, judge
 from mupkit.check.loop import Loop
-from mupkit.check.observe.schedule import MakeScheduler
+from mupkit.check.observe.schedule_audit import MakeScheduler
 from mupkit.check.report import Report
 from mupkit.check.sizes import Grid, Size
 from mupkit.engines.batches import Loss, default_loss
 from mupkit.engines.local import Engine
 from mupkit.errors import diagnosing
-from mupkit.trace.cache import caching_plans
-from mupkit.trace.heap import collecting_new_objects_only
+from mupkit.trace.speedups import caching_plans, collecting_new_objects_only
 from mupkit.trace.state import forked_rng, preserve_environment
 from mupkit.util import limits
 

@@ -12,8 +12,8 @@ from mupkit.check.arguments import Batches, new_model, one_optimizer
 from mupkit.check.diagnose.coverage import coverage
 from mupkit.check.diagnose.health import stale_graph, wrong_gradients
 from mupkit.check.findings import Finding
-from mupkit.check.observe.gradients import check_gradients
-from mupkit.check.observe.stale import GraphWatch, StaleGraphError
+from mupkit.check.observe.finite_differences import check_gradients
+from mupkit.check.observe.stale_graphs import GraphWatch, StaleGraphError
 from mupkit.check.records import ROOT
 from mupkit.check.report import Report, provenance
 from mupkit.check.thresholds import THRESHOLDS

@@ -14,11 +14,16 @@ from torch.optim import Optimizer
 from mupkit.check.arguments import Batches, trainable_model
 from mupkit.check.observe.groups import Place, places_in, read_groups
 from mupkit.check.observe.observer import Observer
-from mupkit.check.observe.schedule import MakeScheduler, Stepper, end_of_warmup, read_schedule
-from mupkit.check.observe.stale import GraphWatch, StaleGraphError
+from mupkit.check.observe.schedule_audit import (
+    MakeScheduler,
+    SchedulerStepper,
+    end_of_warmup,
+    read_schedule,
+)
+from mupkit.check.observe.stale_graphs import GraphWatch, StaleGraphError
 from mupkit.check.observe.structure import read_structure
-from mupkit.check.probes import Probes, run_probes
 from mupkit.check.records import RunRecord
+from mupkit.check.scratch_models import Probes, run_probes
 from mupkit.check.sizes import Grid, Size
 from mupkit.engines.batches import Loss
 from mupkit.engines.local import Engine, MakeOptimizer, Session
@@ -77,7 +82,7 @@ class Loop:
 
     def _train(self, session: Session, observer: Observer, batches: list[Any]) -> list[float]:
         """The last batch is only evaluated: nothing would measure the effect of its update."""
-        stepper = Stepper(self.scheduler(session.optimizer)) if self.scheduler else None
+        stepper = SchedulerStepper(self.scheduler(session.optimizer)) if self.scheduler else None
         last_step = next((s.schedule.steps for s in self._starts.values() if s.schedule), 0)
         if stepper:
             stepper.advance(observer.start.first_step)

@@ -45,6 +45,11 @@ class UpdateModel:
     """`lr` is read off the spectral norm, and so includes a shape factor that decay lacks."""
 
 
+def as_matrices(tensor: "Tensor", stacked: bool) -> "Tensor":
+    """A batch of matrices: one for each expert of a stack, or one alone for a convolution."""
+    return tensor.reshape(-1, *tensor.shape[-2:]) if stacked else tensor.flatten(1)[None]
+
+
 def _is_proportional(gradient: "Tensor", update: "Tensor", larger: "Tensor") -> bool:
     cosine = -(update * gradient).sum() / (update.norm() * gradient.norm()).clamp_min(1e-30)
     parallel = update.numel() > 8 and cosine > THRESHOLDS.proportional_cosine

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mupkit.errors import MupkitError
-from mupkit.trace.outputs import leaves
+from mupkit.trace.tensor_utils import leaves
 from mupkit.util.compat import tree_leaves, tree_map_only
 
 Loss = Callable[[nn.Module, Any], Tensor]

@@ -13,7 +13,7 @@ from mupkit.check.arguments import Batches
 from mupkit.check.budget import Effort
 from mupkit.check.defaults import MOST_STEPS, STEPS, Default
 from mupkit.check.doctor import doctor
-from mupkit.check.observe.schedule import MakeScheduler
+from mupkit.check.observe.schedule_audit import MakeScheduler
 from mupkit.check.report import Report
 from mupkit.check.sizes import Grid
 from mupkit.engines import Engine, world

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from mupkit.check.arguments import one_optimizer
 from mupkit.check.observe.groups import number
-from mupkit.check.observe.schedule import MakeScheduler
+from mupkit.check.observe.schedule_audit import MakeScheduler
 from mupkit.engines.batches import Loss
 from mupkit.engines.local import MakeOptimizer
 from mupkit.errors import MupkitError, describe

@@ -26,8 +26,7 @@ from mupkit.proxy.sweep_trials import (
 from mupkit.proxy.train import Progress
 from mupkit.proxy.training_data import TrainingData, load_training_data
 from mupkit.scaling.plan.rules import OPTIMIZERS
-from mupkit.trace.cache import caching_plans
-from mupkit.trace.heap import collecting_new_objects_only
+from mupkit.trace.speedups import caching_plans, collecting_new_objects_only
 from mupkit.tuning.design import CONFIRMING_SEEDS, Design, Grid
 from mupkit.tuning.page import as_page
 from mupkit.tuning.picture import as_png

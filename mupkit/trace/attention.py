@@ -7,11 +7,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from mupkit.trace import unseen
+from mupkit.trace import undispatched
 from mupkit.trace.flow import downstream, factor_of, lineage, origin, passage, upstream
-from mupkit.trace.kernels import is_fused_attention, kernel_scale
+from mupkit.trace.fused_attention import is_fused_attention, kernel_scale
+from mupkit.trace.graph import MATMULS, Op, Value
 from mupkit.trace.replay import gain, is_proportional, replay
-from mupkit.trace.tape import MATMULS, Op, Tape, Value
+from mupkit.trace.tape import Tape
 from mupkit.trace.uses import Use
 
 SOFTMAXES = {"_softmax", "_safe_softmax"}
@@ -54,7 +55,7 @@ class Side:
 
 
 @dataclass(eq=False)
-class Attention:
+class AttentionSite:
     """One product of queries and keys that goes into a softmax."""
 
     op: Op
@@ -140,13 +141,13 @@ def _unpadded(value: Value, size: int) -> tuple[Value, int, float]:
 
 
 def _side(value: Value, layers: dict[Op, Use]) -> Side:
-    reached = upstream(value, stop=lambda op: op in layers or unseen.cannot_rerun(op))
+    reached = upstream(value, stop=lambda op: op in layers or undispatched.cannot_rerun(op))
     sources = [layers[op] for op in reached if op in layers]
     source = max(sources, key=lambda use: use.op.index, default=None)
     return Side(value, source)
 
 
-def _claim_factors(site: Attention, uses: list[Use]) -> None:
+def _claim_factors(site: AttentionSite, uses: list[Use]) -> None:
     """A constant on the queries or keys is attention's, unless the projection itself applies it."""
     for source in filter(None, (site.query.source, site.key.source)):
         inside = source.op.call is not site.op.call
@@ -155,10 +156,10 @@ def _claim_factors(site: Attention, uses: list[Use]) -> None:
             use.after = [op for op in use.after if op not in claimed]
 
 
-def find_attention(tape: Tape, uses: list[Use]) -> dict[str, Attention]:
+def find_attention(tape: Tape, uses: list[Use]) -> dict[str, AttentionSite]:
     """Attention by module name; a module's second one is `name#2`."""
     layers = {use.op: use for use in uses if use.is_layer}
-    sites: dict[str, Attention] = {}
+    sites: dict[str, AttentionSite] = {}
     count: Counter[str] = Counter()
     for op in tape.ops:
         if is_fused_attention(op.function):
@@ -178,7 +179,7 @@ def find_attention(tape: Tape, uses: list[Use]) -> dict[str, Attention]:
         key, _, on_key = _unpadded(key, size)
         query, size, on_query = _unpadded(query, size)
         scale *= on_query * on_key
-        site = Attention(matmul, _side(query, layers), _side(key, layers), size, scale, op.name)
+        site = AttentionSite(matmul, _side(query, layers), _side(key, layers), size, scale, op.name)
         _claim_factors(site, uses)
         count[site.module] += 1
         suffix = f"#{count[site.module]}" if count[site.module] > 1 else ""
@@ -191,13 +192,13 @@ def unread_head_size(op: Op) -> int | None:
     if op.function.namespace == "aten" or op.name in MATMULS or is_fused_attention(op.function):
         return None
     inputs = [value for value in op.inputs if value.active and value.tensor.ndim > 1]
-    by_shapes = (unseen.is_unseen(op) or len(inputs) > 2) and unseen.may_attend(op)
+    by_shapes = (undispatched.is_unseen(op) or len(inputs) > 2) and undispatched.may_attend(op)
     if inputs and (by_shapes or "attn" in op.name or "attention" in op.name):
         return _unpadded(inputs[0], inputs[0].tensor.shape[-1])[1]
     return None
 
 
-def other_matmuls(tape: Tape, attention: dict[str, Attention]) -> dict[str, list[int]]:
+def other_matmuls(tape: Tape, attention: dict[str, AttentionSite]) -> dict[str, list[int]]:
     """By module, the summed lengths of products of activations that feed no softmax."""
     known = {site.op for site in attention.values()}
     lengths: dict[str, list[int]] = {}

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from mupkit.trace.device import in_precision, is_autocast
 from mupkit.trace.example import Example
-from mupkit.trace.outputs import leaves
 from mupkit.trace.state import hookable_modules, preserve_model_state
+from mupkit.trace.tensor_utils import leaves
 from mupkit.util import compat
 
 # Relative errors. Rounding stays below a third of these, and a missed multiplier is 0.3 or more.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from mupkit.trace.tape import Op, Value
+from mupkit.trace.graph import Op, Value
 
 # Operators that rearrange, select or average entries, and so keep their scale.
 _MOVES = {

@@ -4,7 +4,7 @@ A stack is a container whose children differ between two builds. Its children ar
 the paths and shapes of their tensors, so a digit in a name means nothing.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from itertools import product
 from typing import NamedTuple
@@ -19,6 +19,12 @@ class TensorId(NamedTuple):
     stack: str
     block: int
     path: str
+
+
+def numbered(label: str, calls: Counter[str]) -> str:
+    """Count a call. The second of `name` is `name#2`."""
+    calls[label] += 1
+    return label if calls[label] == 1 else f"{label}#{calls[label]}"
 
 
 def _join(*parts: str) -> str:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from mupkit.trace.flow import upstream
-from mupkit.trace.tape import Op, Value, rms, tensors_in
+from mupkit.trace.graph import Op, Value
+from mupkit.trace.tensor_utils import rms, tensors_in
 from mupkit.util.compat import base_of, is_in_place
 
 

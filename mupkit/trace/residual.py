@@ -1,7 +1,8 @@
 """Find the branches that are added to a residual stream."""
 
 from mupkit.trace.flow import factor_of, lineage, origin, upstream
-from mupkit.trace.tape import MATMULS, Op, Tape, Value
+from mupkit.trace.graph import MATMULS, Op, Value
+from mupkit.trace.tape import Tape
 from mupkit.trace.uses import Use
 
 

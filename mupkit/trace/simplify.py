@@ -3,8 +3,9 @@
 import torch
 
 from mupkit.trace.flow import upstream
-from mupkit.trace.onward import stretch
-from mupkit.trace.tape import LOOKUPS, MATMULS, Op, Tape, Value
+from mupkit.trace.graph import LOOKUPS, MATMULS, Op, Value
+from mupkit.trace.scale_path import stretch
+from mupkit.trace.tape import Tape
 
 
 def _constant_between(start: Value, end: Value) -> float | None:

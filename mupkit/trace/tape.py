@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,31 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from mupkit.errors import MupkitError
-from mupkit.trace import unseen
-from mupkit.trace.device import device_of, in_float64, in_precision
-from mupkit.trace.kernels import is_fused_attention
-from mupkit.trace.outputs import leaves
+from mupkit.trace import undispatched
+from mupkit.trace.device import device_of, in_precision
+from mupkit.trace.fused_attention import is_fused_attention
+from mupkit.trace.graph import Call, Op, Value, connect, mark_outputs
 from mupkit.trace.state import hookable_modules, preserve_model_state
+from mupkit.trace.tensor_utils import leaves, tensors_in
 from mupkit.util.compat import (
     HigherOrderOperator,
     OperatorMode,
     base_of,
     is_entered,
     is_in_place,
-    operator_name,
     wrapping_functions,
     written_arguments,
 )
 
-# Operator -> positions of the two factors.
-MATMULS = {
-    "mm": (0, 1), "bmm": (0, 1), "mv": (0, 1), "dot": (0, 1), "_grouped_mm": (0, 1),
-    "grouped_mm_fallback": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "addmv": (1, 2),
-    "convolution": (0, 1),
-}  # fmt: skip
-LOOKUPS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only"}
-_POINTWISE = {"mul", "div", "add", "sub", "masked_fill", "where"}
-INDEXING = {"index", "index_select"}
 _NEARBY = 4  # operators
 
 
@@ -44,79 +34,9 @@ class UntraceableError(MupkitError):
     """No other input would help."""
 
 
-@dataclass(eq=False)
-class Value:
-    """One state of one tensor: an in-place operator makes a new value."""
-
-    tensor: Tensor
-    producer: Op | None = None
-    weight: str | None = None
-    """The parameter that this is, or is computed from without any data."""
-    active: bool = False
-    """Whether this is an activation: data has met a parameter upstream."""
-    consumers: list[Op] = field(default_factory=list)
-    returned_by: list[Call] = field(default_factory=list)
-    """Module calls that returned it, innermost first."""
-
-
-@dataclass(eq=False)
-class Call:
-    """One call of one module."""
-
-    name: str
-    module: nn.Module
-    parent: Call | None
-    first_input: Value | None
-    start: int
-    end: int = -1
-    returned: dict[str, Value] = field(default_factory=dict)
-    """By path in its output, as its own hooks leave that."""
-
-
-@dataclass(eq=False)
-class Op:
-    """One operator, with the values of its tensor arguments."""
-
-    index: int
-    function: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    inputs: list[Value]
-    call: Call
-    outputs: list[Value] = field(default_factory=list)
-
-    @property
-    def name(self) -> str:
-        return operator_name(self.function)
-
-    def arg(self, position: int) -> Value | None:
-        """The value at an argument position, if that is a tensor."""
-        wanted = self.args[position] if position < len(self.args) else None
-        return next((value for value in self.inputs if value.tensor is wanted), None)
-
-
-def rms(tensor: Tensor) -> float:
-    return float(in_float64(tensor.detach()).square().mean().sqrt())
-
-
 def is_constant(parameter: Tensor) -> bool:
     """A frozen number is a multiplier, though it is stored as a parameter."""
     return parameter.numel() == 1 and not parameter.requires_grad
-
-
-def tensors_in(tree: Any, above: tuple[int, ...] = ()) -> list[Tensor]:
-    if isinstance(tree, Tensor):
-        return [tree]
-    if not isinstance(tree, dict | tuple | list) or id(tree) in above:
-        return []
-    items, above = tree.values() if isinstance(tree, dict) else tree, (*above, id(tree))
-    tensors = []
-    for item in items:
-        if isinstance(item, dict | tuple | list):
-            tensors += tensors_in(item, above)
-        elif type(item) is not int and isinstance(item, Tensor):  # most are sizes, and this is slow
-            tensors.append(item)
-    return tensors
 
 
 def _rerun(apply: Callable[..., Any], positions: list[int], *args: Any, **kwargs: Any) -> Any:
@@ -232,8 +152,8 @@ class Tape(OperatorMode):
         inputs = list(dict.fromkeys(map(self._value, read)))
         result = apply(*args, **kwargs)
         returned = [self._value(tensor) for tensor in tensors_in(result)]
-        if inputs and (cut := unseen.cut_off(returned, inputs, start)):
-            kernel = unseen.Kernel(partial(_rerun, apply, cut))
+        if inputs and (cut := undispatched.cut_off(returned, inputs, start)):
+            kernel = undispatched.Kernel(partial(_rerun, apply, cut))
             op = Op(len(self.ops), kernel, args, kwargs, inputs, self._running)
             self._append(op, [returned[position].tensor for position in cut])
         return result
@@ -241,11 +161,11 @@ class Tape(OperatorMode):
     def _join_unwritten(self, call: Call, given: list[Tensor], returned: list[Value]) -> None:
         """Outside a `Function`, only a tensor that was read and never written shows a kernel."""
         ops = self.ops[call.start :]
-        if any(map(unseen.is_allocation, ops)):
+        if any(map(undispatched.is_allocation, ops)):
             given = [*given, *call.module.parameters(recurse=False)]
-            if unseen.join(ops, [*map(self._value, given)], returned):
+            if undispatched.join(ops, [*map(self._value, given)], returned):
                 for op in ops:
-                    _mark_outputs(op)
+                    mark_outputs(op)
 
     def enter_module(self, name: str, module: nn.Module, args: tuple[Any, ...]) -> None:
         first = self._value(args[0]) if args and isinstance(args[0], Tensor) else None
@@ -284,38 +204,6 @@ class Tape(OperatorMode):
         for call in self.calls:
             vars(call).clear()
         vars(self).clear()
-
-
-def _weight_computed_by(op: Op, result: list[Tensor]) -> str | None:
-    """The parameter that an operator merely reshapes, casts or rescales."""
-    weights = [value for value in op.inputs if value.weight]
-    if not (weights and result) or op.name in LOOKUPS:
-        return None
-    main = max(weights, key=lambda value: value.tensor.numel())
-    if op.name in INDEXING:
-        # Indexing a stack of experts picks weights; indexing a table looks rows up.
-        picks = main is op.arg(0) and (main.tensor.ndim > 2 or main.tensor.ndim == 1)
-        return main.weight if picks else None
-    others = [value for value in op.inputs if not value.weight]
-    if others and op.name not in _POINTWISE:
-        return None
-    # Data would give the result a batch dimension, or be an activation already.
-    same_size = not others or result[0].numel() <= main.tensor.numel()
-    return main.weight if same_size and not any(value.active for value in others) else None
-
-
-def _mark_outputs(op: Op) -> None:
-    weight = _weight_computed_by(op, [value.tensor for value in op.outputs])
-    active = weight is None and any(value.active or value.weight for value in op.inputs)
-    for value in op.outputs:
-        value.weight, value.active = weight, active
-
-
-def connect(op: Op) -> None:
-    """Tell an operator's inputs of it, and mark its outputs as weights or activations."""
-    _mark_outputs(op)
-    for value in op.inputs:
-        value.consumers.append(op)
 
 
 def record(model: nn.Module, *passes: Callable[[], Any], grad: bool = False) -> Tape:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from mupkit.trace.flow import factor_of, lineage, origin, passage, scalar, upstream
+from mupkit.trace.graph import INDEXING, LOOKUPS, MATMULS, Op, Value
 from mupkit.trace.replay import is_normalized, is_proportional
-from mupkit.trace.tape import INDEXING, LOOKUPS, MATMULS, Op, Tape, Value
+from mupkit.trace.tape import Tape
 
 Kind = Literal["matmul", "lookup", "bias", "gain", "opaque"]
 

@@ -15,7 +15,7 @@ from torch import nn
 
 import mupkit
 from mupkit import MupkitError, MupkitWarning, make_optimizer, parametrize
-from mupkit.check.observe.optimizer import probe_optimizer
+from mupkit.check.observe.optimizer_behaviour import probe_optimizer
 from mupkit.engines.batches import default_loss
 from tests.helpers import causes, distance, hf, seeded, train
 from zoo.builtin import WIDTHS, text_batches

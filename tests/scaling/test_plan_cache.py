@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import mupkit
-from mupkit.trace.cache import caching_plans, current_cache
+from mupkit.trace.speedups import caching_plans, current_cache
 from tests.helpers import distance, hf, seeded
 from zoo.builtin import neox
 from zoo.plain import labelled, mlp

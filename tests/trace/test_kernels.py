@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import mupkit
-from mupkit.check.observe.gradients import check_gradients
+from mupkit.check.observe.finite_differences import check_gradients
 from mupkit.engines import Engine
 from mupkit.engines.batches import default_loss
 from mupkit.trace.attention import find_attention

@@ -7,15 +7,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, strided
 
-from mupkit.check.observe.outputs import is_mask, numbered, why_skipped
 from mupkit.check.records import LOGITS, ROOT
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.trace.attention import SOFTMAXES
-from mupkit.trace.kernels import fused_logits, is_fused_attention
-from mupkit.trace.outputs import leaves
+from mupkit.trace.fused_attention import fused_logits, is_fused_attention
+from mupkit.trace.identity import numbered
 from mupkit.trace.state import hookable_modules
+from mupkit.trace.tensor_utils import leaves
 from mupkit.util.compat import OperatorMode, in_backward, operator_name
 
 _QUERIES = 128  # attention is measured on the last queries only, to bound its memory
@@ -137,3 +137,19 @@ class Recorder:
             else:
                 kept.append((label, (total, count or second)))
         return add_up(kept)
+
+
+def why_skipped(leaf: Any) -> str | None:
+    """None for a tensor that can be measured."""
+    if not isinstance(leaf, Tensor):
+        return "None" if leaf is None else f"{type(leaf).__name__} object"
+    if not leaf.is_floating_point():
+        return f"{str(leaf.dtype).removeprefix('torch.')} tensor"
+    if leaf.is_meta or leaf.is_nested or leaf.layout != strided:
+        return "tensor without dense values"
+    return None if leaf.numel() else "empty tensor"
+
+
+def is_mask(lowest: float, highest: float) -> bool:
+    """An additive mask, or scores under one: some entries dwarf the rest, and are negative."""
+    return lowest <= THRESHOLDS.mask_level and highest <= min(-lowest * 1e-4, 1e4)

@@ -6,20 +6,21 @@ from typing import Any
 
 from torch import OutOfMemoryError, Tensor, nn
 
-from mupkit.check.observe.reach import read_loose_constants, read_onward, read_products
-from mupkit.check.observe.samples import sampled_rms
-from mupkit.check.observe.uses import UseReader
+from mupkit.check.observe.constant_factors import read_loose_constants, read_onward, read_products
+from mupkit.check.observe.use_readings import UseReader
 from mupkit.check.records import AttentionReading, Structure, TensorReading, UseReading
 from mupkit.engines.batches import Loss, first_rows, place
 from mupkit.errors import describe
-from mupkit.trace.attention import Attention, find_attention, unread_head_size
+from mupkit.trace.attention import AttentionSite, find_attention, unread_head_size
 from mupkit.trace.flow import downstream, factor_of, lineage, upstream
+from mupkit.trace.fused_attention import is_fused_attention
+from mupkit.trace.graph import Op, Value
 from mupkit.trace.identity import stand_ins
-from mupkit.trace.kernels import is_fused_attention
 from mupkit.trace.residual import find_branches
 from mupkit.trace.simplify import simplify
 from mupkit.trace.state import forked_rng
-from mupkit.trace.tape import Op, Tape, UntraceableError, Value, record
+from mupkit.trace.tape import Tape, UntraceableError, record
+from mupkit.trace.tensor_utils import sampled_rms
 from mupkit.trace.uses import Use, find_uses
 from mupkit.util import names
 from mupkit.util.compat import gathered
@@ -28,7 +29,7 @@ _TRACED_ENTRIES = 64
 
 
 def _beside_scores(
-    tape: Tape, uses: list[Use], attention: dict[str, Attention], loss: Any
+    tape: Tape, uses: list[Use], attention: dict[str, AttentionSite], loss: Any
 ) -> set[Op]:
     """The operators that reach the loss other than through attention scores."""
     matmuls = {site.op for site in attention.values()}
@@ -46,7 +47,7 @@ def _beside_scores(
     return reaching
 
 
-def _read_attention(site: Attention, matmuls: dict[Op, str]) -> AttentionReading:
+def _read_attention(site: AttentionSite, matmuls: dict[Op, str]) -> AttentionReading:
     try:
         sides, scale = [s for s in (site.query, site.key) if s.proportional], site.scale
     except Exception:  # an operator on the way cannot be rerun

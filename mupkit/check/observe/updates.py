@@ -6,11 +6,11 @@ from collections.abc import Container, Mapping
 import torch
 from torch import Tensor
 
-from mupkit.check.observe.samples import as_matrices, sample
 from mupkit.check.records import DEFAULT_BEHAVIOUR, Behaviour, GroupReading, Update
 from mupkit.check.thresholds import THRESHOLDS
-from mupkit.check.update_models import Step, UpdateModel
+from mupkit.check.update_models import Step, UpdateModel, as_matrices
 from mupkit.engines.local import Weights
+from mupkit.trace.tensor_utils import sample
 from mupkit.util.compat import full_shape
 
 _NO_GROUP = GroupReading(index=-1, lr=0.0)

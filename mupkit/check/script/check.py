@@ -10,9 +10,8 @@ from mupkit.check.records import RunRecord
 from mupkit.check.report import Report
 from mupkit.check.script.command import fill, placeholders
 from mupkit.check.script.leftovers import Leftovers, short_path
-from mupkit.check.script.process import Outcome, failure, run_watched
-from mupkit.check.script.protocol import Request
-from mupkit.check.script.shown import path_scrubber, shown_command
+from mupkit.check.script.masking import path_scrubber, shown_command
+from mupkit.check.script.process import WatchedRun, WatchRequest, failure, run_watched
 from mupkit.check.script.store import Store
 from mupkit.check.sizes import Grid, Size
 from mupkit.errors import MupkitError
@@ -59,12 +58,12 @@ class ScriptCheck:
         self._loaded: dict[str, str] = {}
         """By matrix, the file from which some run took it."""
 
-    def _read_loaded(self, command: list[str], request: Request, outcome: Outcome) -> None:
+    def _read_loaded(self, command: list[str], request: WatchRequest, run: WatchedRun) -> None:
         """Note the matrices that a run took from a file.
 
         A file may only have come from the same seed, so a run under another must match it too.
         """
-        sources = {name: path for name, path in outcome.sources.items() if path}
+        sources = {name: path for name, path in run.sources.items() if path}
         if sources.keys() - self._loaded.keys():
             changes = {"seed": _UNUSED_SEED, "shift_seeds": True, "audit": False}
             other = request.model_copy(update=changes)
@@ -72,25 +71,25 @@ class ScriptCheck:
             self._loaded |= {name: path for name, path in sources.items() if again.get(name)}
 
     def _require_fresh(
-        self, command: list[str], request: Request, outcome: Outcome, earlier: list[RunRecord]
+        self, command: list[str], request: WatchRequest, run: WatchedRun, earlier: list[RunRecord]
     ) -> None:
         """Refuse a run that resumed. A pretrained part whose size never changes may be loaded."""
-        if outcome.record.watched and outcome.record.watched.resumed:
+        if run.record.watched and run.record.watched.resumed:
             problem = "The script resumed a run: its optimizer had stepped before."
-            raise failure(command, f"{problem} {_START_AFRESH}", outcome.output)
-        self._read_loaded(command, request, outcome)
-        shapes = [record.structure.shapes for record in (*earlier, outcome.record)]
-        is_whole = outcome.sources.keys() <= self._loaded.keys()
+            raise failure(command, f"{problem} {_START_AFRESH}", run.output)
+        self._read_loaded(command, request, run)
+        shapes = [record.structure.shapes for record in (*earlier, run.record)]
+        is_whole = run.sources.keys() <= self._loaded.keys()
         for name, path in self._loaded.items():
             if is_whole or len({shape.get(name) for shape in shapes}) > 1:
                 problem = f"The script resumed a run: {name} starts as it is in {short_path(path)}."
-                raise failure(command, f"{problem} {_START_AFRESH}", outcome.output)
+                raise failure(command, f"{problem} {_START_AFRESH}", run.output)
 
     def _record(
         self, size: Size, seed: int, steps: int, earlier: list[RunRecord], store: Store
     ) -> RunRecord:
         first = earlier[0] if earlier else None
-        request = Request(
+        request = WatchRequest(
             width=size.width,
             depth=size.depth,
             seed=seed,
@@ -103,18 +102,18 @@ class ScriptCheck:
         command = fill(self.command, {"width": size.width, "depth": size.depth or 0, "seed": seed})
         if record := store.find(command, request):
             return record
-        outcome = run_watched(command, request, self.timeout, self._leftovers)
-        self._require_fresh(command, request, outcome, earlier)
-        if first and first.structure.shapes == outcome.record.structure.shapes:
+        run = run_watched(command, request, self.timeout, self._leftovers)
+        self._require_fresh(command, request, run, earlier)
+        if first and first.structure.shapes == run.record.structure.shapes:
             for axis in self.grid.axes:
                 if (smallest := first.size(axis)) != getattr(size, axis):
                     problem = (
                         f"The script ignores {{{axis}}}: the first model that it trains has the "
                         f"same shapes at {smallest} and at {getattr(size, axis)}."
                     )
-                    raise failure(command, problem, outcome.output)
-        store.add(command, request, outcome.record)
-        return outcome.record
+                    raise failure(command, problem, run.output)
+        store.add(command, request, run.record)
+        return run.record
 
     def _seed_note(self, seeds: int, varied: bool) -> list[str]:
         if seeds == 1:

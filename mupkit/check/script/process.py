@@ -14,12 +14,29 @@ from typing import IO, NamedTuple
 import psutil
 
 from mupkit.check.records import RunRecord
-from mupkit.check.script import protocol, startup
+from mupkit.check.script import startup
 from mupkit.check.script.command import fill_out
 from mupkit.check.script.leftovers import Leftovers, read_journal
-from mupkit.check.script.loaded import find_loaded
+from mupkit.check.script.weight_search import find_loaded
 from mupkit.errors import MupkitError
 from mupkit.util import files
+from mupkit.util.stored import Data
+
+VARIABLE = "MUPKIT_WATCH"
+"""In the script's environment: the folder. `startup/sitecustomize.py` knows it, and two names."""
+
+REQUEST = "request.json"
+RECORD = "record.json"
+LAST_RECORD = "last-record.json"
+"""Of a script that ended by itself. It stands only if the script did not crash."""
+ERROR = "error.txt"
+SIGNS = "signs.json"
+"""By matrix, some of its signs before the first update."""
+STARTED = "started"
+"""Made as torch is imported."""
+OUT = "out"
+"""The folder that `{out}` stands for."""
+
 
 _POLL_SECONDS = 0.05
 _TAIL_LINES = 60  # a launcher's own farewell follows the script's traceback
@@ -34,7 +51,21 @@ _OWN_FOLDER = (
 )
 
 
-class Outcome(NamedTuple):
+class WatchRequest(Data):
+    width: int
+    depth: int | None
+    seed: int
+    steps: int
+    shift_seeds: bool
+    """The command takes no seed, so the watcher adds its own to the script's."""
+    audit: bool
+    lr_boosts: tuple[float, ...]
+    """Those of the check's first run, which every other run must share."""
+    parent: int
+    """mupkit's process id."""
+
+
+class WatchedRun(NamedTuple):
     record: RunRecord
     sources: dict[str, str | None]
     """For each trained matrix that could be looked for, the old file that holds its start."""
@@ -52,7 +83,7 @@ def _environment(folder: Path) -> dict[str, str]:
     return {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        protocol.VARIABLE: str(folder),
+        VARIABLE: str(folder),
         "PYTHONUNBUFFERED": "1",  # or a script that hangs would show none of its output
     }
 
@@ -84,7 +115,7 @@ class _Job:
         """Launchers start sessions of their own, and an orphan has lost its parent."""
         if process in self._known or os.getsid(process.pid) == self.leader.pid:
             return True
-        return bool(process.environ().get(protocol.VARIABLE) == str(self.folder))
+        return bool(process.environ().get(VARIABLE) == str(self.folder))
 
     def members(self) -> list[psutil.Process]:
         with suppress(psutil.Error):
@@ -111,7 +142,7 @@ class _Job:
         self.leader.poll()
 
     def runs_torch_unwatched(self) -> bool:
-        started = self.folder / protocol.STARTED
+        started = self.folder / STARTED
         if started.exists():
             return False
         for process in self.members():
@@ -128,9 +159,9 @@ class _Job:
             status = self.leader.poll()
             # A shell script may leave its job in the background.
             ended = status is not None and (status != 0 or not self.members())
-            if (self.folder / protocol.RECORD).exists():
+            if (self.folder / RECORD).exists():
                 return None
-            if (error := self.folder / protocol.ERROR).exists() and error.stat().st_size:
+            if (error := self.folder / ERROR).exists() and error.stat().st_size:
                 return files.read_text(error)
             if ended:
                 return self._ending(status)
@@ -148,10 +179,10 @@ class _Job:
             return f"It was killed by signal {-status} ({signal.strsignal(-status)})."
         if status:
             return f"It crashed with exit status {status}. {_OWN_FOLDER}"
-        if (last := self.folder / protocol.LAST_RECORD).exists():
-            last.rename(self.folder / protocol.RECORD)
+        if (last := self.folder / LAST_RECORD).exists():
+            last.rename(self.folder / RECORD)
             return None
-        if not (self.folder / protocol.STARTED).exists():
+        if not (self.folder / STARTED).exists():
             return f"It ended, and never stepped an optimizer. {_UNWATCHED}"
         return (
             "It ended, and never stepped a torch optimizer, with a learning rate above zero, after "
@@ -177,22 +208,22 @@ def _run_to_its_end(job: _Job, timeout: float, leftovers: Leftovers) -> str | No
 
 
 def run_watched(
-    command: Sequence[str], request: protocol.Request, timeout: float, leftovers: Leftovers
-) -> Outcome:
+    command: Sequence[str], request: WatchRequest, timeout: float, leftovers: Leftovers
+) -> WatchedRun:
     """`command` has its numbers filled in, and may still have `{out}`."""
     # The output has no name on disk, since a script may print its secrets.
     with tempfile.TemporaryDirectory(prefix="mupkit-") as name, tempfile.TemporaryFile() as log:
         folder = Path(name).resolve()
-        request.save(folder / protocol.REQUEST)
+        request.save(folder / REQUEST)
         leftovers.begin_run(folder)
-        out = files.prepare_folder(folder / protocol.OUT)
+        out = files.prepare_folder(folder / OUT)
         problem = _run_to_its_end(_Job(fill_out(command, out), folder, log), timeout, leftovers)
         output = _tail(log)
         if problem:
             size = f"depth {request.depth}" if request.depth else f"width {request.width}"
             problem = f"The script gave no record at {size}. {problem}"
             raise failure(command, "\n".join([problem, *leftovers.notes()]), output)
-        record = RunRecord.load(folder / protocol.RECORD)
-        signs = files.read_json(folder / protocol.SIGNS)
+        record = RunRecord.load(folder / RECORD)
+        signs = files.read_json(folder / SIGNS)
         weights = sum(tensor.size for tensor in record.structure.tensors.values())
-        return Outcome(record, find_loaded(signs, read_journal(folder).read, weights), output)
+        return WatchedRun(record, find_loaded(signs, read_journal(folder).read, weights), output)

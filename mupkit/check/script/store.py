@@ -9,7 +9,7 @@ from pydantic import ConfigDict
 from mupkit import __version__
 from mupkit.check.record_files import record_name, require_record_or_nothing
 from mupkit.check.records import RunRecord
-from mupkit.check.script.protocol import Request
+from mupkit.check.script.process import WatchRequest
 from mupkit.errors import MupkitError
 from mupkit.util import files
 from mupkit.util.folders import Name
@@ -18,7 +18,7 @@ from mupkit.util.stored import Data, Versioned
 _INDEX = "runs.json"
 
 
-def _boosted_alike(record: RunRecord, request: Request) -> bool:
+def _boosted_alike(record: RunRecord, request: WatchRequest) -> bool:
     """A check that now starts at another size may skip its warm-up by other factors."""
     stored = record.watched.lr_boosts if record.watched else ()
     return all(ours == theirs for ours, theirs in zip(stored, request.lr_boosts, strict=False))
@@ -52,12 +52,12 @@ class Store:
         self._reused = 0
 
     @staticmethod
-    def _keys(command: Sequence[str], request: Request) -> tuple[str, str]:
+    def _keys(command: Sequence[str], request: WatchRequest) -> tuple[str, str]:
         name = record_name(request.width, request.depth, request.seed)
         facts = [command, os.getcwd(), request.steps, __version__]
         return name, files.checksum(files.to_json(facts))
 
-    def find(self, command: Sequence[str], request: Request) -> RunRecord | None:
+    def find(self, command: Sequence[str], request: WatchRequest) -> RunRecord | None:
         name, key = self._keys(command, request)
         run, path = self._reusable.get(name), self.folder / name
         is_intact = run and path.exists() and files.checksum(path) == run.checksum
@@ -72,7 +72,7 @@ class Store:
                 raise MupkitError(f"{path} is not from this command. Choose another --out.")
         return None
 
-    def add(self, command: Sequence[str], request: Request, record: RunRecord) -> None:
+    def add(self, command: Sequence[str], request: WatchRequest, record: RunRecord) -> None:
         name, key = self._keys(command, request)
         content = record.to_json()
         run = _Run(request=key, checksum=files.checksum(content))

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from mupkit.check.observe.activations import Recorder, Totals
-from mupkit.trace.live import LiveTape
-from mupkit.trace.tape import tensors_in
+from mupkit.trace.tensor_utils import tensors_in
+from mupkit.trace.training_tape import TrainingTape
 from mupkit.util.compat import in_backward, innermost_mode
 
 _PART_CALLS = 8  # of one of several modules, in one pass: an embedding or a tower may be shared
@@ -32,7 +32,7 @@ class PassWatch:
         """The operator that takes each attention's logits, once a trace has shown it."""
         self._outermost: Counter[nn.Module] = Counter()
         """The trainable modules that the loop itself has called in this pass."""
-        self._tape: LiveTape | None = None
+        self._tape: TrainingTape | None = None
         self._running: list[nn.Module] = []
         self._counts = False
         """Whether the outermost call in progress may be part of a training pass."""
@@ -76,7 +76,7 @@ class PassWatch:
             self._outermost[module] += 1
         if self._counts and self.tracing and self._tape is None:
             torch.clear_autocast_cache()  # a cached cast would hide its parameter
-            self._tape = LiveTape()
+            self._tape = TrainingTape()
             self._tape.start()
         if self._tape:
             self._tape.paused = not self._counts
@@ -108,7 +108,7 @@ class PassWatch:
         if self._tape:
             self._tape.paused = bool(self._running) and not self._counts
 
-    def _stop_tape(self) -> LiveTape | None:
+    def _stop_tape(self) -> TrainingTape | None:
         tape, self._tape = self._tape, None
         if tape:
             tape.stop()
@@ -120,7 +120,7 @@ class PassWatch:
             return False
         return isinstance(tensor, Tensor) and tensor.numel() == 1
 
-    def end_pass(self) -> tuple[Totals, LiveTape | None]:
+    def end_pass(self) -> tuple[Totals, TrainingTape | None]:
         """The outputs' sizes since the last call, and the tape if there is one."""
         tape = self._stop_tape()
         self._outermost.clear()

@@ -13,12 +13,12 @@ from mupkit.check.observe.groups import read_group
 from mupkit.check.observe.structure import describe_tape
 from mupkit.check.observe.updates import UpdateMeter
 from mupkit.check.records import LOGITS, ROOT, Behaviour, GroupReading, Structure, module_of
-from mupkit.check.watch.copies import ProbeError, probe_copy
 from mupkit.check.watch.gradients import clipping
-from mupkit.check.watch.model import Trainee
+from mupkit.check.watch.optimizer_copy import ProbeError, probe_copy
 from mupkit.check.watch.passes import key_of
 from mupkit.check.watch.steps import OptimizerStep
-from mupkit.trace.live import LiveTape
+from mupkit.check.watch.trained_model import Trainee
+from mupkit.trace.training_tape import TrainingTape
 
 Item = TypeVar("Item")
 
@@ -26,7 +26,7 @@ Item = TypeVar("Item")
 class Recording:
     """Begins with the tape of the first training pass, and the loss that it ended in."""
 
-    def __init__(self, trainee: Trainee, tape: LiveTape, loss: Tensor, by_depth: bool) -> None:
+    def __init__(self, trainee: Trainee, tape: TrainingTape, loss: Tensor, by_depth: bool) -> None:
         self.weights, self.labels = trainee
         self.structure: Structure | None = None
         self.groups: dict[str, GroupReading] = {}
@@ -42,7 +42,7 @@ class Recording:
         self.losses: list[float] = []
         self.pass_losses: list[float] = []
         """Of the passes whose gradients the next step will take."""
-        self._trace: tuple[LiveTape, Tensor] | None = tape, loss
+        self._trace: tuple[TrainingTape, Tensor] | None = tape, loss
         self._by_depth, self._group_count = by_depth, 0
         self._totals: Totals = {}
         self._has_stepped = False

@@ -12,13 +12,13 @@ from torch.optim import Optimizer
 from mupkit.check.observe.groups import SteppedSettings, number, places_in
 from mupkit.check.records import Ending, RunRecord, Watched
 from mupkit.check.watch.gradients import loss_scale
-from mupkit.check.watch.model import find_trainee
+from mupkit.check.watch.learning_rates import LearningRates, joint_schedule
 from mupkit.check.watch.passes import PassWatch
-from mupkit.check.watch.rates import Rates, joint_schedule
 from mupkit.check.watch.recording import Recording
 from mupkit.check.watch.steps import OptimizerStep, StepWatch
+from mupkit.check.watch.trained_model import find_trainee
 from mupkit.errors import MupkitError
-from mupkit.trace.live import LiveTape
+from mupkit.trace.training_tape import TrainingTape
 from mupkit.util import compat, limits
 
 
@@ -41,10 +41,10 @@ class Watcher(StepWatch):
         self.recording: Recording | None = None
         self.lr_boosts: list[float] = []
         self._built_lrs: dict[int, float] = {}
-        self._rates: dict[Optimizer, Rates] = {}
+        self._rates: dict[Optimizer, LearningRates] = {}
         self._stepped = SteppedSettings()
         self._resumed = False
-        self._pass: tuple[Any, LiveTape | None, Tensor] | None = None
+        self._pass: tuple[Any, TrainingTape | None, Tensor] | None = None
         self._loss_scale = 1.0
         self._window_is_over = False
         """Whether the gradients so far were stepped on, or will be thrown away."""
@@ -86,7 +86,7 @@ class Watcher(StepWatch):
                 tape.close(loss)
             self._pass, self._loss_scale = (totals, tape, loss), loss_scale(loss)
 
-    def _begin_recording(self, tape: LiveTape, loss: Tensor) -> None:
+    def _begin_recording(self, tape: TrainingTape, loss: Tensor) -> None:
         if trainee := find_trainee(tape):
             self.recording = Recording(trainee, tape, loss, by_depth=self.depth is not None)
             self.passes.tracing = False
@@ -126,7 +126,7 @@ class Watcher(StepWatch):
 
     def begin_step(self, step: OptimizerStep) -> None:
         if step.optimizer not in self._rates and (self.recording or step.has_closure):
-            self._rates[step.optimizer] = Rates(step, self.audit)
+            self._rates[step.optimizer] = LearningRates(step, self.audit)
             self.hooks.enter_context(self._stepped.attached(step.optimizer))
 
     def read_structure(self, recording: Recording) -> None:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from itertools import product
 
-from mupkit.scaling.optim.probe import NoRuleError, Probe, Trial, exponent
+from mupkit.scaling.optim.probe import NoRuleError, Probe, Stimulus, exponent
 from mupkit.scaling.plan import Plan, TensorPlan
 from mupkit.scaling.plan.rules import OPTIMIZERS, Scale, Shape, TensorRule, init_std, matrix_shape
 
@@ -91,14 +91,14 @@ def _by_input_side(probe: Probe, tensor: TensorPlan) -> float:
     thin, ratio = tuple(min(size, _THIN) for size in tensor.base_shape), 1.0
     for axis in in_axes:
         sizes = tensor.base_shape[axis], tensor.shape[axis]
-        at_base, at_target = (probe.respond(Trial(_resized(thin, axis, n))) for n in sizes)
+        at_base, at_target = (probe.respond(Stimulus(_resized(thin, axis, n))) for n in sizes)
         ratio *= at_base.size / at_target.size
     return _snapped(ratio, tensor)
 
 
 def _relative_size(probe: Probe, tensor: TensorPlan, shape: Shape, rms: float) -> float:
     """A relative step may have a cap on the weight's norm, or a floor under its RMS."""
-    usual, tried = Trial(probe.shape(), noise=0.0, steps=1), _affordable(shape, tensor)
+    usual, tried = Stimulus(probe.shape(), noise=0.0, steps=1), _affordable(shape, tensor)
     proportional = probe.respond(usual).size / usual.weight * rms
     larger = math.sqrt(math.prod(shape) / math.prod(tried))
     capped = probe.respond(usual._replace(shape=tried, weight=rms * larger)).size / larger
@@ -151,7 +151,7 @@ def measured_rule(probe: Probe, plan: Plan, name: str, *, decays: bool) -> Tenso
                 "steps are too large until that is renewed. Leave out zero_readout and zero_query."
             )
     elif kind in ("orthogonalized", "normalized"):
-        ratio, eps = _by_shape(lambda shape: probe.respond(Trial(shape)).size, tensor), None
+        ratio, eps = _by_shape(lambda shape: probe.respond(Stimulus(shape)).size, tensor), None
         if kind == "orthogonalized" and tensor.m_in == 1:
             # Inputs of a fixed size fill every direction of the step, not just the leading one.
             shapes = tensor.base_shape, tensor.shape
@@ -162,8 +162,8 @@ def measured_rule(probe: Probe, plan: Plan, name: str, *, decays: bool) -> Tenso
                 "the step of {} keeps Adam's size whatever the gradient's rank. Its learning rate "
                 "is right for a batch of full rank; the published rule for grafting is Adam's."
             )
-        if decays and not decay.coupled and probe.decay_rate(Trial(probe.shape())) > 0:
-            decay_ratio = _by_shape(lambda shape: probe.decay_rate(Trial(shape)), tensor)
+        if decays and not decay.coupled and probe.decay_rate(Stimulus(probe.shape())) > 0:
+            decay_ratio = _by_shape(lambda shape: probe.decay_rate(Stimulus(shape)), tensor)
     lr = plain.lr * ratio
     return plain._replace(
         lr=lr,

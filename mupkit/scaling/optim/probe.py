@@ -32,7 +32,7 @@ class NoRuleError(Exception):
     """The optimizer steps, in a way that no rule covers."""
 
 
-class Trial(NamedTuple):
+class Stimulus(NamedTuple):
     """The inputs of a few steps. Sizes are root mean squares."""
 
     shape: Shape
@@ -95,7 +95,7 @@ class Probe:
     """A small shape whose matrix sides are 0."""
     stacked: bool
     device: torch.device
-    _responses: dict[Trial, Response] = field(default_factory=dict)
+    _responses: dict[Stimulus, Response] = field(default_factory=dict)
 
     def shape(self, side: int = _SIDE) -> Shape:
         return tuple(size or side for size in self.layout)
@@ -110,38 +110,38 @@ class Probe:
             made = self.build(nn.Parameter(torch.zeros(self.shape(), device=self.device)))
         return {key: value for key, value in made.param_groups[0].items() if key != "params"}
 
-    def _run(self, trial: Trial) -> Response:
+    def _run(self, stimulus: Stimulus) -> Response:
         spike = torch.ones((), device="cpu")
-        for size in trial.shape:
+        for size in stimulus.shape:
             spike = spike[..., None] * torch.randn(size, device="cpu").sign()
-        start = torch.randn(trial.shape, device="cpu")
+        start = torch.randn(stimulus.shape, device="cpu")
         start /= start.square().mean().sqrt()
-        parameter = nn.Parameter((start * trial.weight).to(self.device))
+        parameter = nn.Parameter((start * stimulus.weight).to(self.device))
         optimizer = self.build(parameter)
         group = next(group for group in optimizer.param_groups if group["params"])
         if group.get("lr") is None:
             raise NoRuleError("it finds its own learning rate")
         # Written after the build, as mupkit and schedulers do.
-        lr = max(float(group["lr"]), _LEAST_LR) * trial.lr_factor
+        lr = max(float(group["lr"]), _LEAST_LR) * stimulus.lr_factor
         group["lr"] = group["lr"] * 0 + lr
-        group |= {key: trial.eps for key in EPS_KEYS if isinstance(group.get(key), float)}
+        group |= {key: stimulus.eps for key in EPS_KEYS if isinstance(group.get(key), float)}
         if "weight_decay" in group:
-            group["weight_decay"] = trial.decay
+            group["weight_decay"] = stimulus.decay
         compat.set_optimizer_mode(optimizer, training=True)
         sizes = []
-        for _ in range(trial.steps):
-            gradient = spike + trial.noise * _noise_beside(spike, self.stacked)
-            parameter.grad = (gradient * trial.gradient).to(self.device)
+        for _ in range(stimulus.steps):
+            gradient = spike + stimulus.noise * _noise_beside(spike, self.stacked)
+            parameter.grad = (gradient * stimulus.gradient).to(self.device)
             before = parameter.detach().clone()
             optimizer.step()
             fall = (before - parameter.detach()).cpu() / lr
             sizes.append(float((fall * spike).mean()))
-        shrinkage = float((fall * start).mean()) / (trial.weight or 1.0)
+        shrinkage = float((fall * start).mean()) / (stimulus.weight or 1.0)
         growth = sizes[:_SETTLED][-1] / next(filter(None, sizes), 1.0)
         return Response(sizes[-1], float(fall.square().mean().sqrt()), shrinkage, growth)
 
-    def respond(self, trial: Trial) -> Response:
-        if trial not in self._responses:
+    def respond(self, stimulus: Stimulus) -> Response:
+        if stimulus not in self._responses:
             with (
                 forked_rng(0),
                 torch.inference_mode(False),
@@ -149,10 +149,10 @@ class Probe:
                 torch.compiler.set_stance("force_eager"),
                 compat.without_global_step_hooks(),
             ):
-                self._responses[trial] = self._run(trial)
-        return self._responses[trial]
+                self._responses[stimulus] = self._run(stimulus)
+        return self._responses[stimulus]
 
-    def _exponent(self, usual: Trial, span: float, **change: Any) -> float:
+    def _exponent(self, usual: Stimulus, span: float, **change: Any) -> float:
         return exponent(
             self.respond(usual._replace(**change)).size / self.respond(usual).size, span
         )
@@ -160,7 +160,7 @@ class Probe:
     @cached_property
     def kind(self) -> Kind:
         """Raises `NoRuleError`, or whatever the class does."""
-        usual = Trial(self.shape(), steps=_SETTLED)
+        usual = Stimulus(self.shape(), steps=_SETTLED)
         response = self.respond(usual)
         if not 0 < response.size < math.inf:
             raise NoRuleError("its step does not follow the gradient")
@@ -191,22 +191,22 @@ class Probe:
     @cached_property
     def is_grafted(self) -> bool:
         """Whether an orthogonalized step has Adam's RMS, whatever the gradient's rank."""
-        usual = Trial(self.shape())
-        rms, wider = (self.respond(t).rms for t in (usual, Trial(self.shape(4 * _SIDE))))
+        usual = Stimulus(self.shape())
+        rms, wider = (self.respond(t).rms for t in (usual, Stimulus(self.shape(4 * _SIDE))))
         return (
             not exponent(wider / rms, 4) and self.respond(usual._replace(noise=0.0)).rms > rms / 2
         )
 
-    def decay_rate(self, trial: Trial) -> float:
+    def decay_rate(self, stimulus: Stimulus) -> float:
         """The fraction of the weight that a step takes away, over lr times decay."""
-        with_decay, without = (self.respond(trial._replace(decay=d)) for d in (0.25, 0.0))
+        with_decay, without = (self.respond(stimulus._replace(decay=d)) for d in (0.25, 0.0))
         return (with_decay.shrinkage - without.shrinkage) / 0.25
 
     @cached_property
     def decay(self) -> Decay:
         if self.kind == "proportional":
             return Decay(coupled=True)
-        usual = Trial(self.shape(2 * _SIDE), weight=1 / (2 * _SIDE), gradient=0.05)
+        usual = Stimulus(self.shape(2 * _SIDE), weight=1 / (2 * _SIDE), gradient=0.05)
         if not (rate := self.decay_rate(usual)) > 0:
             return Decay()
 

@@ -16,12 +16,12 @@ from mupkit.scaling.plan.model_trace import ModelTrace, shapes_of, trace_model
 from mupkit.scaling.plan.parts import describe_columns
 from mupkit.scaling.plan.rules import attention_multiplier
 from mupkit.trace import comparison
-from mupkit.trace.attention import Attention, multiplies_activations
+from mupkit.trace.attention import AttentionSite, multiplies_activations
 from mupkit.trace.flow import origin, upstream
+from mupkit.trace.graph import Value
 from mupkit.trace.identity import Pairing
 from mupkit.trace.replay import columns_read, is_proportional
 from mupkit.trace.state import preserve_model_state
-from mupkit.trace.tape import Value
 from mupkit.util import names
 
 # These pass `self.scaling` to every kernel, so changing it costs nothing at run time.
@@ -90,7 +90,7 @@ class AttentionPlanner:
             raise _cannot(module, _UNLIKE)
         return int(size)
 
-    def _head_size(self, before: Attention, site: Attention) -> int:
+    def _head_size(self, before: AttentionSite, site: AttentionSite) -> int:
         if self.wide.model is self.target:
             return site.head_size
         # The target was never run, so its own attributes must state the size, or confirm it.
@@ -109,7 +109,7 @@ class AttentionPlanner:
                 raise _cannot(site.module, f"its {key} does not follow from narrower builds")
         return self._at_target(site.module, before.head_size, site.head_size)
 
-    def _factor(self, before: Attention, site: Attention) -> float:
+    def _factor(self, before: AttentionSite, site: AttentionSite) -> float:
         size = self._head_size(before, site)
         if not site.kernel_scale and size != before.head_size:
             raise _cannot(site.module, "the scale that its kernel applies cannot be read")
@@ -159,7 +159,7 @@ class AttentionPlanner:
                 self.honoured[f"{name} scores"] = math.isclose(ratio, 2, rel_tol=0.02)
         return self.honoured[f"{key} scores"]
 
-    def _projection(self, traced: ModelTrace, site: Attention) -> tuple[Part, ...]:
+    def _projection(self, traced: ModelTrace, site: AttentionSite) -> tuple[Part, ...]:
         """The weights and bias that make the queries."""
         source = site.query.source
         if source is None:
@@ -177,7 +177,9 @@ class AttentionPlanner:
         biases = [use for use in biases if names.owner(use.parameter) == layer]
         return tuple(placement.part_of(use, columns) for use in [source, *biases])
 
-    def _on_queries(self, traced: ModelTrace, site: Attention, factor: float) -> Multiplier | None:
+    def _on_queries(
+        self, traced: ModelTrace, site: AttentionSite, factor: float
+    ) -> Multiplier | None:
         """Scale the last module output that the queries are proportional to."""
         source, query = site.query.source, site.query.value
         path = upstream(query, source.op.index) if source else set()
@@ -206,7 +208,7 @@ class AttentionPlanner:
             return placement.on_parameters(source, parts, reason="attention", factor=factor)
         return None
 
-    def _whole_tensors(self, site: Attention) -> tuple[Part, ...]:
+    def _whole_tensors(self, site: AttentionSite) -> tuple[Part, ...]:
         """Scale the scores through all of a fused projection, since a tensor has one lr.
 
         If it makes the keys too, it takes the factor's square root. If it makes the values too,
@@ -247,7 +249,7 @@ class AttentionPlanner:
             for a, b in zip(before, wide, strict=True)
         )
 
-    def _multiplier(self, base_name: str, site: Attention, factor: float) -> Multiplier:
+    def _multiplier(self, base_name: str, site: AttentionSite, factor: float) -> Multiplier:
         multiplier = self._on_queries(self.wide, site, factor)
         if multiplier and self.wide.model is not self.target:
             before = (

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from mupkit.scaling.plan.model_trace import can_run
 from mupkit.scaling.plan.planner import Planned, Planner, build_narrow, narrow_sizes
 from mupkit.scaling.plan.request import Request
-from mupkit.trace.cache import current_cache
 from mupkit.trace.comparison import outputs_of
 from mupkit.trace.device import device_of, in_precision, leave_cpu, planning_device
 from mupkit.trace.example import Example
+from mupkit.trace.speedups import current_cache
 from mupkit.trace.state import preserve_model_state
 from mupkit.util.compat import OperatorMode, full_shape, own_attributes
 

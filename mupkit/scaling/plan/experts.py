@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from mupkit.scaling.plan.model_trace import ModelTrace
+from mupkit.trace.graph import Op
 from mupkit.trace.identity import Pairing, Shapes
-from mupkit.trace.tape import Op
 from mupkit.trace.uses import later_labels
 
 

@@ -13,8 +13,8 @@ from mupkit.scaling.plan.model_trace import ModelTrace
 from mupkit.scaling.plan.rules import Scale, readout_multiplier
 from mupkit.trace.attention import multiplies_activations
 from mupkit.trace.flow import factor_of, lineage
+from mupkit.trace.graph import Value
 from mupkit.trace.residual import find_branches
-from mupkit.trace.tape import Value
 from mupkit.trace.uses import Use
 from mupkit.util import names
 

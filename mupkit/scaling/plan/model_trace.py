@@ -8,13 +8,14 @@ from torch import nn
 
 from mupkit.errors import MupkitError, describe
 from mupkit.scaling.plan import init
-from mupkit.trace.attention import Attention, find_attention, other_matmuls
+from mupkit.trace.attention import AttentionSite, find_attention, other_matmuls
 from mupkit.trace.device import waits_for_sharding
 from mupkit.trace.example import Example, may_attend, trace_with_a_guess, training_passes
 from mupkit.trace.flow import downstream, upstream
+from mupkit.trace.graph import Op, Value
 from mupkit.trace.identity import stand_ins
 from mupkit.trace.state import require_module
-from mupkit.trace.tape import Op, Tape, UntraceableError, Value, record
+from mupkit.trace.tape import Tape, UntraceableError, record
 from mupkit.trace.uses import Use, find_uses
 from mupkit.util.compat import full_shape, is_partitioned
 
@@ -36,7 +37,7 @@ class ModelTrace:
     passes: tuple[Example, ...] = ()
     tape: Tape | None = None
     uses: list[Use] = field(default_factory=list)
-    attention: dict[str, Attention] = field(default_factory=dict)
+    attention: dict[str, AttentionSite] = field(default_factory=dict)
     matmuls: dict[str, list[int]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -7,7 +7,7 @@ from mupkit.errors import MupkitError
 from mupkit.scaling.plan.entries import Columns, Multiplier, Part
 from mupkit.scaling.plan.model_trace import ModelTrace
 from mupkit.trace.flow import lineage, origin, passage
-from mupkit.trace.tape import Call, Op, Value
+from mupkit.trace.graph import Call, Op, Value
 from mupkit.trace.uses import Use
 from mupkit.util import names
 

@@ -14,8 +14,8 @@ from mupkit.scaling.plan.model_trace import ModelTrace, fixed_outputs
 from mupkit.scaling.plan.rules import NARROWING, Role
 from mupkit.trace.attention import SOFTMAXES, multiplies_activations
 from mupkit.trace.flow import downstream, upstream
+from mupkit.trace.graph import MATMULS, Op
 from mupkit.trace.identity import Pairing, Shapes
-from mupkit.trace.tape import MATMULS, Op
 from mupkit.trace.uses import Use, later_labels
 from mupkit.util import names
 

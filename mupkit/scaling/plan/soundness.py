@@ -16,10 +16,11 @@ from mupkit.scaling.plan.rules import NARROWING, Scale, init_std, readout_multip
 from mupkit.trace.attention import multiplies_activations
 from mupkit.trace.comparison import borrowed
 from mupkit.trace.flow import factor_of, lineage, origin, upstream
+from mupkit.trace.graph import Op
 from mupkit.trace.identity import Pairing, Shapes
 from mupkit.trace.replay import is_normalized
 from mupkit.trace.residual import find_injections
-from mupkit.trace.tape import Op, rms
+from mupkit.trace.tensor_utils import rms
 from mupkit.util import names
 
 NO_TRANSFER = "Settings will not carry over to other widths."

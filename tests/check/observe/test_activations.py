@@ -8,9 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from mupkit.check.observe.activations import Recorder
-from mupkit.check.observe.outputs import why_skipped
-from mupkit.trace.outputs import leaves
+from mupkit.check.observe.activations import Recorder, why_skipped
+from mupkit.trace.tensor_utils import leaves
 from tests.helpers import TOKENS, seeded
 from zoo.plain import NanoGPT
 

@@ -9,9 +9,9 @@ from textwrap import dedent
 
 import pytest
 
-from mupkit.check.script import process, protocol
+from mupkit.check.script import process
 from mupkit.check.script.leftovers import Leftovers
-from mupkit.check.script.overlay.view import LARGEST_COPY
+from mupkit.check.script.overlay.copy_on_write import LARGEST_COPY
 from tests.check.script.test_store import REQUEST
 from tests.cli.helpers import contents
 
@@ -25,7 +25,7 @@ def python(*arguments, leftovers=None):
         folder = Path(name).resolve()
         if leftovers:
             leftovers.begin_run(folder)
-            REQUEST.save(folder / protocol.REQUEST)
+            REQUEST.save(folder / process.REQUEST)
         done = subprocess.run(
             [sys.executable, *arguments],
             env=process._environment(folder) if leftovers else None,

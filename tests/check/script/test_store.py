@@ -4,11 +4,11 @@ import pytest
 
 from mupkit import MupkitError
 from mupkit.check.records import RunRecord, Structure, Watched
-from mupkit.check.script.protocol import Request
+from mupkit.check.script.process import WatchRequest
 from mupkit.check.script.store import Store
 
 COMMAND = ["sh", "run.sh", "--config=tiny.yml"]
-REQUEST = Request(
+REQUEST = WatchRequest(
     width=32, depth=None, seed=0, steps=4, shift_seeds=False, audit=True, lr_boosts=(), parent=1
 )
 RECORD = RunRecord(

@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable
 from functools import partial, wraps
 
-from .calls import Router
-from .view import LARGEST_COPY
+from .copy_on_write import LARGEST_COPY
+from .router import Router
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -46,7 +46,7 @@ def _stop(what: str, error: Exception, advice: str) -> NoReturn:
 def _start_watcher(torch: ModuleType) -> None:
     try:
         _load_package("mupkit", _PACKAGE)
-        importlib.import_module("mupkit.check.script.inside").start(_FOLDER)
+        importlib.import_module("mupkit.check.script.script_watcher").start(_FOLDER)
     except Exception as error:
         _stop("The watcher", error, "Install mupkit in the script's environment.")
 
@@ -83,7 +83,7 @@ class _AfterImport:
 def _start_overlay() -> None:
     try:
         _load_package("_mupkit_overlay", _OVERLAY)
-        router = importlib.import_module("_mupkit_overlay.calls").Router(_FOLDER)
+        router = importlib.import_module("_mupkit_overlay.router").Router(_FOLDER)
         actions = importlib.import_module("_mupkit_overlay.native").after_imports(router)
         router.install()
     except Exception as error:

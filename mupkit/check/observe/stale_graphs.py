@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from mupkit.trace.state import hookable_modules
-from mupkit.trace.tape import tensors_in
+from mupkit.trace.tensor_utils import tensors_in
 from mupkit.util.compat import own_attributes
 
 _PLAIN = {bool, int, float, str, type(None)}

@@ -11,9 +11,9 @@ import numpy as np
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from mupkit.check.observe.schedule import audit_schedule, end_of_warmup
+from mupkit.check.observe.schedule_audit import audit_schedule, end_of_warmup
 from mupkit.check.records import Schedule
-from mupkit.check.watch.copies import copy_attributes, copy_optimizer
+from mupkit.check.watch.optimizer_copy import copy_attributes, copy_optimizer
 from mupkit.check.watch.steps import OptimizerStep
 from mupkit.trace.state import forked_rng
 from mupkit.util import compat
@@ -54,7 +54,7 @@ def _schedulers_of(optimizer: Optimizer) -> list[Any]:
     return [item for item in found if id(item) not in parts]
 
 
-class Rates:
+class LearningRates:
     """One optimizer's learning rates: those seen, and what its schedulers have in store."""
 
     def __init__(self, step: OptimizerStep, audit: bool) -> None:
@@ -96,7 +96,7 @@ class Rates:
         return max(tops) > tops[0] or (audit is not None and end_of_warmup(audit) > 0)
 
 
-def joint_schedule(optimizers: list[Rates], boost: float) -> Schedule | None:
+def joint_schedule(optimizers: list[LearningRates], boost: float) -> Schedule | None:
     """All groups, in order. `boost` keeps a warm-up's start from looking negligible."""
     audits = [rates.confirmed_audit for rates in optimizers]
     if all(audits):

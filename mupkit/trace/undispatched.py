@@ -1,17 +1,13 @@
 """Keep a tape's graph whole across kernels that bypass the dispatcher, as Triton's do."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
+from mupkit.trace.graph import Op, Value
 from mupkit.util.compat import is_in_place
-
-if TYPE_CHECKING:
-    from mupkit.trace.tape import Op, Value
 
 
 @dataclass(frozen=True)

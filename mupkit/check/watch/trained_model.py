@@ -1,5 +1,6 @@
 """Tell which of a process's modules are the model in training, and name them."""
 
+import gc
 from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -11,13 +12,12 @@ from mupkit.check.records import ROOT
 from mupkit.engines.deepspeed import full_gradient, master_weight
 from mupkit.engines.local import Weights
 from mupkit.errors import MupkitError
-from mupkit.trace.heap import instances
-from mupkit.trace.live import LiveTape
-from mupkit.trace.tape import Op
+from mupkit.trace.graph import Op
+from mupkit.trace.training_tape import TrainingTape
 from mupkit.util import compat
 
 
-class LiveWeights(Weights):
+class WatchedWeights(Weights):
     """Reads through DeepSpeed's engine, once there is one."""
 
     def __init__(self, model: nn.Module, parameters: dict[str, nn.Parameter]) -> None:
@@ -47,9 +47,22 @@ class LiveWeights(Weights):
 
 
 class Trainee(NamedTuple):
-    weights: LiveWeights
+    weights: WatchedWeights
     labels: dict[nn.Module, str]
     """The model's modules, as a record names their outputs."""
+
+
+def _instances(kind: type, beside: object) -> list[Any]:
+    """The objects of one class, such as optimizers that nobody was told of.
+
+    `beside` is about as old as they are: if `gc.freeze` has hidden it, it has hidden them.
+    """
+    objects = gc.get_objects()
+    if gc.get_freeze_count() and id(beside) not in map(id, objects):
+        gc.unfreeze()
+        objects = gc.get_objects()
+        gc.freeze()
+    return [item for item in objects if issubclass(type(item), kind)]
 
 
 def _optimized(optimizers: list[Optimizer], engines: list[Any]) -> set[Tensor]:
@@ -71,7 +84,7 @@ def _connected(ops: list[Op], seeds: set[Op]) -> set[Op]:
     return before | after
 
 
-def _with_frozen_layers(tape: LiveTape, trained: set[Tensor]) -> set[Tensor]:
+def _with_frozen_layers(tape: TrainingTape, trained: set[Tensor]) -> set[Tensor]:
     """The trained parameters, and those of the layers before and after them.
 
     A teacher is neither before nor after: it meets the model only in the loss.
@@ -95,7 +108,7 @@ def _holding(modules: list[nn.Module], parameters: set[Tensor]) -> list[nn.Modul
 
 def _root(called: list[nn.Module], used: set[Tensor], beside: object) -> nn.Module:
     """The module that was called, or the smallest around those that were, or else a new one."""
-    if holders := _holding(called, used) or _holding(instances(nn.Module, beside), used):
+    if holders := _holding(called, used) or _holding(_instances(nn.Module, beside), used):
         return _unwrapped(min(holders, key=lambda module: len(list(module.modules()))))
     root, count = nn.Module(), Counter[str]()
     for module in map(_unwrapped, called):
@@ -114,7 +127,7 @@ def _labels(module: nn.Module, name: str, kept: Collection[Tensor]) -> Iterator[
             yield from _labels(child, f"{name}.{key}".lstrip("."), kept)
 
 
-def find_trainee(tape: LiveTape) -> Trainee | None:
+def find_trainee(tape: TrainingTape) -> Trainee | None:
     """None if no optimizer holds a parameter of this pass."""
     behind = (tape.parameter_behind(value.tensor) for op in tape.ops for value in op.inputs)
     run = list(dict.fromkeys(parameter for parameter in behind if parameter is not None))
@@ -122,8 +135,8 @@ def find_trainee(tape: LiveTape) -> Trainee | None:
         return None
     # A loop tells nobody of its optimizers, and a model's root may never be called.
     kind = compat.engine_class()
-    engines = [e for e in instances(kind, run[0]) if vars(e).get("optimizer")] if kind else []
-    optimized = _optimized(instances(Optimizer, run[0]), engines)
+    engines = [e for e in _instances(kind, run[0]) if vars(e).get("optimizer")] if kind else []
+    optimized = _optimized(_instances(Optimizer, run[0]), engines)
     trained = [parameter for parameter in run if parameter in optimized]
     if not trained:
         return None
@@ -138,7 +151,7 @@ def find_trainee(tape: LiveTape) -> Trainee | None:
     held = set(parameters.values())
     outside = [parameter for parameter in trained if parameter not in held]
     parameters |= {f"parameter_{index}": p for index, p in enumerate(outside, 1)}
-    weights = LiveWeights(root, parameters)
+    weights = WatchedWeights(root, parameters)
     weights.engine = next((e for e in engines if set(e.parameters()) & set(trained)), None)
     if getattr(weights.engine, "num_stages", 1) > 1:
         raise MupkitError("No rank of a pipeline sees the whole model. Check with one stage.")

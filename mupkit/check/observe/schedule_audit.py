@@ -40,7 +40,7 @@ def _counting_arguments(scheduler: Any) -> list[bool]:
     return [not _TAKES_ONE.search(p.name) for p in needed]
 
 
-class Stepper:
+class SchedulerStepper:
     """Steps any schedulers. One that watches a metric sees a plateau; others get the step."""
 
     def __init__(self, *schedulers: Any) -> None:
@@ -76,7 +76,7 @@ def stated_length(scheduler: Any) -> int | None:
     return max((int(number) for number in numbers if 0 < number < math.inf), default=None)
 
 
-def _audit(groups: Groups, stepper: Stepper, steps: int, max_steps: int = 0) -> list[Any]:
+def _audit(groups: Groups, stepper: SchedulerStepper, steps: int, max_steps: int = 0) -> list[Any]:
     """Each group's `lr` for `steps`. They double, up to `max_steps`, while it still changes."""
     lrs = [array("d") for _ in groups]
 
@@ -98,7 +98,7 @@ def _audit(groups: Groups, stepper: Stepper, steps: int, max_steps: int = 0) -> 
 
 def audit_schedule(groups: Groups, schedulers: Sequence[Any], steps: int | None) -> Schedule:
     """Audit `steps`, or else the length that a scheduler states, or else until they settle."""
-    stepper, length = Stepper(*schedulers), THRESHOLDS.min_audit_steps
+    stepper, length = SchedulerStepper(*schedulers), THRESHOLDS.min_audit_steps
     stated = steps or max(filter(None, map(stated_length, schedulers)), default=None)
     if stated and stated <= THRESHOLDS.max_audit_steps:
         length = max(length, stated + stated // 50)  # a little beyond, to meet any floor
@@ -112,7 +112,9 @@ def _response(optimizer: Optimizer, make: MakeScheduler, key: str, schedule: Sch
         if isinstance(group.get(key), Real | Tensor):
             group[key] = group[key] * 2
     try:
-        doubled = _audit(optimizer.param_groups, Stepper(make(optimizer)), min(schedule.steps, 20))
+        doubled = _audit(
+            optimizer.param_groups, SchedulerStepper(make(optimizer)), min(schedule.steps, 20)
+        )
     except Exception:  # it objects to the new value, so it reads it
         return _SOME_RESPONSE
     first_steps = np.array(doubled)[:, 1:]

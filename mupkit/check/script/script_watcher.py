@@ -16,7 +16,7 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from mupkit.check.records import RunRecord
-from mupkit.check.script import leftovers, loaded, protocol
+from mupkit.check.script import leftovers, process, weight_search
 from mupkit.check.script.overlay.journal import WEIGHTS
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.check.watch.recording import Recording
@@ -38,14 +38,14 @@ def _signs(weight: torch.Tensor) -> str:
     """Those of a matrix's middle, since its first row may be padding. Nothing for a vector."""
     if weight.ndim < 2 or not weight.is_floating_point():
         return ""
-    start = max(0, (weight.numel() - loaded.SIGNS) // 2)
-    entries = weight.detach().flatten()[start : start + loaded.SIGNS].tolist()
+    start = max(0, (weight.numel() - weight_search.SIGNS) // 2)
+    entries = weight.detach().flatten()[start : start + weight_search.SIGNS].tolist()
     return "".join("-" if math.copysign(1, entry) < 0 else "+" for entry in entries)
 
 
 class ScriptWatcher(Watcher):
     def __init__(self, folder: Path) -> None:
-        self.folder, self.request = folder, protocol.Request.load(folder / protocol.REQUEST)
+        self.folder, self.request = folder, process.WatchRequest.load(folder / process.REQUEST)
         settings = self.request.model_dump(include={"width", "depth", "seed", "steps", "audit"})
         super().__init__(**settings)
         self._unboosted: list[tuple[dict[str, Any], Any]] = []
@@ -77,7 +77,7 @@ class ScriptWatcher(Watcher):
             # Every rank reads every weight, since sharded ones are gathered.
             signs = {name: _signs(weights.weight(name)) for name in trained}
             if is_first_rank():
-                files.write_files(self.folder, {protocol.SIGNS: files.to_json(signs)})
+                files.write_files(self.folder, {process.SIGNS: files.to_json(signs)})
         super().read_structure(recording)
 
     def _seed(self, manual_seed: Callable[[int], Any], seed: int) -> Any:
@@ -125,14 +125,14 @@ class ScriptWatcher(Watcher):
         os._exit(1)
 
     def finish(self, record: RunRecord) -> NoReturn:
-        self._halt(protocol.RECORD, record.to_json() if is_first_rank() else None)
+        self._halt(process.RECORD, record.to_json() if is_first_rank() else None)
 
     def fail(self, error: MupkitError) -> NoReturn:
-        self._halt(protocol.ERROR, str(error).encode(errors="replace"))
+        self._halt(process.ERROR, str(error).encode(errors="replace"))
 
     def _at_exit(self) -> None:
         if self.recording and self.recording.losses and self._is_first_rank:
-            self.record("exit").save(self.folder / protocol.LAST_RECORD)
+            self.record("exit").save(self.folder / process.LAST_RECORD)
 
 
 def start(folder: str) -> None:

@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 from torch.distributed import checkpoint
 
-from mupkit.check.script.inside import _signs
-from mupkit.check.script.loaded import find_loaded
+from mupkit.check.script.script_watcher import _signs
+from mupkit.check.script.weight_search import find_loaded
 
 
 def arrays(weights):

@@ -3,14 +3,16 @@
 from collections import Counter
 from functools import partial
 
-from mupkit.check.observe.outputs import numbered, why_skipped
-from mupkit.check.observe.samples import sample, sampled_rms
+from mupkit.check.observe.activations import why_skipped
 from mupkit.check.records import ROOT, LooseConstant, ProductReading
-from mupkit.trace.attention import Attention, activation_product
+from mupkit.trace.attention import AttentionSite, activation_product
 from mupkit.trace.flow import downstream, factor_of, lineage, origin, passage, upstream
-from mupkit.trace.kernels import is_fused_attention
-from mupkit.trace.onward import onward
-from mupkit.trace.tape import Op, Tape, Value
+from mupkit.trace.fused_attention import is_fused_attention
+from mupkit.trace.graph import Op, Value
+from mupkit.trace.identity import numbered
+from mupkit.trace.scale_path import scale_path
+from mupkit.trace.tape import Tape
+from mupkit.trace.tensor_utils import sample, sampled_rms
 from mupkit.trace.uses import Use
 
 
@@ -22,7 +24,7 @@ def read_onward(tape: Tape) -> dict[str, float]:
         label = numbered(call.name or ROOT, calls)
         measured = {path: v for path, v in call.returned.items() if not why_skipped(v.tensor)}
         for path, value in measured.items():
-            ops, norm = onward(value)
+            ops, norm = scale_path(value)
             factor = 0.0 if norm else abs(factor_of(ops))
             if factor != 1:
                 factors[label + path if len(measured) > 1 else label] = factor
@@ -50,7 +52,7 @@ def _last_weight(ops: set[Op], layers: dict[Op, Use]) -> str | None:
 
 
 def read_products(
-    tape: Tape, uses: list[Use], attention: dict[str, Attention]
+    tape: Tape, uses: list[Use], attention: dict[str, AttentionSite]
 ) -> dict[str, ProductReading]:
     """By module; a module's second one is `name#2`."""
     logits = {site.op for site in attention.values()}
@@ -63,7 +65,7 @@ def read_products(
         if not factors or op in logits or op.outputs[0].tensor.numel() == 1:
             continue
         (left, right, length), result = factors, op.outputs[0]
-        ops, norm = onward(result)
+        ops, norm = scale_path(result)
         ahead = [link.producer for value in (left, right) for link in lineage(value)]
         if op.name == "sum":
             ahead += [link.producer for link in lineage(op.inputs[0])]
@@ -96,13 +98,13 @@ def _added_to(value: Value) -> float:
 
 
 def read_loose_constants(
-    tape: Tape, uses: list[Use], attention: dict[str, Attention]
+    tape: Tape, uses: list[Use], attention: dict[str, AttentionSite]
 ) -> dict[str, LooseConstant]:
     """Each run of constants on an activation that neither a layer nor attention has claimed."""
     layers = {use.op: use for use in uses if use.is_layer}
     claimed = {op for use in uses for op in [*use.before, *use.after]}
     for op in filter(activation_product, tape.ops):
-        claimed.update(onward(op.outputs[0]).ops)
+        claimed.update(scale_path(op.outputs[0]).ops)
     for site in attention.values():
         for side in (site.query, site.key):
             claimed |= upstream(side.value, stop=layers.__contains__)
@@ -119,7 +121,7 @@ def read_loose_constants(
         if not scaling or any(map(passage, value.consumers)) or value.tensor.numel() == 1:
             continue
         behind = _last_weight(upstream(value, stop=layers.__contains__), layers)
-        if behind and not onward(value).norm:
+        if behind and not scale_path(value).norm:
             constants[numbered(behind, calls)] = LooseConstant(
                 module=scaling[0].call.name,
                 factor=abs(factor_of(scaling)),

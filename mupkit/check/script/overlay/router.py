@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, update_wrapper
 
+from .copy_on_write import FileView, Place, is_exempt
 from .journal import Journal
-from .listing import Entries, Entry
-from .view import Place, View, is_exempt
+from .scandir import Entries, Entry
 
 TYPE_CHECKING = False  # `typing` would slow down every helper that a script starts
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class Router:
 
     def __init__(self, folder: str) -> None:
         self.journal = Journal(folder)
-        self.view = View(self.journal)
+        self.view = FileView(self.journal)
 
     def _find(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Place:
         if isinstance(path, int):

@@ -3,7 +3,7 @@ import torch
 import transformers
 from torch.optim import lr_scheduler
 
-from mupkit.check.observe.schedule import read_schedule
+from mupkit.check.observe.schedule_audit import read_schedule
 from tests.helpers import causes
 from zoo import cases
 from zoo.models import MLP, Dials

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from mupkit.trace.flow import origin, passage
+from mupkit.trace.graph import LOOKUPS, MATMULS, Op, Value
 from mupkit.trace.replay import is_normalized
-from mupkit.trace.tape import LOOKUPS, MATMULS, Op, Value
 
 # Their result is proportional to each of their arguments.
 _HOMOGENEOUS = {"relu", "leaky_relu", "neg", "tril", "triu", "masked_fill", "mul", "sum"}
@@ -12,7 +12,7 @@ _ROOTS = {"rsqrt", "sqrt", "linalg_vector_norm", "std", "pow"}
 _LONGEST_STRETCH = 16
 
 
-class Onward(NamedTuple):
+class ScalePath(NamedTuple):
     ops: list[Op]
     """The unbranched run of operators that pass the value's scale on."""
     norm: Op | None
@@ -61,7 +61,7 @@ def _passes_scale(op: Op) -> bool:
     return bool(passage(op)) or op.name in _HOMOGENEOUS
 
 
-def onward(value: Value) -> Onward:
+def scale_path(value: Value) -> ScalePath:
     ops: list[Op] = []
     while not (norm := _norm_of(value)) and len(value.consumers) == 1:
         op = value.consumers[0]
@@ -69,4 +69,4 @@ def onward(value: Value) -> Onward:
             break
         ops.append(op)
         value = op.outputs[0]
-    return Onward(ops, norm)
+    return ScalePath(ops, norm)

@@ -14,7 +14,8 @@ from mupkit.engines.batches import Loss, place
 from mupkit.errors import describe
 from mupkit.trace.device import device_of, float64_device
 from mupkit.trace.state import forked_rng, preserve_model_state
-from mupkit.trace.tape import record, rms
+from mupkit.trace.tape import record
+from mupkit.trace.tensor_utils import rms
 from mupkit.util.compat import OperatorMode, is_in_place, operator_name
 
 _LOW = (torch.float32, torch.float16, torch.bfloat16)

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from mupkit.trace.flow import origin
-from mupkit.trace.tape import Op, Tape, Value, connect, is_constant, tensors_in
+from mupkit.trace.graph import Op, Value, connect
+from mupkit.trace.tape import Tape, is_constant
+from mupkit.trace.tensor_utils import tensors_in
 from mupkit.util.compat import tree_map_only
 
 
@@ -19,7 +21,7 @@ def _undo_dropout(op: Op) -> None:
         op.inputs, op.outputs = op.inputs[:1], op.outputs[:1]
 
 
-class LiveTape(Tape):
+class TrainingTape(Tape):
     """Between modules it records only what follows from them, such as the loss.
 
     No value is a weight or an activation until `name_model`.

@@ -6,8 +6,7 @@ import errno
 import os
 import stat
 
-from .fates import fate_of
-from .journal import EARLIER, FOLDER, OUTPUT, TEMPORARY, Journal, is_within
+from .journal import EARLIER, FOLDER, OUTPUT, TEMPORARY, Journal, fate_of, is_within
 
 LARGEST_COPY = 1 << 30
 """In bytes, of an old file that is opened for an update in place."""
@@ -49,7 +48,7 @@ class Place:
         """Whether the system would take the script's own path to something else."""
 
 
-class View:
+class FileView:
     """Its methods run under the journal's lock, and with the system's own file functions."""
 
     def __init__(self, journal: Journal) -> None:

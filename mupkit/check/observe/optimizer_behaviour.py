@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from mupkit.check.observe.samples import as_matrices
 from mupkit.check.records import Behaviour
 from mupkit.check.thresholds import THRESHOLDS
-from mupkit.check.update_models import DEFAULT_UPDATE_MODEL, ROTATED, UPDATE_MODELS
+from mupkit.check.update_models import DEFAULT_UPDATE_MODEL, ROTATED, UPDATE_MODELS, as_matrices
 from mupkit.engines.half import fp32_matmul_on_cpu
 from mupkit.errors import MupkitError
 from mupkit.trace.state import forked_rng

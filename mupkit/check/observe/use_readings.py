@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mupkit.check.observe.samples import sampled_rms
 from mupkit.check.records import UseReading
 from mupkit.trace.flow import origin, upstream
-from mupkit.trace.onward import onward
+from mupkit.trace.graph import Op, Value
 from mupkit.trace.replay import replay
-from mupkit.trace.tape import Op, Tape, Value, rms
+from mupkit.trace.scale_path import scale_path
+from mupkit.trace.tape import Tape
+from mupkit.trace.tensor_utils import rms, sampled_rms
 from mupkit.trace.uses import Use, later_labels
 from mupkit.util import names
 
@@ -102,7 +103,7 @@ class UseReader:
         """By parameter. A weight-normed layer has two."""
         taken = self.gain_on(self._tied[use]) if use in self._tied else 1.0
         held = self._held.get(use, 1.0)
-        norm = onward(use.op.outputs[0]).norm if use.is_layer or use.kind == "bias" else None
+        norm = scale_path(use.op.outputs[0]).norm if use.is_layer or use.kind == "bias" else None
         fields: dict[str, Any] = {"direct": use.direct}
         if use.is_layer and not use.direct:
             fields |= _reparametrization(use, self.parameters[use.parameter])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mupkit.check.observe.optimizer import probe_optimizer
+from mupkit.check.observe.optimizer_behaviour import probe_optimizer
 from mupkit.check.records import Behaviour
 from mupkit.check.watch.steps import OptimizerStep
 from mupkit.errors import MupkitError, describe

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from mupkit.check.arguments import new_model, trainable_model
-from mupkit.check.observe.gradients import check_gradients
-from mupkit.check.observe.optimizer import probe_optimizer
+from mupkit.check.observe.finite_differences import check_gradients
+from mupkit.check.observe.optimizer_behaviour import probe_optimizer
 from mupkit.check.records import Behaviour, GradientCheck
 from mupkit.check.sizes import Grid, Size
 from mupkit.engines.batches import Loss

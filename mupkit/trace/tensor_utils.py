@@ -1,0 +1,67 @@
+"""Walk whatever a module returns."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mupkit.trace.device import in_float64
+
+_MAX_DEPTH = 16
+
+
+def _children(item: Any) -> list[tuple[Any, Any]] | None:
+    if isinstance(item, Mapping):
+        return list(item.items())
+    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        return [(f.name, getattr(item, f.name, None)) for f in dataclasses.fields(item)]
+    if isinstance(item, tuple | list):
+        return list(zip(getattr(item, "_fields", range(len(item))), item, strict=False))
+    return None
+
+
+def leaves(item: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Each leaf with its path, such as `[1][logits]`. A container inside itself is a leaf."""
+    children = None if id(item) in above or len(above) >= _MAX_DEPTH else _children(item)
+    if children is None:
+        yield path, item
+        return
+    for key, child in children:
+        yield from leaves(child, f"{path}[{key}]", (*above, id(item)))
+
+
+def tensors_in(tree: Any, above: tuple[int, ...] = ()) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
+    if not isinstance(tree, dict | tuple | list) or id(tree) in above:
+        return []
+    items, above = tree.values() if isinstance(tree, dict) else tree, (*above, id(tree))
+    tensors = []
+    for item in items:
+        if isinstance(item, dict | tuple | list):
+            tensors += tensors_in(item, above)
+        elif type(item) is not int and isinstance(item, Tensor):  # most are sizes, and this is slow
+            tensors.append(item)
+    return tensors
+
+
+def rms(tensor: Tensor) -> float:
+    return float(in_float64(tensor.detach()).square().mean().sqrt())
+
+
+_SAMPLE = 1 << 18
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """A copy of evenly spaced entries. An odd stride walks through every column."""
+    flat = tensor.detach().reshape(-1)
+    stride = flat.numel() // _SAMPLE | 1
+    while stride > 1 and any(size % stride == 0 for size in tensor.shape):
+        stride += 2
+    return flat[::stride].to(torch.promote_types(flat.dtype, torch.float32), copy=True)
+
+
+def sampled_rms(tensor: Tensor) -> float:
+    return float(torch.square(sample(tensor)).mean().sqrt())
