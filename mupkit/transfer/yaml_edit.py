@@ -1,8 +1,10 @@
 """Merge YAML files and change a few values, and leave all other text as the user wrote it.
 
-The parser says where each value stands. Loading and dumping would lose comments and layout.
+The parser says where each value stands. Loading and dumping would lose comments and layout: even
+ruamel.yaml's round trip drops those inside braces, which is how GPT-NeoX's configs are written.
 """
 
+import json
 import math
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -10,17 +12,23 @@ from typing import Any
 
 import yaml
 
+from mupkit.util.yaml_file import folded_key
+
 Changes = Mapping[tuple[str, ...], Any]
 """By the path of keys, in lower case and with underscores."""
 
 
-def _folded(key: Any) -> str:
-    return str(key).strip().lower().replace("-", "_")
-
-
 def _inline(value: Any) -> str:
-    text = yaml.safe_dump([value], default_flow_style=True, width=math.inf, sort_keys=False)
-    return text.strip()[1:-1]
+    """Return a value on one line, as text that YAML 1.1 and JSON read alike."""
+    if isinstance(value, dict):
+        entries = (f"{_inline(key)}: {_inline(item)}" for key, item in value.items())
+        return "{" + ", ".join(entries) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_inline, value)) + "]"
+    if isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False)
+    # JSON's own 1e-05 would be text to GPT-NeoX.
+    return yaml.safe_dump([value], default_flow_style=True, width=math.inf).strip()[1:-1]
 
 
 def _root(text: str) -> Any:
@@ -28,7 +36,8 @@ def _root(text: str) -> Any:
 
 
 def _entry(mapping: Any, name: str) -> Any:
-    return next((entry for entry in mapping.value if _folded(entry[0].value) == name), None)
+    """Return the nodes of a mapping's key and of its value, or None if it lacks that key."""
+    return next((entry for entry in mapping.value if folded_key(entry[0].value) == name), None)
 
 
 def _nested(path: Sequence[str], value: Any) -> Any:
@@ -36,29 +45,35 @@ def _nested(path: Sequence[str], value: Any) -> Any:
 
 
 def _replace(text: str, node: Any, value: Any) -> str:
+    """Write a value in a node's place. A list goes item by item, to keep what stands between."""
     if isinstance(node, yaml.SequenceNode) and isinstance(value, list):
         for item, new in reversed([*zip(node.value, value, strict=True)]):
             text = _replace(text, item, new)
         return text
     start, end = node.start_mark.index, node.end_mark.index
-    return f"{text[:start]}{' ' if start == end else ''}{_inline(value)}{text[end:]}"
+    space = " " if start == end else ""  # an empty value stands right after its colon
+    return text[:start] + space + _inline(value) + text[end:]
 
 
-def _insert(text: str, mapping: Any, name: str, value: Any) -> str:
-    """A new first entry, laid out as the old first one is."""
+def _insert(text: str, mapping: Any, name: Any, value: Any) -> str:
+    """Add a first entry to a mapping, laid out and quoted as the present first one is."""
     first = mapping.value[0][0]
-    key = f'"{name}"' if first.style == '"' else _inline(name)
-    entry, indent = f"{key}: {_inline(value)}", "\n" + " " * first.start_mark.column
+    is_bare = first.style != '"' and str(name).isidentifier()
+    entry = f"{name if is_bare else _inline(name)}: {_inline(value)}"
+    new_line = "\n" + " " * first.start_mark.column
+    at = first.start_mark.index
     if not mapping.flow_style:
-        at, entry = first.start_mark.index, entry + indent
+        entry += new_line
     elif first.start_mark.line == mapping.start_mark.line:
-        at, entry = first.start_mark.index, f"{entry}, "
+        entry += ", "
     else:
-        at, entry = mapping.start_mark.index + 1, f"{indent}{entry},"
+        at = mapping.start_mark.index + 1  # ahead of any comment on the first entry
+        entry = f"{new_line}{entry},"
     return text[:at] + entry + text[at:]
 
 
 def _set(text: str, path: Sequence[str], value: Any) -> str:
+    """Give a path of keys a value, and add the keys that are missing."""
     node = _root(text)
     for depth, name in enumerate(path):
         if not (isinstance(node, yaml.MappingNode) and node.value):
@@ -69,10 +84,24 @@ def _set(text: str, path: Sequence[str], value: Any) -> str:
     return _replace(text, node, value)
 
 
+def _comma_before(text: str, index: int) -> int | None:
+    """Return the place of the last token before `index`, if that is a comma."""
+    tokens = [token for token in yaml.scan(text) if token.start_mark.index < index]
+    if tokens and isinstance(tokens[-1], yaml.FlowEntryToken):
+        return int(tokens[-1].start_mark.index)
+    return None
+
+
 def _remove(text: str, name: str) -> str:
+    """Remove a top-level key with one comma, and its line if nothing else stands there."""
     while (root := _root(text)) and (entry := _entry(root, name)):
-        before = text[: entry[0].start_mark.index]
-        after = text[entry[1].end_mark.index :].lstrip(" ").removeprefix(",").lstrip(" ")
+        start = entry[0].start_mark.index
+        before = text[:start]
+        after = text[entry[1].end_mark.index :].lstrip(" ")
+        if after.startswith(","):
+            after = after[1:].lstrip(" ")
+        elif (comma := _comma_before(text, start)) is not None:
+            before = before[:comma] + before[comma + 1 :]
         if after.startswith("\n") and not before.rpartition("\n")[2].strip():
             before, after = before.rstrip(" "), after[1:]
         text = before + after
@@ -82,7 +111,7 @@ def _remove(text: str, name: str) -> str:
 def _join(first: str, second: str) -> tuple[str, bool]:
     """Return both files as one, and whether the second keeps its comments."""
     for key, _ in _root(first).value:
-        second = _remove(second, _folded(key.value))
+        second = _remove(second, folded_key(key.value))
     one, other = _root(first), _root(second)
     if other is None or not (one.flow_style or other.flow_style):
         return f"{first.rstrip()}\n\n{second}", True
@@ -90,20 +119,22 @@ def _join(first: str, second: str) -> tuple[str, bool]:
         for name, value in yaml.safe_load(second).items():
             first = _insert(first, _root(first), name, value)
         return first, "#" not in second
-    last, close = one.value[-1][1].end_mark.index, one.end_mark.index - 1
-    tokens = [token for token in yaml.scan(first) if token.start_mark.index < close]
-    comma = "" if isinstance(tokens[-1], yaml.FlowEntryToken) else ","
-    header, body = second[: other.start_mark.index], second[other.start_mark.index + 1 :]
-    joined = f"{first[:last]}{comma}{first[last:close].rstrip()}\n\n{header}{body.lstrip(chr(10))}"
+    # The first file's closing brace and the second one's opening brace go.
+    last = one.value[-1][1].end_mark.index
+    close = one.end_mark.index - 1
+    comma = "," if other.value and _comma_before(first, close) is None else ""
+    header = second[: other.start_mark.index]
+    body = second[other.start_mark.index + 1 :].lstrip("\n")
+    joined = f"{first[:last]}{comma}{first[last:close].rstrip()}\n\n{header}{body}"
     return joined + first[close + 1 :].lstrip(), True
 
 
 def _with_value(values: Any, path: Sequence[str], value: Any) -> Any:
-    """A changed copy, since an alias may share the mapping."""
+    """Return the loaded values with one change, as a copy, since an alias may share a mapping."""
     if not path:
         return value
     values = values if isinstance(values, dict) else {}
-    keys = [key for key in values if _folded(key) == path[0]] or [path[0]]
+    keys = [key for key in values if folded_key(key) == path[0]] or [path[0]]
     return values | {key: _with_value(values.get(key), path[1:], value) for key in keys}
 
 
@@ -116,13 +147,14 @@ def edited(texts: Sequence[str], changes: Changes, removed: Collection[str]) -> 
     entries: dict[str, tuple[Any, Any]] = {}
     for text in texts:
         for key, value in yaml.safe_load(text).items():
-            entries.setdefault(_folded(key), (key, value))
+            entries.setdefault(folded_key(key), (key, value))
     wanted = dict(entry for name, entry in entries.items() if name not in removed)
     for path, value in changes.items():
         wanted = _with_value(wanted, path, value)
 
     with suppress(yaml.YAMLError):
-        text, is_whole = texts[0], True
+        text = texts[0]
+        is_whole = True
         for other in texts[1:]:
             text, has_comments = _join(text, other)
             is_whole &= has_comments

@@ -24,12 +24,18 @@ _KEPT_OR_BLANK = re.compile(
 """Quoted text, comments and network paths, which are kept; or blanks that YAML does not know."""
 
 
+def folded_key(key: object) -> str:
+    """Return a key as mupkit spells it: `Hidden-Size` is `hidden_size`."""
+    return str(key).strip().lower().replace("-", "_")
+
+
 def _blank(match: re.Match[str]) -> str:
+    """Return what stands for a match of `_KEPT_OR_BLANK`."""
     return match[1] or {"\t": "  ", "\xa0": " "}.get(match[0], "")
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.1 reads an unquoted `1e-4` or `None` as text; people mean a number and null."""
+    """Reads an unquoted `1e-4` and `None` as a number and null. YAML 1.1 takes them for text."""
 
 
 _Loader.add_implicit_resolver(
@@ -39,7 +45,7 @@ _Loader.add_implicit_resolver(f"{_TAG}null", re.compile("none$", re.IGNORECASE),
 
 
 def _mappings(root: yaml.Node, path: PathLike) -> list[yaml.MappingNode]:
-    """Each once. The walk expands aliases, as any reader of the values would."""
+    """Return each mapping once. Raise if the values, with aliases expanded, are over a limit."""
     nodes = [(root, 0)]
     for node, depth in nodes:
         if depth > MAX_DEPTH or len(nodes) > MAX_VALUES:
@@ -56,7 +62,9 @@ def _name_keys(mapping: yaml.MappingNode, path: PathLike, fold: bool) -> None:
     for index, (key, value) in enumerate(mapping.value):
         if key.tag == f"{_TAG}merge":
             continue
-        name = key.value.strip().lower().replace("-", "_") if fold else key.value.strip()
+        name = key.value.strip()
+        if fold:
+            name = folded_key(name)
         mapping.value[index] = yaml.ScalarNode(f"{_TAG}str", name), value
         if name == "pos_emb" and str(value.value).lower() == "none":  # a choice there, and no null
             value.tag = f"{_TAG}str"
@@ -68,14 +76,14 @@ def _name_keys(mapping: yaml.MappingNode, path: PathLike, fold: bool) -> None:
 
 
 def read_yaml_text(path: PathLike, encoding: str | None = None) -> str:
-    """The file's text, less the tabs, `//` comments and odd blanks that YAML does not know."""
+    """Return a file's text, less the tabs, `//` comments and odd blanks that YAML lacks."""
     return _KEPT_OR_BLANK.sub(_blank, read_text(path, encoding, limit=MAX_CHARACTERS))
 
 
 def read_mapping(
     path: PathLike, *, fold_keys: bool = True, encoding: str | None = None
 ) -> dict[str, Any]:
-    """Quoted text stays as typed. With `fold_keys`, `Hidden-Size` reads as `hidden_size`."""
+    """Return a file's values. Quoted text stays as typed; `fold_keys` applies `folded_key`."""
     text = read_yaml_text(path, encoding)
     try:
         root = yaml.compose(text, _Loader)

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import yaml
 
@@ -71,3 +73,16 @@ def test_an_alias_of_a_changed_value_keeps_the_old_one():
     result, has_comments = edited(["min_lr: &x 0.1  # c\nwarmup: *x"], {("min_lr",): 0.5}, [])
     assert yaml.safe_load(result) == {"min_lr": 0.5, "warmup": 0.1}
     assert not has_comments
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("others", [[], [{"a": 1}], [{"mup_fold": True}], [{"a": 1, "b": None}]])
+def test_json_stays_json_and_means_the_same_to_neox(indent, others):
+    files = [{"a": 1, "mup_grow": "heads"}, *others]
+    changes = {LR: 1e-5, ("optimizer", "type"): "Adam", ("use_mup",): False}
+    texts = [json.dumps(values, indent=indent) for values in files]
+    result, _ = edited(texts, changes, ["mup_grow", "mup_fold"])
+    wanted = {"a": 1, "optimizer": {"type": "Adam", "params": {"lr": 1e-5}}, "use_mup": False}
+    if "b" in files[-1]:
+        wanted["b"] = None
+    assert json.loads(result) == yaml.safe_load(result) == wanted
