@@ -4,7 +4,6 @@ import argparse
 import codecs
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from mupkit import __version__
@@ -15,44 +14,54 @@ from mupkit.util import limits
 
 
 def _number(
-    kind: Callable[[str], float], least: float, what: str, most: float = math.inf
+    kind: Callable[[str], float],
+    what: str,
+    least: float,
+    most: float = math.inf,
+    limit: float = math.inf,
 ) -> Callable[[str], Any]:
+    """Return an argparse type for `what`: a finite number from `least` to `most`.
+
+    One over `limit` makes sense but is too much work, and has a message of its own.
+    """
+
     def parse(text: str) -> float:
         try:
             value = kind(text)
         except (ValueError, OverflowError):
             value = math.nan
-        if not least <= value < math.inf:
+        if not least <= value <= most or value == math.inf:
             raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
-        if value > most:
-            raise argparse.ArgumentTypeError(f"{text} is over the limit of {most:,}")
+        if value > limit:
+            raise argparse.ArgumentTypeError(f"{text} is over the limit of {limit:,}")
         return value
 
     return parse
 
 
 def _power_or_float(text: str) -> float:
+    """Read a number, which may be written as `2^-8`."""
     return 2.0 ** float(text[2:]) if text.startswith("2^") else float(text)
 
 
-def _exponent(text: str) -> float:
-    with suppress(ValueError):
-        if -1 <= float(text) <= 0:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number from -1 to 0")
+def _count_to(limit: float) -> Callable[[str], Any]:
+    return _number(int, "a positive integer", 1, limit=limit)
 
 
-def _count_to(most: float) -> Callable[[str], Any]:
-    return _number(int, 1, "a positive integer", most)
+def _whole_to(limit: float) -> Callable[[str], Any]:
+    return _number(int, "an integer from 0 up", 0, limit=limit)
 
 
 _count = _count_to(math.inf)
 _depth = _count_to(limits.LAYERS)
-_seed = _number(int, 0, "an integer from 0 up", limits.LARGEST_SEED)
-_lr = _number(_power_or_float, 1e-300, "a positive number")
+_seed = _whole_to(limits.LARGEST_SEED)
+_lr = _number(_power_or_float, "a positive number", 1e-300)
+_exponent = _number(float, "a number from -1 to 0", -1, 0)
 
 
 def _list_of(parse: Callable[[str], Any]) -> type[argparse.Action]:
+    """Return an action that stores values, given by spaces or commas, sorted and each once."""
+
     class SpacesOrCommas(argparse.Action):
         def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
             try:
@@ -78,7 +87,7 @@ def _encoding(text: str) -> str:
     return codecs.lookup(text).name
 
 
-def _model(parser: argparse.ArgumentParser) -> None:
+def _add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add(
         "--config",
@@ -109,7 +118,9 @@ def _model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
 
 
-def _data(parser: argparse.ArgumentParser, steps: str, most_steps: int = limits.STEPS) -> None:
+def _add_data_flags(
+    parser: argparse.ArgumentParser, steps: str, most_steps: int = limits.STEPS
+) -> None:
     add = parser.add_argument_group("data").add_argument
     add(
         "--data",
@@ -122,7 +133,7 @@ def _data(parser: argparse.ArgumentParser, steps: str, most_steps: int = limits.
     add("--steps", type=_count_to(most_steps), metavar="N", help=steps)
 
 
-def _own_code(parser: argparse.ArgumentParser) -> None:
+def _add_own_code_flags(parser: argparse.ArgumentParser) -> None:
     about = "Each is module:function. With an --optimizer of that form, the model is taken as is."
     add = parser.add_argument_group("your own implementation", about).add_argument
     add("--as-is", action="store_true", help="do not patch the model")
@@ -130,7 +141,7 @@ def _own_code(parser: argparse.ArgumentParser) -> None:
     add("--batches", metavar="SPEC", help="() -> iterable of batches")
 
 
-def _own_script(parser: argparse.ArgumentParser) -> None:
+def _add_own_script_flags(parser: argparse.ArgumentParser) -> None:
     about = (
         "mupkit check --widths 64 128 256 -- python train.py --dim={width} --heads {width/64} "
         "--seed={seed} runs the command at each size, watches its first updates, and stops it. "
@@ -138,13 +149,13 @@ def _own_script(parser: argparse.ArgumentParser) -> None:
         "for each run, and {depth} goes with --depths."
     )
     add = parser.add_argument_group("your own script", about).add_argument
-    seconds = _number(float, 1e-3, "a positive number")
+    seconds = _number(float, "a positive number", 1e-3)
     add("--timeout", type=seconds, metavar="SECONDS", help="for each run (default: 300)")
     add("--resume", action="store_true", help="reuse the runs in --out; nothing has changed since")
     add("--records", metavar="DIR", help="judge the records that mupkit.observe wrote")
 
 
-def _transfer(commands: Any) -> None:
+def _add_transfer_command(commands: Any) -> None:
     text = "carry a sweep's settings into your own config and trainer"
     parser = commands.add_parser("transfer", help=text, description=text, allow_abbrev=False)
     add = parser.add_argument
@@ -184,7 +195,7 @@ def _transfer(commands: Any) -> None:
     add("--base-heads", type=_count, metavar="N", help="its number of heads at the base width")
 
 
-def _engine(parser: argparse.ArgumentParser) -> None:
+def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("engine").add_argument
     add("--zero-stage", type=int, choices=range(4), help="run on DeepSpeed with this ZeRO stage")
     add("--deepspeed-config", "--deepspeed_config", metavar="FILE", help="DeepSpeed's JSON")
@@ -199,8 +210,11 @@ def _engine(parser: argparse.ArgumentParser) -> None:
     add("--precision", choices=("fp32", "bf16", "fp16"), type=str.lower)
 
 
-def _sizes(parser: argparse.ArgumentParser, depths: str, seeds: int, more: str = "") -> None:
-    add, counts = parser.add_argument, _list_of(_count)
+def _add_sizes_flags(
+    parser: argparse.ArgumentParser, depths: str, seeds: int, more: str = ""
+) -> None:
+    add = parser.add_argument
+    counts = _list_of(_count)
     add("--widths", nargs="*", action=counts, default=[], metavar="W", help="by spaces or commas")
     add("--depths", nargs="+", action=_list_of(_depth), default=[], metavar="L", help=depths)
     add(
@@ -231,10 +245,10 @@ def build_parser() -> argparse.ArgumentParser:
         commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         for name, text in summaries.items()
     )
-    _transfer(commands)
+    _add_transfer_command(commands)
     more = f", and up to {MOST_SEEDS} if the evidence is thin"
-    _sizes(check, "vary depth: at one width, or as well as several", SEEDS, more)
-    _sizes(sweep, "vary depth, at one width", seeds=1)
+    _add_sizes_flags(check, "vary depth: at one width, or as well as several", SEEDS, more)
+    _add_sizes_flags(sweep, "vary depth, at one width", seeds=1)
     sweep.add_argument(
         "--jobs",
         type=_count,
@@ -261,7 +275,7 @@ def build_parser() -> argparse.ArgumentParser:
     for command in (plan, doctor, train):
         command.add_argument("--width", type=_count, metavar="W", help="default: the config's")
     for command in (check, plan, doctor, train, sweep):
-        _model(command)
+        _add_model_flags(command)
         command.add_argument("--out", metavar="DIR", help="the folder for results")
     for command in (check, plan, train, sweep):
         command.add_argument(
@@ -273,12 +287,12 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--base-depth", type=_depth, metavar="L", help="scale across depth too"
         )
-    _data(check, "forward passes to record (default: 4)", limits.CHECK_STEPS)
-    _data(doctor, "steps allowed for learning one batch (default: 400)")
-    _data(train, "default: the config's train_iters, or 150")
-    _data(sweep, "steps a trial (default: 150)")
+    _add_data_flags(check, "forward passes to record (default: 4)", limits.CHECK_STEPS)
+    _add_data_flags(doctor, "steps allowed for learning one batch (default: 400)")
+    _add_data_flags(train, "default: the config's train_iters, or 150")
+    _add_data_flags(sweep, "steps a trial (default: 150)")
     for command in (check, doctor):
-        _own_code(command)
+        _add_own_code_flags(command)
     for command in (train, sweep):
         command.add_argument(
             "--loss", metavar="SPEC", help="module:function, (model, batch) -> scalar"
@@ -298,14 +312,14 @@ def build_parser() -> argparse.ArgumentParser:
             help="embeddings' lr goes as width^X; muP has 0, and u-muP and nanochat choose -0.5",
         )
     for command in (check, train):
-        _engine(command)
+        _add_engine_flags(command)
     check.add_argument(
         "--scheduler", metavar="SPEC", help="module:function, optimizer -> scheduler"
     )
     check.add_argument(
         "--schedule-steps", type=_count_to(limits.STEPS), metavar="N", help="the length to audit"
     )
-    _own_script(check)
+    _add_own_script_flags(check)
     train.add_argument(
         "--parametrization", choices=("mup", "sp"), type=str.lower, help="default: mup"
     )
@@ -322,7 +336,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add(
         "--confirm",
-        type=_number(int, 0, "an integer from 0 up", limits.SEEDS),
+        type=_whole_to(limits.SEEDS),
         metavar="N",
         help="train the best settings again on N fresh seeds (default: 2 after a search, or 0)",
     )

@@ -16,6 +16,7 @@ from mupkit.errors import MupkitError, describe
 
 
 def _explain(error: Exception) -> str:
+    """Return an error's message, with its place if mupkit did not raise it on purpose."""
     if isinstance(error, MupkitError):
         return str(error)
     place = traceback.extract_tb(error.__traceback__)[-1]
@@ -25,8 +26,15 @@ def _explain(error: Exception) -> str:
     )
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
 def _import_command(name: str, *, owns_process: bool) -> ModuleType:
-    """Collecting garbage while torch is imported, and again at exit, takes a second for nothing."""
+    """Import a command's module, with garbage collection off if the process is mupkit's own.
+
+    Collecting while torch is imported, and again at exit, takes a second for nothing.
+    """
     if not owns_process:
         return importlib.import_module(f"mupkit.cli.{name}")
     atexit.register(gc.freeze)
@@ -39,10 +47,13 @@ def _import_command(name: str, *, owns_process: bool) -> ModuleType:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, by default the process's own, and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     script = None
     if words[:1] == ["check"] and "--" in words:
-        words, script = words[: words.index("--")], words[words.index("--") + 1 :]
+        dashes = words.index("--")
+        script = words[dashes + 1 :]
+        words = words[:dashes]
     # The DeepSpeed launcher puts --local_rank ahead of the command's name.
     words.sort(key=lambda word: word.startswith(("--local_rank=", "--local-rank=")))
     args = build_parser().parse_args(words)
@@ -51,9 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = "check_own_loop" if watches else args.command
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(
-                f"warning: {message}", file=sys.stderr
-            )
+            warnings.showwarning = _show_warning
             status: int = _import_command(command, owns_process=argv is None).run(args)
         return status
     except KeyboardInterrupt:

@@ -7,9 +7,10 @@ from mupkit.cli import terminal
 from mupkit.errors import MupkitError
 from mupkit.proxy.sweep_files import read_tuned
 from mupkit.transfer.handoff import SETUP, Handoff, hand_off, save
+from mupkit.transfer.hyperparameters import CONSTANTS
 from mupkit.transfer.read_target import read_target
-from mupkit.transfer.settings import CONSTANTS
-from mupkit.transfer.target import Given, RunSize, Target
+from mupkit.transfer.run_size import RunSize
+from mupkit.transfer.target import Target, TargetFlags
 from mupkit.tuning.batch_rules import BATCH_RULES
 
 
@@ -42,7 +43,8 @@ def _show_sizes(handoff: Handoff, target: Target, batch_rule: str | None) -> Non
 def _show_settings(handoff: Handoff) -> None:
     rows = []
     for name, (stated, before, after, rule) in handoff.settings.items():
-        rule += f"; folded in {SETUP}" if name in CONSTANTS else ""
+        if name in CONSTANTS:
+            rule += f"; folded in {SETUP}"
         rows.append([name, _shown(stated), _shown(before), _shown(after), rule])
     rows += [[key, old, "-", new, why] for key, old, new, why in handoff.other_changes]
     terminal.table(["setting", "before", "at the proxy", "after", "rule"], rows, "Settings")
@@ -88,10 +90,17 @@ def run(args: Namespace) -> int:
     tuned = read_tuned(Path(args.tuned))
     size = RunSize(args.batch_size, args.seq_length, args.steps)
     target = read_target(
-        args.config, Given(size, args.data_parallel, args.vocab_size), args.encoding
+        args.config, TargetFlags(size, args.data_parallel, args.vocab_size), args.encoding
     )
-    keys = ("batch_rule", "optimizer", "base_depth", "base_heads", "branches")
-    handoff = hand_off(tuned, target, **{key: getattr(args, key) for key in keys})
+    handoff = hand_off(
+        tuned,
+        target,
+        batch_rule=args.batch_rule,
+        optimizer=args.optimizer,
+        base_depth=args.base_depth,
+        base_heads=args.base_heads,
+        branches=args.branches,
+    )
     save(handoff, Path(args.out))
     _show_sizes(handoff, target, args.batch_rule)
     _show_settings(handoff)

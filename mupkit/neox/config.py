@@ -57,6 +57,7 @@ class NeoXConfig:
             raise MupkitError(f"{source}: {prefix}{message}.") from error
 
     def architecture(self, changes: dict[str, Any]) -> Architecture:
+        """Return the built-in model's settings. Raise if the files ask for what it lacks."""
         if feature := _unsupported_feature(self.values):
             key, name = feature
             raise MupkitError(
@@ -66,7 +67,7 @@ class NeoXConfig:
         return self.validate(Architecture, self.values | changes)
 
     def asked_for(self, defaults: dict[str, Any]) -> list[str]:
-        """Those keys that a file sets to something other than their default."""
+        """Return those keys that a file sets to something other than their default."""
         asked = []
         for key, default in defaults.items():
             value = self.values.get(key) if key in self.sources else None
@@ -77,21 +78,24 @@ class NeoXConfig:
         return asked
 
     def unused_notes(self, groups: Iterable[keys.Unused]) -> list[str]:
+        """Return a note for each group of unused keys of which a file sets any."""
         return [note for g in groups for note in not_used(self.asked_for(g.defaults), g.instead)]
 
     def with_default_model(self) -> "NeoXConfig":
-        """A config that gives no size describes the default model."""
+        """Return this config, with the default model if it gives no size."""
         described = any(key in self.values for key in _SIZES)
         return self if described else replace(self, values=DEFAULT_MODEL | self.values)
 
 
 def _words(value: Any) -> list[str]:
+    """Return the strings in nested lists, in lower case."""
     if isinstance(value, list):
         return [word for item in value for word in _words(item)]
     return [value.lower()] if isinstance(value, str) else []
 
 
 def _unsupported_feature(values: dict[str, Any]) -> tuple[str, str] | None:
+    """Return the key and the name of the first feature that the built-in model lacks."""
     layers = {"mamba": "Mamba", "gmlp": "gMLP", "amlp": "gMLP", "rwkv": "RWKV"}
     for word in _words(values.get("attention_config")):
         if word not in ("global", "flash", "all"):
@@ -99,11 +103,14 @@ def _unsupported_feature(values: dict[str, Any]) -> tuple[str, str] | None:
     for key in ("moe_num_experts", "num_experts"):
         if as_option(values.get(key)) not in (None, 0, 1):
             return key, "a mixture of experts (MoE)"
-    switches = _UNSUPPORTED_SWITCHES.items()
-    return next(((key, name) for key, name in switches if as_option(values.get(key))), None)
+    for key, name in _UNSUPPORTED_SWITCHES.items():
+        if as_option(values.get(key)):
+            return key, name
+    return None
 
 
 def _unknown_notes(sources: dict[str, str], known: list[str]) -> list[str]:
+    """Return a note for each unknown key, with the known one that it may stand for."""
     notes = []
     for key in sorted(sources.keys() - set(known)):
         close = difflib.get_close_matches(key, known, 1, cutoff=0.85)

@@ -3,6 +3,7 @@
 Parameter names and the fused query-key-value layout are those of Hugging Face's GPT-NeoX.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -10,19 +11,20 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from mupkit.neox.init import initialize
 from mupkit.neox.settings import GATED, Architecture
+from mupkit.util.compat import gathered
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu, "relu": F.relu, "silu": F.silu, "swish": F.silu, "mish": F.mish,
     "softsign": F.softsign, "geglu": F.gelu, "reglu": F.relu, "swiglu": F.silu,
     "glu": torch.sigmoid, "bilinear": torch.positive,
 }  # fmt: skip
+_BRANCH_OUTPUTS = ("attention.dense.weight", "mlp.dense_4h_to_h.weight")
 
 
 class _Linear(nn.Linear):
     def reset_parameters(self) -> None:
-        """The model initializes each weight once; PyTorch's own draw would be thrown away."""
+        """Draw nothing. The model initializes each weight, so this draw would be thrown away."""
 
 
 def _norm(config: Architecture) -> nn.Module:
@@ -32,7 +34,7 @@ def _norm(config: Architecture) -> nn.Module:
 
 
 class _HeadRMSNorm(nn.Module):
-    """NeoX's RMSNorm takes each head apart, while its LayerNorm takes them all together."""
+    """RMSNorm of each head apart, as in NeoX, whose LayerNorm takes them all together."""
 
     def __init__(self, config: Architecture) -> None:
         super().__init__()
@@ -45,13 +47,14 @@ class _HeadRMSNorm(nn.Module):
 
 
 def alibi_slopes(heads: int) -> list[float]:
-    """2^(-8i/n) for a power of two. Further heads take the slopes that lie between those."""
+    """Return 2^(-8i/n) for n a power of two. Further heads take the slopes between those."""
     whole = 1 << (heads.bit_length() - 1)
     positions = [*range(1, whole + 1), *(index + 0.5 for index in range(heads - whole))]
     return [2 ** (-8 * position / whole) for position in positions]
 
 
 def _alibi(query: Tensor, mask: Tensor | None) -> Tensor:
+    """Return ALiBi's bias on the scores, with -inf on the keys that a query does not see."""
     position = torch.arange(query.shape[-2], device=query.device)
     distance = position[:, None] - position
     slopes = torch.tensor(alibi_slopes(query.shape[1]), device=query.device)
@@ -69,7 +72,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def visible_keys(tokens: Tensor, padding: Tensor | None, window: int | None) -> Tensor:
-    """A bool mask of the keys that each query sees. Padding sees itself, so no row is empty."""
+    """Return a mask of the keys that each query sees. Padding sees itself, so no row is empty."""
     position = torch.arange(tokens.shape[-1], device=tokens.device)
     distance = (position[:, None] - position)[None, None]
     mask = (distance >= 0) & (distance <= (window or tokens.shape[-1]))
@@ -156,6 +159,24 @@ class Block(nn.Module):
         return attended + F.dropout(self.mlp(normed), self.dropout, self.training)
 
 
+def _draw(weight: Tensor, method: str, config: Architecture) -> None:
+    """Fill a matrix by one of GPT-NeoX's init methods."""
+    width, layers, std = config.hidden_size, config.num_layers, config.init_method_std
+    stds = {
+        "normal": std,
+        "scaled_normal": std / math.sqrt(2 * layers),
+        "single_residual_scaled_normal": std / math.sqrt(layers),
+        "small_init": math.sqrt(2 / (5 * width)),
+        "wang_init": 2 / (layers * math.sqrt(width)),
+    }
+    if method in stds:
+        nn.init.normal_(weight, std=stds[method])
+    elif method.endswith("orthogonal"):
+        nn.init.orthogonal_(weight, gain=math.sqrt(2 / (1 if method == "orthogonal" else layers)))
+    else:
+        getattr(nn.init, f"{method}_")(weight)
+
+
 class GPTNeoX(nn.Module):
     """Token ids, and optionally a padding mask that is 1 on real tokens -> logits."""
 
@@ -173,7 +194,16 @@ class GPTNeoX(nn.Module):
         self.init_weights()
 
     def init_weights(self) -> None:
-        initialize(self, self.config)
+        """Draw every weight anew, by the config's init methods."""
+        config = self.config
+        for name, parameter in self.named_parameters():
+            with gathered([parameter], write=True):
+                if parameter.ndim == 1:
+                    nn.init.constant_(parameter, 0.0 if name.endswith("bias") else 1.0)
+                elif name.endswith(_BRANCH_OUTPUTS):
+                    _draw(parameter, config.output_layer_init_method, config)
+                else:
+                    _draw(parameter, config.init_method, config)
 
     def embed(self, tokens: Tensor) -> Tensor:
         x = self.embed_in(tokens)

@@ -49,7 +49,7 @@ class _Readout(nn.Module):
 
 
 def as_pipeline(model: nn.Module, stages: int) -> Any:
-    """This rank's stage. It shares modules with `model`, and so their hooks."""
+    """Return this rank's stage. It shares modules with `model`, and so their hooks."""
     if not isinstance(model, GPTNeoX) or not 2 <= stages <= len(model.layers) + 2:
         raise MupkitError("A pipeline needs the built-in model, and 2 to layers + 2 stages.")
     pipe = start_deepspeed().pipe

@@ -9,8 +9,8 @@ from mupkit.errors import MupkitError, require
 from mupkit.neox.settings import GATED, Architecture
 
 
-def obstacle(config: Architecture) -> str | None:
-    """What Hugging Face's GPT-NeoX lacks for this architecture, if anything."""
+def _missing_feature(config: Architecture) -> str | None:
+    """Return what Hugging Face's GPT-NeoX lacks for this architecture, if anything."""
     lacks = {
         "positions other than rotary": config.pos_emb != "rotary",
         "query-key norms": config.use_qk_layernorm,
@@ -23,8 +23,8 @@ def obstacle(config: Architecture) -> str | None:
 
 
 def to_huggingface(config: Architecture, weights: dict[str, Tensor]) -> Any:
-    """Its matrices are the given float32 tensors themselves, so that no second model is held."""
-    if feature := obstacle(config):
+    """Return the model. Its matrices are the given float32 tensors, so no copy is held."""
+    if feature := _missing_feature(config):
         raise MupkitError(f"Hugging Face's GPT-NeoX does not support {feature}.")
     transformers = require("transformers", "hf")
     theirs = transformers.GPTNeoXConfig(
@@ -43,7 +43,8 @@ def to_huggingface(config: Architecture, weights: dict[str, Tensor]) -> Any:
     )
     with torch.device("meta"):
         model = transformers.GPTNeoXForCausalLM(theirs)
-    device, state = weights["embed_in.weight"].device, {}
+    device = weights["embed_in.weight"].device
+    state = {}
     for key, tensor in model.state_dict().items():
         name = key.removeprefix("gpt_neox.") if key.startswith("gpt_neox.") else "embed_out.weight"
         # One norm may serve both branches, and a bias that the model lacks is zero.

@@ -8,26 +8,25 @@ from typing import NamedTuple
 from mupkit.errors import MupkitError
 from mupkit.scaling.model.patch import plan_of
 from mupkit.scaling.plan import Plan
-from mupkit.transfer import settings
-from mupkit.transfer.patterns import rules_of
-from mupkit.transfer.planning import Base, plan_target
-from mupkit.transfer.proxy import Proxy, choose_optimizer, mismatches, read_proxy
-from mupkit.transfer.run_size import Sizes
-from mupkit.transfer.setup_file import setup_text
+from mupkit.transfer import hyperparameters
+from mupkit.transfer.mismatches import Proxy, choose_optimizer, mismatches, read_proxy
+from mupkit.transfer.planning import ProxyBase, plan_target, proxy_base
+from mupkit.transfer.run_size import RunSize, SizeChange
+from mupkit.transfer.setup_file import rules_of, setup_text
 from mupkit.transfer.setup_template import Rule
-from mupkit.transfer.target import RunSize, Target, Written, agreed
+from mupkit.transfer.target import ConfigFiles, Target
 from mupkit.tuning.batch_rules import BATCH_RULES, Values
 from mupkit.tuning.tuned import Tuned
-from mupkit.util import files, redaction
-from mupkit.util.folders import OutputFolder, locked
+from mupkit.util import redaction
+from mupkit.util.folders import replace_outputs
 
 SETUP = "mup_setup.py"
 _FROM_SWEEP = "carried from the sweep"
-_FILES = (SETUP, "plan.json", "config.yml", "config.json", "training_args.json")
+_CONFIG_FILES = ("config.yml", "config.json", "training_args.json")
 
 
-class Carried(NamedTuple):
-    """One setting on its way."""
+class CarriedSetting(NamedTuple):
+    """One setting's values, from the user's config to the target."""
 
     stated: float | None
     """In the user's config."""
@@ -39,11 +38,13 @@ class Carried(NamedTuple):
 
 @dataclass(frozen=True)
 class Handoff:
+    """All that `mupkit transfer` writes and shows."""
+
     plan: Plan
-    base: Base
-    sizes: Sizes
+    base: ProxyBase
+    sizes: SizeChange
     optimizer: str
-    settings: dict[str, Carried]
+    settings: dict[str, CarriedSetting]
     other_changes: list[tuple[str, str, str, str]]
     rules: list[Rule]
     files: dict[str, bytes]
@@ -54,59 +55,36 @@ class Handoff:
 def _sources(
     tuned: Values, proxy: Proxy, target: Target, kind: str
 ) -> dict[str, tuple[float, str]]:
-    """Each setting's value at the proxy's size, and where it comes from."""
-    defaults = {"weight_decay": 0.0} | settings.DEFAULTS[kind]
-    defaults |= dict.fromkeys(settings.CONSTANTS, 1.0)
-    held = settings.stated_in(proxy.config) if proxy.config else {}
+    """Return each setting's value at the proxy's size, and where it comes from."""
+    defaults = {"weight_decay": 0.0} | hyperparameters.DEFAULTS[kind]
+    defaults |= dict.fromkeys(hyperparameters.CONSTANTS, 1.0)
+    held = hyperparameters.stated_in(proxy.config) if proxy.config else {}
     if target.optimizer:  # the config decides how to train, even by leaving a default
-        held = {name: value for name, value in held.items() if name in settings.CONSTANTS}
+        held = {name: value for name, value in held.items() if name in hyperparameters.CONSTANTS}
     layers = {"default": defaults, "the config's": target.stated, "as in the trials": held}
-    found = {name: (value, source) for source, d in layers.items() for name, value in d.items()}
-    found |= {name: (value, _FROM_SWEEP) for name, value in tuned.items()}
+    layers[_FROM_SWEEP] = tuned
+    found: dict[str, tuple[float, str]] = {}
+    for source, values in layers.items():
+        found |= {name: (value, source) for name, value in values.items()}
     if "lr" not in found:
         raise MupkitError("Neither the sweep nor the config has an lr.")
-    return {name: found[name] for name in settings.names_for(kind)}
-
-
-def _base(
-    tuned: Tuned, proxy: Proxy, target: Target, depth: int | None, heads: int | None
-) -> tuple[Base, list[str]]:
-    width, model, warnings = tuned.base_width, target.model, []
-    depth = agreed("--base-depth", depth, tuned.base_depth, "the sweep")
-    if proxy.model and not (heads and proxy.warnings):  # a proxy in doubt yields to the flag
-        heads = agreed("--base-heads", heads, proxy.model.heads_at(width), "the sweep")
-    if not depth:
-        warnings.append(
-            f"The sweep does not record its depth, which is taken to be the target's, "
-            f"{model.depth}. If it was not, give --base-depth."
-        )
-    if not heads:
-        heads = model.heads_at(width) or model.heads
-        warnings.append(
-            f"The sweep does not record its heads, which set the attention scale. It is taken to "
-            f"have {heads} at width {width}. If it did not, give --base-heads."
-        )
-    if width < 1 or width % heads:
-        raise MupkitError(
-            f"The base width, {width}, does not divide into {heads} heads. Give --base-heads, the "
-            "proxy's own count."
-        )
-    init = proxy.model.init if proxy.model and proxy.model.family == model.family else {}
-    return Base(width, depth or model.depth, heads, init, proxy.config or target.config), warnings
+    return {name: found[name] for name in hyperparameters.names_for(kind)}
 
 
 def _clipping_notes(proxy: Proxy, plan: Plan) -> list[str]:
-    notes, config = [], proxy.config
+    """Return a note if the sweep clipped an unfolded model's gradients."""
+    config = proxy.config
     absorbs = any(tensor.absorbed != 1 for tensor in plan.tensors.values())
     if config and config.gradient_clipping and not config.mup_fold and absorbs:
-        notes.append(
+        return [
             "Folding changes the gradient's norm, so clipping differs from the sweep's. A folded "
             "sweep clips as the target will."
-        )
-    return notes
+        ]
+    return []
 
 
-def _without_credentials(written: Written) -> Written:
+def _without_credentials(written: ConfigFiles) -> ConfigFiles:
+    """Return the files with their URLs' logins and queries masked, and a warning if any were."""
     texts = {name: redaction.without_credentials(text) for name, text in written.files.items()}
     warnings = [
         f"{name} has {redaction.MASK} for the login or query of a URL. Put that back before you "
@@ -130,22 +108,22 @@ def hand_off(
     """Work out all that `mupkit transfer` writes and shows. The target is never allocated."""
     proxy = read_proxy(tuned)
     kind = choose_optimizer(proxy, target, optimizer, tuned.settings.get("weight_decay") != 0)
-    sources = _sources(settings.tuned_values(tuned, kind), proxy, target, kind)
+    sources = _sources(hyperparameters.tuned_values(tuned, kind), proxy, target, kind)
     before = {name: value for name, (value, _) in sources.items()}
     proxy_size = RunSize(tuned.batch_size, tuned.seq_length, tuned.steps)
-    sizes = Sizes(proxy_size, target.size, settings.tuned_exponents(tuned))
+    sizes = SizeChange(proxy_size, target.size, hyperparameters.tuned_exponents(tuned))
     try:
         scaled = sizes.apply(batch_rule or "none", before, kind)
     except MupkitError as error:
         raise MupkitError(f"Cannot apply --batch-rule {batch_rule}. {error}") from error
     after = before | scaled
     carried = {}
-    for name, (value, source) in sources.items():
-        rule = f"{source}, then {BATCH_RULES[batch_rule or 'none'].title}"
-        rule = rule if name in scaled else source
-        carried[name] = Carried(target.stated.get(name), value, after[name], rule)
+    for name, (value, rule) in sources.items():
+        if name in scaled:
+            rule += f", then {BATCH_RULES[batch_rule or 'none'].title}"
+        carried[name] = CarriedSetting(target.stated.get(name), value, after[name], rule)
 
-    base, base_warnings = _base(tuned, proxy, target, base_depth, base_heads)
+    base, base_warnings = proxy_base(tuned, proxy, target, base_depth, base_heads)
     try:
         model, plan_warnings = plan_target(target.model, base, after, branches)
     except MupkitError as error:
@@ -153,7 +131,8 @@ def hand_off(
             f"Cannot plan the target from base width {base.width}. {error} (Of the keywords of "
             "mupkit.parametrize, this command takes --branches, and always folds.)"
         ) from error
-    plan, rules = plan_of(model), target.named(rules_of(model, kind))
+    plan = plan_of(model)
+    rules = target.named(rules_of(model, kind))
     written = _without_credentials(target.write(after, kind))
     warnings = [
         *(f"From the sweep: {warning}" for warning in tuned.warnings),
@@ -169,26 +148,15 @@ def hand_off(
     notes += [*target.notes, *_clipping_notes(proxy, plan)]
     record = [f"{name}: {c.before!r} -> {c.after!r} ({c.rule})" for name, c in carried.items()]
     plan = plan.model_copy(update={"notes": (*record, *notes, *warnings)})
-    texts = written.files | {
-        SETUP: setup_text(plan, rules, kind, settings.optimizer_options(after))
-    }
-    contents = {name: text.encode() for name, text in texts.items()} | {"plan.json": plan.to_json()}
+    options = hyperparameters.optimizer_options(after)
+    contents = {name: text.encode() for name, text in written.files.items()}
+    contents[SETUP] = setup_text(plan, rules, kind, options).encode()
+    contents["plan.json"] = plan.to_json()
     return Handoff(
         plan, base, sizes, kind, carried, written.changes, rules, contents, notes, warnings
     )
 
 
 def save(handoff: Handoff, folder: Path) -> None:
-    """Replace only an earlier transfer's files, and only if they are as it left them."""
-    files.prepare_folder(folder)
-    with locked(folder):
-        output = OutputFolder(folder)
-        earlier = output.record.keys() & _FILES
-        if earlier and SETUP not in earlier:
-            raise MupkitError(
-                f"{folder} holds the {', '.join(sorted(earlier))} of another command. Choose "
-                "another --out."
-            )
-        output.require_ours(sorted({*earlier, *handoff.files}))
-        output.write(handoff.files)
-        output.remove(earlier - handoff.files.keys())
+    """Write the files. Only an earlier transfer's are replaced, and only if they are unedited."""
+    replace_outputs(folder, handoff.files, marker=SETUP, alternatives=_CONFIG_FILES)

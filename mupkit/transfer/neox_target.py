@@ -1,4 +1,4 @@
-"""GPT-NeoX's config files as a target."""
+"""GPT-NeoX's config files as a target, and its and Megatron Core's names for the tensors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ from mupkit.neox import keys
 from mupkit.neox.settings import Architecture
 from mupkit.proxy.config import RunConfig, read_config
 from mupkit.proxy.models import load_model
-from mupkit.transfer import settings, yaml_edit
-from mupkit.transfer.architecture import Described
-from mupkit.transfer.neox_names import with_trainers_names
+from mupkit.transfer import hyperparameters, yaml_edit
+from mupkit.transfer.model_description import ModelDescription
+from mupkit.transfer.run_size import RunSize
 from mupkit.transfer.setup_template import Rule
-from mupkit.transfer.target import CLIPPED_SGD, Given, RunSize, Target, Written, agreed
+from mupkit.transfer.target import CLIPPED_SGD, ConfigFiles, Target, TargetFlags, agreed
 from mupkit.tuning.batch_rules import Values
 from mupkit.util.fields import as_option
 from mupkit.util.files import PathLike
@@ -29,6 +29,60 @@ _MUPKIT_KEYS = {
     key for key in RunConfig.model_fields if key.startswith(("mup_", "mupkit_", "wsd_"))
 } - _NEOX_MUP_KEYS
 _NEOX_LR = 1e-3
+# A module's other names: in NeoX, in Megatron Core, and in the built-in model's pipeline.
+_MODULES = {
+    "embed_in": ["word_embeddings"],
+    "embed_pos": ["position_embeddings"],
+    "input_layernorm": [],
+    "attention.qk_layernorm": [],
+    "attention.query_key_value": ["self_attention.linear_qkv"],
+    "attention.dense": ["self_attention.linear_proj"],
+    "post_attention_layernorm": ["pre_mlp_layernorm"],
+    "mlp.dense_h_to_4h": ["mlp.linear1", "mlp.linear_fc1"],
+    "mlp.dense_4h_to_h": ["mlp.linear2", "mlp.linear_fc2"],
+    "final_layer_norm": ["*.norm", "final_layernorm"],
+    "embed_out": ["output_layer"],
+}
+# With Transformer Engine, Megatron Core keeps these norms in the layer that follows.
+_FUSED_NORMS = {
+    "input_layernorm": "self_attention.linear_qkv",
+    "post_attention_layernorm": "mlp.linear_fc1",
+}
+
+
+def _trainers_names(name: str, config: Architecture) -> list[str]:
+    """Return all that the trainers call one tensor of the built-in model."""
+    module, _, leaf = name.rpartition(".")
+    modules = [module, *_MODULES[module]]
+    if module == "input_layernorm" and config.gpt_j_residual and config.gpt_j_tied:
+        modules.append("post_attention_layernorm")  # NeoX builds it, and never calls it
+    if module == "embed_out" and config.no_weight_tying:
+        modules.append("final_linear")
+    if module == "final_layer_norm" and not config.no_weight_tying:
+        modules.append("tied_modules.embedding.norm")
+    found = [f"{other}.{leaf}" for other in modules]
+    if "norm" in module and config.norm == "rmsnorm":
+        found += [f"{other}.scale" for other in modules]
+    if module in _FUSED_NORMS:
+        found.append(f"{_FUSED_NORMS[module]}.layer_norm_{leaf}")
+    return found
+
+
+def _with_trainers_names(rules: list[Rule], config: Architecture) -> list[Rule]:
+    """Return the rules under all of their tensors' names."""
+    if config.norm == "layernorm" and not config.use_bias_in_norms:
+        # NeoX never reads that key, so its norms have biases all the same.
+        gains = [rule for rule in rules if rule.names[0].endswith("norm.weight")]
+        rules = rules + [
+            rule._replace(names=[rule.names[0].removesuffix("weight") + "bias"], start=0.0)
+            for rule in gains
+        ]
+    return [
+        rule._replace(
+            names=[other for name in rule.names for other in _trainers_names(name, config)]
+        )
+        for rule in rules
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +96,12 @@ class NeoXTarget(Target):
                 "With grouped queries, GPT-NeoX and Megatron Core order the fused projection "
                 "differently, so one file cannot zero the queries. Sweep without mup_zero_query."
             )
-        return with_trainers_names(rules, architecture)
+        return _with_trainers_names(rules, architecture)
 
     def _tuned_changes(self, values: Values, optimizer: str) -> dict[tuple[str, ...], Any]:
-        old = settings.optimizer_options(settings.DEFAULTS[optimizer] | self.stated)
-        new = settings.optimizer_options(values)
+        """Return the settings that differ from the config's, by their path of keys."""
+        old = hyperparameters.optimizer_options(hyperparameters.DEFAULTS[optimizer] | self.stated)
+        new = hyperparameters.optimizer_options(values)
         changes: dict[tuple[str, ...], Any] = {}
         for key, value in new.items():
             if value != old.get(key):
@@ -60,8 +115,9 @@ class NeoXTarget(Target):
         return changes
 
     def _other_changes(self, lr: float, optimizer: str) -> dict[str, tuple[Any, str]]:
-        """By key, its new value and the reason."""
-        config, changes = self.config, {}
+        """Return, by key, the new value and the reason of each change that was not tuned."""
+        config = self.config
+        changes: dict[str, tuple[Any, str]] = {}
         if config.min_lr and lr != (old := self.stated.get("lr", _NEOX_LR)):
             changes["min_lr"] = float(f"{config.min_lr * lr / old:.12g}"), "keeps its ratio to lr"
         if config.use_mup:
@@ -76,8 +132,10 @@ class NeoXTarget(Target):
         return changes
 
     def _warnings(self) -> list[str]:
+        """Return what GPT-NeoX would refuse, or do differently from the proxy."""
         config, architecture = self.config, self.config.architecture
-        known, warnings = {*Architecture.model_fields, *RunConfig.model_fields, *keys.KNOWN}, []
+        known = {*Architecture.model_fields, *RunConfig.model_fields, *keys.KNOWN}
+        warnings = []
         if unknown := [key for key in config.neox.sources if key not in known]:
             warnings.append(f"GPT-NeoX will refuse keys that it lacks: {', '.join(unknown)}.")
         if config.lr_decay_style == "wsd":
@@ -93,8 +151,9 @@ class NeoXTarget(Target):
             )
         return warnings
 
-    def write(self, values: Values, optimizer: str) -> Written:
-        old, others = self.config.neox.values, self._other_changes(values["lr"], optimizer)
+    def write(self, values: Values, optimizer: str) -> ConfigFiles:
+        old = self.config.neox.values
+        others = self._other_changes(values["lr"], optimizer)
         changes = self._tuned_changes(values, optimizer)
         changes |= {(key,): value for key, (value, _) in others.items()}
         removed = [key for key in self.config.neox.sources if key in _MUPKIT_KEYS]
@@ -105,24 +164,27 @@ class NeoXTarget(Target):
                 ("optimizer.type", "-", kind, "NeoX's default, which it needs beside params")
             )
         rows += [(key, str(old.get(key)), "-", "NeoX refuses mupkit's keys") for key in removed]
-        lost = [] if has_comments else ["config.yml could not keep all of the comments."]
-        return Written({"config.yml": text}, rows, self._warnings() + lost)
+        warnings = self._warnings()
+        if not has_comments:
+            warnings.append("config.yml could not keep all of the comments.")
+        return ConfigFiles({"config.yml": text}, rows, warnings)
 
 
 def _count(config: RunConfig, key: str) -> int | None:
-    """DeepSpeed's launcher takes -1 for a count that it is to find."""
+    """Return a positive count, or None. To DeepSpeed's launcher, -1 is one yet to be found."""
     value = as_option(config.neox.values.get(key))
     return value if isinstance(value, int) and value > 0 else None
 
 
 def _data_parallel_ranks(config: RunConfig) -> int | None:
-    """Only `global_num_gpus` is sure. Without it, NeoX counts the machines that it starts on."""
+    """Return the ranks that `global_num_gpus` gives. Without it, NeoX counts them at its start."""
     gpus = _count(config, "global_num_gpus")
     replica = max(1, config.pipe_parallel_size) * (_count(config, "model_parallel_size") or 1)
     return gpus // replica if gpus and gpus % replica == 0 else None
 
 
 def _run_size(config: RunConfig, given: RunSize, ranks: int | None) -> RunSize:
+    """Return the target's batch and length. Raise if a flag contradicts the config."""
     ranks = agreed("--data-parallel", ranks, _data_parallel_ranks(config), "global_num_gpus")
     batch, micro = config.train_batch_size, config.train_micro_batch_size_per_gpu
     if not batch and micro and ranks:
@@ -140,7 +202,8 @@ def _run_size(config: RunConfig, given: RunSize, ranks: int | None) -> RunSize:
     )
 
 
-def read_neox_target(paths: Sequence[PathLike], given: Given, encoding: str | None) -> Target:
+def read_neox_target(paths: Sequence[PathLike], given: TargetFlags, encoding: str | None) -> Target:
+    """Merge GPT-NeoX's files into a target."""
     config = read_config(paths, overrides={"mupkit_encoding": encoding} if encoding else None)
     if own := config.mupkit_model or config.mupkit_optimizer:
         raise MupkitError(
@@ -156,11 +219,11 @@ def read_neox_target(paths: Sequence[PathLike], given: Given, encoding: str | No
     vocab_size = stated or config.vocabulary(None)
     guess = f"Shapes are for a vocabulary of {vocab_size} (--vocab-size); no factor depends on it."
     return NeoXTarget(
-        model=Described.of(load_model(config, vocab_size)),
+        model=ModelDescription.of(load_model(config, vocab_size)),
         size=_run_size(config, given.size, given.data_parallel),
         notes=() if stated else (guess,),
         config=config,
         optimizer=config.optimizer.type,
-        stated=settings.stated_in(config),
+        stated=hyperparameters.stated_in(config),
         texts=[read_yaml_text(path, encoding) for path in paths],
     )

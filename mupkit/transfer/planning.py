@@ -13,15 +13,18 @@ from mupkit.errors import MupkitError, MupkitWarning
 from mupkit.proxy.config import RunConfig
 from mupkit.scaling.model.parametrize import parametrize
 from mupkit.scaling.model.patch import plan_of
-from mupkit.transfer.architecture import Described
-from mupkit.transfer.settings import CONSTANTS
+from mupkit.transfer.hyperparameters import CONSTANTS
+from mupkit.transfer.mismatches import Proxy
+from mupkit.transfer.model_description import ModelDescription
+from mupkit.transfer.target import Target, agreed
 from mupkit.tuning.batch_rules import Values
+from mupkit.tuning.tuned import Tuned
 
 _BYTES_PER_WEIGHT = 4
 
 
 @dataclass(frozen=True)
-class Base:
+class ProxyBase:
     """The model at which the settings were tuned."""
 
     width: int
@@ -32,11 +35,45 @@ class Base:
     """For the choices that are not tuned, such as `mup_depth_alpha`."""
 
 
+def proxy_base(
+    tuned: Tuned, proxy: Proxy, target: Target, depth: int | None, heads: int | None
+) -> tuple[ProxyBase, list[str]]:
+    """Return the base, and a warning for each size that is assumed.
+
+    `depth` and `heads` are the flags, for a sweep that does not record them.
+    """
+    width, model = tuned.base_width, target.model
+    messages = []
+    depth = agreed("--base-depth", depth, tuned.base_depth, "the sweep")
+    if proxy.model and not (heads and proxy.warnings):  # a proxy in doubt yields to the flag
+        heads = agreed("--base-heads", heads, proxy.model.heads_at(width), "the sweep")
+    if not depth:
+        depth = model.depth
+        messages.append(
+            f"The sweep does not record its depth, which is taken to be the target's, "
+            f"{depth}. If it was not, give --base-depth."
+        )
+    if not heads:
+        heads = model.heads_at(width) or model.heads
+        messages.append(
+            f"The sweep does not record its heads, which set the attention scale. It is taken to "
+            f"have {heads} at width {width}. If it did not, give --base-heads."
+        )
+    if width < 1 or width % heads:
+        raise MupkitError(
+            f"The base width, {width}, does not divide into {heads} heads. Give --base-heads, the "
+            "proxy's own count."
+        )
+    init = proxy.model.init if proxy.model and proxy.model.family == model.family else {}
+    return ProxyBase(width, depth, heads, init, proxy.config or target.config), messages
+
+
 def _require_memory(narrow: Any, width: int, depth: int) -> None:
-    """The planner runs the base width and twice that, at the target's depth."""
+    """Raise if the planner's builds, at this width and twice that, would not fit in memory."""
     with torch.device("meta"):
         weights = sum(p.numel() for w in (width, 2 * width) for p in narrow(w, depth).parameters())
-    needed, free = weights * _BYTES_PER_WEIGHT, psutil.virtual_memory().available
+    needed = weights * _BYTES_PER_WEIGHT
+    free = psutil.virtual_memory().available
     if needed > free:
         raise MupkitError(
             f"Planning builds widths {width} and {2 * width} with {depth} layers, which takes "
@@ -45,14 +82,15 @@ def _require_memory(narrow: Any, width: int, depth: int) -> None:
 
 
 def plan_target(
-    target: Described, base: Base, values: Values, branches: Sequence[str]
+    target: ModelDescription, base: ProxyBase, values: Values, branches: Sequence[str]
 ) -> tuple[nn.Module, list[str]]:
     """Return the target with a folded plan and no weights, and the planner's warnings."""
-    config, narrow = base.config, target.narrow(base.width, base.heads, base.init)
+    config = base.config
+    narrow = target.narrow(base.width, base.heads, base.init)
     _require_memory(narrow, base.width, target.depth)
 
     def build(width: int, depth: int = target.depth) -> nn.Module:
-        """Only the target is built on meta. Its heads need not continue the narrow builds'."""
+        """Build the target on meta, or else a narrow model. Their heads need not be in line."""
         is_target = torch.get_default_device().type == "meta"
         return target.build(base.init) if is_target else narrow(width, depth)
 

@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mupkit.errors import MupkitError
 from mupkit.scaling.plan.rules import Scale
-from mupkit.transfer.settings import is_valid
-from mupkit.transfer.target import RunSize
+from mupkit.transfer.hyperparameters import is_valid
 from mupkit.tuning.batch_rules import BATCH_RULES, RATIOS, Exponents, Values
 from mupkit.tuning.tuned import Ratio
 
@@ -21,8 +21,18 @@ _FLAGS = {
 }
 
 
+class RunSize(NamedTuple):
+    """A run's batch and length. None stands for what is not known."""
+
+    batch_size: int | None = None
+    seq_length: int | None = None
+    steps: int | None = None
+
+
 @dataclass(frozen=True)
-class Sizes:
+class SizeChange:
+    """The step from the proxy's batch and length to the target's."""
+
     proxy: RunSize
     target: RunSize
     exponents: Exponents
@@ -33,14 +43,15 @@ class Sizes:
 
     @property
     def ratios(self) -> dict[Ratio, float]:
-        """Those that are known. Sequences of an unknown length are taken to stay as they were."""
+        """Return the known ratios. An unknown sequence length is taken to stay as it was."""
         rows, length, steps = map(self._ratio, RunSize._fields)
         if rows is None:
             return {}
         batch = rows * (length or 1)
         return {"batch": batch, "tokens": batch * steps} if steps else {"batch": batch}
 
-    def _unknown(self) -> list[str]:
+    def _unknown_sizes(self) -> list[str]:
+        """Return a sentence for each side that does not give all of its sizes."""
         sentences = []
         if keys := [key for key in RunSize._fields if not getattr(self.proxy, key)]:
             sentences.append(f"The sweep does not record its {', '.join(keys)}.")
@@ -50,17 +61,18 @@ class Sizes:
         return sentences
 
     def _obstacle(self, name: str, optimizer: str) -> str | None:
+        """Return why the rule of this name has no answer, or None if it has one."""
         needed = {"none": (), "sqrt": ("batch",)}.get(name, RATIOS)
         if BATCH_RULES[name].needs_adam and optimizer != "adamw":
             return "It is derived for Adam."
         if name == "fitted" and not any(self.exponents.values()):
             return "The sweep varied neither batch nor length."
         if any(ratio not in self.ratios for ratio in needed):
-            return " ".join(self._unknown())
+            return " ".join(self._unknown_sizes())
         return None
 
     def apply(self, name: str, values: Values, optimizer: str) -> Values:
-        """Return the settings that a rule covers. Raises if it has no answer."""
+        """Return the settings that a rule covers, scaled. Raise if it has no answer."""
         if obstacle := self._obstacle(name, optimizer):
             raise MupkitError(obstacle)
         scale = Scale(batch=self.ratios.get("batch", 1.0), tokens=self.ratios.get("tokens", 1.0))
@@ -71,20 +83,23 @@ class Sizes:
         return scaled
 
     def _measured(self, ratio: Ratio) -> tuple[float, float]:
+        """Return the least and the greatest value of a ratio that the sweep tried."""
         ends = [end for e in self.exponents.values() if ratio in e for end in e[ratio].measured]
         return min([1.0, *ends]), max([1.0, *ends])
 
     def _changes(self) -> list[str]:
+        """Return a phrase for each way in which the target's run differs from the proxy's."""
         changed = {r: value for r, value in self.ratios.items() if not math.isclose(value, 1)}
-        changes = [f"{value:.4g} times the {_WORDS[ratio]}" for ratio, value in changed.items()]
-        # These count where a ratio is unknown, or where two of them cancel.
-        others = [(key, self._ratio(key) or 1) for key in RunSize._fields]
-        return changes or [f"{value:.4g} times the {key}" for key, value in others if value != 1]
+        if changed:
+            return [f"{value:.4g} times the {_WORDS[ratio]}" for ratio, value in changed.items()]
+        # Single sizes count where a ratio is unknown, or where two of them cancel.
+        singles = {key: self._ratio(key) or 1 for key in RunSize._fields}
+        return [f"{value:.4g} times the {key}" for key, value in singles.items() if value != 1]
 
     def warnings(self, rule: str | None, scaled: Values) -> list[str]:
-        """`rule` is None if the user chose none, not even "none"."""
+        """Return warnings about the change. `rule` is None unless the user named one."""
         warnings = []
-        if unknown := self._unknown():
+        if unknown := self._unknown_sizes():
             consequence = "A change of batch or length would go unseen, and moves the best lr."
             warnings.append(" ".join([*unknown, consequence]))
         if rule is None and (changes := self._changes()):

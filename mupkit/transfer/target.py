@@ -6,22 +6,15 @@ from typing import NamedTuple
 
 from mupkit.errors import MupkitError
 from mupkit.proxy.config import RunConfig
-from mupkit.transfer.architecture import Described
+from mupkit.transfer.model_description import ModelDescription
+from mupkit.transfer.run_size import RunSize
 from mupkit.transfer.setup_template import Rule
 from mupkit.tuning.batch_rules import Values
 
 CLIPPED_SGD = "with folded weights, clipping would shrink SGD's steps as the model widens"
 
 
-class RunSize(NamedTuple):
-    """None stands for what is not known."""
-
-    batch_size: int | None = None
-    seq_length: int | None = None
-    steps: int | None = None
-
-
-class Given(NamedTuple):
+class TargetFlags(NamedTuple):
     """What the user adds to a config that does not say."""
 
     size: RunSize = RunSize()
@@ -29,7 +22,9 @@ class Given(NamedTuple):
     vocab_size: int | None = None
 
 
-class Written(NamedTuple):
+class ConfigFiles(NamedTuple):
+    """The target's config as it is to be written, by file name."""
+
     files: dict[str, str]
     changes: list[tuple[str, str, str, str]]
     """Beyond the tuned settings: the key, its old and its new value, and the reason."""
@@ -38,7 +33,9 @@ class Written(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Target(ABC):
-    model: Described
+    """A model and its run, as the user's config describes them."""
+
+    model: ModelDescription
     size: RunSize
     config: RunConfig = field(default_factory=RunConfig)
     optimizer: str | None = None
@@ -47,16 +44,19 @@ class Target(ABC):
     notes: tuple[str, ...] = ()
 
     @abstractmethod
-    def write(self, values: Values, optimizer: str) -> Written:
-        """The user's config, with these settings."""
+    def write(self, values: Values, optimizer: str) -> ConfigFiles:
+        """Return the user's config with these settings."""
 
     def named(self, rules: list[Rule]) -> list[Rule]:
-        """The rules, under all of the names that the target's trainers give their tensors."""
+        """Return the rules under all of the names that the target's trainers give their tensors."""
         return rules
 
 
 def agreed(flag: str, given: int | None, stated: int | None, source: str) -> int | None:
-    """A flag says what a file does not. It cannot overrule one, which the run would still read."""
+    """Return the value that a flag or a file gives, and raise if they differ.
+
+    A flag cannot overrule a file, which the run would still read.
+    """
     if given and stated and given != stated:
         raise MupkitError(f"{flag} is {given}, but {source} has {stated}. Drop the flag.")
     return stated or given

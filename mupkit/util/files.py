@@ -8,13 +8,15 @@ import math
 import os
 import secrets
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, TextIO
 
-from mupkit.errors import MupkitError
-from mupkit.util.encoding import decoded, detect_encoding, require_text
+from charset_normalizer import from_bytes
+
+from mupkit.errors import MupkitError, MupkitWarning
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,6 +24,9 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r", "'")
+_ENCODING_ADVICE = "Save it as UTF-8, or name its encoding with --encoding."
+_WINDOWS = "cp1252"
+_GUESSES = {_WINDOWS: "Windows-1252", "utf_16_le": "UTF-16LE", "utf_16_be": "UTF-16BE"}
 
 
 @contextmanager
@@ -33,6 +38,52 @@ def reading(path: PathLike) -> Iterator[None]:
         raise MupkitError(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
+def detect_encoding(content: bytes, code_page: str = _WINDOWS) -> str | None:
+    """Return the encoding of these bytes: one of Unicode's, `code_page`, or None if none fits.
+
+    Almost any bytes pass for a code page, or for UTF-16 without a byte-order mark. Offered those,
+    charset_normalizer misreads even valid UTF-8, so it gets them only where they are possible.
+    """
+    encodings = ["utf_8", "utf_16", "utf_32"]
+    if b"\0" in content:
+        encodings += ["utf_16_le", "utf_16_be"]
+    elif not content.isascii() and content.decode(errors="ignore").isascii():
+        encodings.append(code_page)  # none of the bytes beyond ASCII are UTF-8
+    match = from_bytes(content, cp_isolation=encodings).best()
+    return match.encoding if match else None
+
+
+def warn_of_guess(encoding: str | None, name: object) -> None:
+    """Warn if a detected encoding is one for which others can pass."""
+    if encoding in _GUESSES:
+        message = f"{name} is read as {_GUESSES[encoding]}. If it is not that, use --encoding."
+        warnings.warn(message, MupkitWarning, stacklevel=1)
+
+
+@contextmanager
+def decoded(
+    raw: IO[bytes], encoding: str | None, name: object, newline: str | None = None
+) -> Iterator[TextIO]:
+    """Yield strictly decoded text. By default it is UTF-8, and every line ending reads as `\\n`."""
+    try:
+        yield io.TextIOWrapper(raw, encoding or "utf-8", newline=newline)
+    except UnicodeDecodeError as error:
+        place = error.object[max(0, error.start - 30) : error.end + 10]
+        raise MupkitError(
+            f"{name} is cut off, has a stray byte, or is not {error.encoding} text: "
+            f"{error.reason} in {place!r}. {_ENCODING_ADVICE}"
+        ) from error
+
+
+def require_text(text: str, name: object) -> str:
+    """Return the text. Raise if it holds zero bytes."""
+    if "\0" in text:
+        raise MupkitError(
+            f"{name} is damaged, or is not text: it holds zero bytes. {_ENCODING_ADVICE}"
+        )
+    return text
+
+
 def read_text(
     path: PathLike,
     encoding: str | None = None,
@@ -42,8 +93,10 @@ def read_text(
     """Read a small file, or a pipe, whole. `encoding` is for a file that is not Unicode."""
     with reading(path), open(path, "rb") as file:
         content = file.read(4 * (limit + 2) if limit else -1)
-    encoding = detect_encoding(content, encoding or "cp1252") or encoding
-    with decoded(io.BytesIO(content), encoding, path, newline) as stream:
+    detected = detect_encoding(content, encoding or _WINDOWS)
+    if not encoding:
+        warn_of_guess(detected, path)
+    with decoded(io.BytesIO(content), detected or encoding, path, newline) as stream:
         text = stream.read(limit + 1 if limit else -1)
     if limit and len(text) > limit:
         raise MupkitError(f"{path} is over the limit of {limit} characters.")
@@ -51,7 +104,7 @@ def read_text(
 
 
 def checksum(content: bytes | Path) -> str:
-    """SHA-256, of bytes or of a file."""
+    """Return the SHA-256 of bytes or of a file."""
     if isinstance(content, bytes):
         return hashlib.sha256(content).hexdigest()
     with reading(content), open(content, "rb") as file:
@@ -78,20 +131,10 @@ def prepare_folder(folder: PathLike) -> Path:
 
 def flush(path: Path) -> None:
     """Make sure that a file, or each file in a folder, would outlast a power cut."""
-    for member in filter(Path.is_file, path.rglob("*")) if path.is_dir() else [path]:
+    members = [p for p in path.rglob("*") if p.is_file()] if path.is_dir() else [path]
+    for member in members:
         with writing(member), open(member, "rb+") as file:
             os.fsync(file.fileno())
-
-
-@contextmanager
-def _draft(path: Path) -> Iterator[Path]:
-    """Yield a name beside `path` that no other writer has, and leave no file under it."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    with writing(path):
-        try:
-            yield draft
-        finally:
-            draft.unlink(missing_ok=True)
 
 
 def remove_drafts(path: Path) -> None:
@@ -102,32 +145,40 @@ def remove_drafts(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a draft's path. The draft replaces `path` only if the block finishes."""
-    with _draft(path) as draft:
-        yield draft
-        flush(draft)
-        os.replace(draft, path)
+def replacing(paths: Sequence[Path], stale: Iterable[Path] = ()) -> Iterator[list[Path]]:
+    """Yield a draft for each path, under a name that no other writer has.
+
+    If the block finishes, and once all drafts are on disk, the `stale` files are deleted and the
+    drafts take their places, in order. No draft is left behind.
+    """
+    drafts = [path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial") for path in paths]
+    try:
+        yield drafts
+        for draft in drafts:
+            flush(draft)
+        for path in stale:
+            with writing(path):
+                path.unlink(missing_ok=True)
+        for draft, path in zip(drafts, paths, strict=True):
+            with writing(path):
+                os.replace(draft, path)
+    finally:
+        for draft in drafts:
+            with suppress(OSError):
+                draft.unlink()
 
 
 def write_files(folder: PathLike, contents: Mapping[str, bytes], stale: Iterable[str] = ()) -> None:
-    """Once all are on disk, delete the `stale` files, and put the new ones in place in order."""
+    """Write small files and delete the `stale` ones, through `replacing`."""
     root = prepare_folder(folder)
-    with ExitStack() as stack:
-        drafts = {}
-        for name, content in contents.items():
-            drafts[name] = stack.enter_context(_draft(root / name))
-            drafts[name].write_bytes(content)
-            flush(drafts[name])
-        for name in stale:
+    with replacing([root / name for name in contents], [root / name for name in stale]) as drafts:
+        for draft, (name, content) in zip(drafts, contents.items(), strict=True):
             with writing(root / name):
-                (root / name).unlink(missing_ok=True)
-        for name, draft in drafts.items():
-            with writing(root / name):
-                os.replace(draft, root / name)
+                draft.write_bytes(content)
 
 
 def _finite(value: Any) -> Any:
+    """Return the value with None for each number that is not finite."""
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -136,7 +187,7 @@ def _finite(value: Any) -> Any:
 
 
 def to_json(value: Any, indent: int | None = 1) -> bytes:
-    """Strict JSON, which has no NaN: such numbers become null."""
+    """Return strict JSON, which has no NaN: such numbers become null."""
     return (json.dumps(_finite(value), indent=indent) + "\n").encode()
 
 
@@ -149,7 +200,7 @@ def read_json(path: PathLike) -> Any:
 
 
 def to_csv(frame: "pd.DataFrame") -> bytes:
-    """CSV in which text that a spreadsheet would run as a formula is led by an apostrophe."""
+    """Return CSV, with an apostrophe before text that a spreadsheet would run as a formula."""
 
     def quote(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_START) else cell

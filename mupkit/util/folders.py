@@ -22,6 +22,7 @@ Record = Mapping[str, Collection[str]]
 
 
 def _inside(name: str) -> str:
+    """Return a file's name. Raise if it leads out of its folder."""
     if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
         raise ValueError("the name leads out of the folder")
     return name
@@ -32,7 +33,7 @@ Name = Annotated[str, AfterValidator(_inside)]
 
 @contextmanager
 def locked(folder: Path, name: str = "mupkit", wait: float = 0) -> Iterator[None]:
-    """The system frees the lock when its process dies, so a killed run leaves none."""
+    """Hold a folder's lock. The system frees it when its process dies, so a kill leaves none."""
     path = folder / f".{name}.lock"
     lock = FileLock(path)
     with files.writing(folder):
@@ -51,7 +52,7 @@ def locked(folder: Path, name: str = "mupkit", wait: float = 0) -> Iterator[None
 
 
 def content_checksum(name: str, content: bytes | Path) -> str:
-    """A table's covers its lines, so that other line endings or encodings are no damage."""
+    """Return a file's checksum. A table's ignores its line endings and its encoding."""
     if not name.endswith(".csv"):
         return files.checksum(content)
     text = content.decode() if isinstance(content, bytes) else files.read_text(content)
@@ -59,18 +60,20 @@ def content_checksum(name: str, content: bytes | Path) -> str:
 
 
 def checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
+    """Return the `content_checksum` of each of these files."""
     with ThreadPoolExecutor() as pool:
         values = pool.map(lambda name: content_checksum(name, folder / name), names)
         return dict(zip(names, values, strict=True))
 
 
 def names_in(folder: Path, *patterns: str) -> list[str]:
+    """Return the relative names of the files that match any of the globs."""
     paths = {path for pattern in patterns for path in folder.glob(pattern) if not path.is_dir()}
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
 def obstacle(folder: Path, name: str, record: Record) -> str | None:
-    """Why a file must not be replaced, if it must not."""
+    """Return why a file must not be replaced, or None if it may be."""
     if not os.path.lexists(folder / name):
         return None
     if name not in record:
@@ -81,6 +84,7 @@ def obstacle(folder: Path, name: str, record: Record) -> str | None:
 
 
 def require_ours(folder: Path, names: Iterable[str], record: Record) -> None:
+    """Raise if any of these files must not be replaced."""
     for name in names:
         if reason := obstacle(folder, name, record):
             raise MupkitError(
@@ -95,10 +99,15 @@ class _RecordFile(Versioned):
 
 
 class OutputFolder:
-    """A file goes on record before it is put in place, so a kill leaves none unaccounted for."""
+    """A folder, with the record of which files in it are mupkit's.
+
+    A file goes on record before it is put in place, so a kill leaves none unaccounted for.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path, self.draft, self._file = path, path / ".mupkit-draft", path / "mupkit_files.json"
+        self.path = path
+        self.draft = path / ".mupkit-draft"  # a fixed name, under which every rank can write
+        self._file = path / "mupkit_files.json"
         self.record = _RecordFile.load(self._file).checksums if self._file.exists() else {}
 
     def _update(self, entries: Mapping[str, list[str]]) -> None:
@@ -118,7 +127,7 @@ class OutputFolder:
 
     @contextmanager
     def drafting(self) -> Iterator[Path]:
-        """An empty `draft` folder, in which to lay files out for `publish`."""
+        """Yield an empty `draft` folder, in which to lay files out for `publish`."""
         shutil.rmtree(self.draft, ignore_errors=True)
         try:
             with files.writing(self.path):
@@ -156,3 +165,27 @@ class OutputFolder:
                 for parent in PurePath(name).parents[:-1]:
                     (self.path / parent).rmdir()
         self._update({})
+
+
+def replace_outputs(
+    folder: Path, contents: Mapping[str, bytes], marker: str, alternatives: Iterable[str] = ()
+) -> None:
+    """Write a command's small files in place of those that the same command left there.
+
+    Commands share file names, and a run may need its own plan.json to resume. `marker` is a file
+    that only this command writes. `alternatives` are those that it writes for other input.
+    """
+    with locked(files.prepare_folder(folder)), files.reading(folder):
+        output = OutputFolder(folder)
+        earlier = output.record.keys() & {*contents, *alternatives}
+        if earlier and marker not in earlier:
+            raise MupkitError(
+                f"{folder} holds the {', '.join(sorted(earlier))} of another command. Choose "
+                "another --out."
+            )
+        stale = earlier - contents.keys()
+        present = {name: (folder / name).read_bytes() for name in names_in(folder, *contents)}
+        if stale or present != contents:
+            output.require_ours(sorted({*stale, *contents}))
+            output.write(contents)
+            output.remove(stale)

@@ -18,6 +18,7 @@ LARGEST_SEED = 2**64 - 1
 
 
 def at_most(limit: int, value: int, what: str) -> int:
+    """Return the value. Raise if it is over the limit."""
     if value > limit:
         raise MupkitError(f"{what} is {value:,}, over the limit of {limit:,}.")
     return value

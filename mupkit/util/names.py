@@ -12,24 +12,26 @@ _INDEX = re.compile(r"(?<![^.])\d+(?=\.)")
 
 
 def abbreviate(name: str) -> str:
-    """`layers.3.mlp.weight` -> `layers.*.mlp.weight`. For display only: unlike layers collide."""
+    """Return `layers.*.mlp.weight` for `layers.3.mlp.weight`. Unlike layers may collide."""
     return _INDEX.sub("*", name)
 
 
 def owner(parameter: str) -> str:
-    """The module that holds a parameter; the root module's name is empty."""
+    """Return the module that holds a parameter. The root module's name is empty."""
     return parameter.rpartition(".")[0]
 
 
 def layer(parameter: str) -> str:
-    """The same, looking past the containers of `torch.nn.utils.parametrize`."""
+    """Return a parameter's `owner`, looking past the containers of torch's `parametrize`."""
     return owner(re.sub(r"(?<![^.])parametrizations\.(\w+)\.[^.]+$", r"\1", parameter))
 
 
 def select(patterns: str | Iterable[str], names: Collection[str], option: str) -> list[str]:
-    """The names that any glob matches, whole or after a dot. A glob with no match is an error."""
+    """Return the names that any glob matches, whole or after a dot. Raise if one matches none."""
     selected = []
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    if isinstance(patterns, str):
+        patterns = [patterns]
+    for pattern in patterns:
         matches = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"*.{pattern}")]
         if not matches:
             close = difflib.get_close_matches(pattern, sorted({abbreviate(n) for n in names}), 1)
@@ -40,7 +42,10 @@ def select(patterns: str | Iterable[str], names: Collection[str], option: str) -
 
 
 def summarize(names: Iterable[str], among: Collection[str] = (), limit: int = 4) -> str:
-    """A short list for a message. Numbers that vary become `*`, if that covers no other `among`."""
+    """Return a short list for a message.
+
+    Numbers that vary become `*`, unless that would cover another name of `among`.
+    """
     groups: dict[str, list[str]] = defaultdict(list)
     for name in dict.fromkeys(names):
         groups[abbreviate(name)].append(name)

@@ -12,7 +12,7 @@ _URL_QUERY = re.compile(r"(://[^\s\"'?]*\?)[^\s\"']*[^\s\"',\]}]")
 
 
 def without_urls(value: Any) -> Any:
-    """A config's value in which each URL is cut to its scheme. Any other part may be a secret."""
+    """Return a config's value with each URL cut to its scheme. Any other part may be a secret."""
     if isinstance(value, dict):
         return {key: without_urls(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -26,5 +26,5 @@ def without_urls(value: Any) -> Any:
 
 
 def without_credentials(text: str) -> str:
-    """Text whose URLs lack their logins and queries, for a file that needs the hosts and paths."""
+    """Mask the logins and queries of URLs, for a file that needs their hosts and paths."""
     return _URL_QUERY.sub(rf"\1{MASK}", _URL_LOGIN.sub(f"{MASK}@", text))

@@ -2,6 +2,9 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
+import pytest
+
+from mupkit import MupkitError, MupkitWarning
 from mupkit.util import files
 
 
@@ -17,3 +20,34 @@ def test_writers_of_one_file_do_not_collide(tmp_path, monkeypatch):
         list(pool.map(lambda text: files.write_files(tmp_path, {"plan.json": text}), versions))
     assert os.listdir(tmp_path) == ["plan.json"]
     assert (tmp_path / "plan.json").read_bytes() in versions
+
+
+def test_failed_write_keeps_the_earlier_files_and_leaves_no_draft(tmp_path):
+    files.write_files(tmp_path, {"a": b"first", "old": b"first"})
+    with pytest.raises(MupkitError, match=r"Cannot write to .*absent"):
+        files.write_files(tmp_path, {"a": b"second", "absent/b": b"second"}, stale=["old"])
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {
+        "a": "first",
+        "old": "first",
+    }
+
+
+@pytest.mark.parametrize("text", ["# ✓\nseed: 1\n", "# °✓\nseed: 1\n", "]o$t/_"])
+def test_utf8_that_looks_like_another_encoding_stays_utf8(tmp_path, text):
+    (tmp_path / "a").write_text(text, "utf-8")
+    assert files.read_text(tmp_path / "a") == text
+
+
+def test_stray_bytes_that_outnumber_the_accents_are_an_error(tmp_path):
+    (tmp_path / "a").write_bytes("data_path: données\n".encode() + b"# the \x93big\x94 corpus\n")
+    with pytest.raises(MupkitError, match=r"stray byte.*--encoding"):
+        files.read_text(tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"), [("cp1252", "Windows-1252"), ("utf-16-le", "UTF-16LE")]
+)
+def test_guess_is_announced(tmp_path, encoding, name):
+    (tmp_path / "a").write_text(text := "data_path: données/été.txt\n", encoding)
+    with pytest.warns(MupkitWarning, match=name):
+        assert files.read_text(tmp_path / "a") == text

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mupkit.errors import MupkitError
-from mupkit.proxy.data import cache
+from mupkit.proxy.data import token_cache
 from mupkit.proxy.data.documents import builtin_text
 from mupkit.proxy.data.shards import TOKEN_SUFFIXES, find_shards, kind_of
 from mupkit.proxy.data.token_files import TokenFile, open_token_file
@@ -22,6 +22,8 @@ from mupkit.util import files
 
 @dataclass(frozen=True)
 class Corpus:
+    """The tokens of one data path, whose shards slice as one array."""
+
     name: str
     shards: Sequence[TokenFile | np.ndarray]
     tokenizer: Tokenizer | None
@@ -42,7 +44,8 @@ class Corpus:
         return len(self._places)
 
     def __getitem__(self, span: slice) -> np.ndarray:
-        places, pieces = self._places[span], []
+        places = self._places[span]
+        pieces = []
         index = bisect_right(self._starts, places.start) - 1
         while (start := self._starts[index]) < places.stop:
             pieces.append(self.shards[index][max(0, places.start - start) : places.stop - start])
@@ -50,7 +53,7 @@ class Corpus:
         return np.concatenate(pieces)
 
     def split(self, held_out: int) -> tuple["Corpus", "Corpus"]:
-        """Training and validation parts. The last 5%, at least `held_out` tokens, validates."""
+        """Return the training part, and the last 5%, at least `held_out` tokens, to validate on."""
         cut = max(0, len(self) - max(held_out, len(self) // 20))
         return (
             replace(self, name=f"The training part of {self.name}", span=slice(cut)),
@@ -58,18 +61,20 @@ class Corpus:
         )
 
     def samples(self) -> list[np.ndarray]:
-        """A small corpus whole, and a million tokens from all over a big one."""
+        """Return a small corpus whole, or a million tokens from all over a big one."""
         starts = np.linspace(0, len(self), 16, endpoint=False, dtype=np.int64)
         return [self[start : start + (1 << 16)] for start in starts]
 
     def checksums(self) -> list[str]:
         return [
-            cache.checksum(s.path) if isinstance(s, TokenFile) else files.checksum(s.tobytes())
+            token_cache.checksum(s.path)
+            if isinstance(s, TokenFile)
+            else files.checksum(s.tobytes())
             for s in self.shards
         ]
 
     def windows(self, rows: int, length: int, vocab_size: int, *key: int) -> Tensor:
-        """Random windows of `length + 1` tokens. A pure function of `key`, so runs can resume."""
+        """Return random windows of `length + 1` tokens. `key` fixes them, so runs can resume."""
         starts = np.random.default_rng(key).integers(len(self) - length, size=rows)
         batch = np.stack([self[at : at + length + 1] for at in starts]).astype(np.int64)
         for token in (batch.max(), batch.min()):
@@ -90,7 +95,7 @@ class Mixture:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        """None unless it made all the tokens."""
+        """Return the tokenizer, if it made all the tokens."""
         tokenizers = [corpus.tokenizer for corpus in self.corpora]
         return tokenizers[0] if all(tokenizers) else None
 
@@ -98,7 +103,7 @@ class Mixture:
         return max(int(part.max()) for corpus in self.corpora for part in corpus.samples())
 
     def fingerprint(self) -> str:
-        """Of the lengths and the samples. Version 1 of a run stores no more than this."""
+        """Return a hash of the lengths and the samples. Version 1 of a run stores no more."""
         digest = hashlib.sha256()
         for corpus in self.corpora:
             digest.update(str(len(corpus)).encode())
@@ -107,12 +112,12 @@ class Mixture:
         return digest.hexdigest()[:16]
 
     def checksum(self) -> str:
-        """Of every token, and of the weights."""
+        """Return a hash of every token, and of the weights."""
         shares = [round(weight / sum(self.weights), 9) for weight in self.weights]
         return files.checksum(files.to_json([shares, [c.checksums() for c in self.corpora]]))[:16]
 
     def windows(self, rows: int, length: int, vocab_size: int, *key: int) -> Tensor:
-        """As `Corpus.windows`. Evenly spaced draws keep each batch within a row of the weights."""
+        """Return windows from each corpus, within one row of its weight's share of the batch."""
         for corpus in self.corpora:
             if len(corpus) <= rows * length:
                 raise MupkitError(
@@ -134,14 +139,16 @@ class Mixture:
 def load_corpus(
     path: str | None, tokenizer_name: str | None = None, encoding: str | None = None
 ) -> Corpus:
-    """With no path, the built-in text."""
+    """Return the corpus at a path, or the built-in text if there is no path."""
     tokenizer = load_tokenizer(tokenizer_name)
     if path is None:
         tokens = np.concatenate([tokenizer.encode(text) for text in builtin_text()])
         return Corpus("the built-in text", [tokens], tokenizer)
     shards, notes = find_shards(path)
     if kind_of(shards[0]) not in TOKEN_SUFFIXES:
-        return Corpus(path, [cache.tokenize(shards, tokenizer, encoding)], tokenizer, notes=notes)
+        return Corpus(
+            path, [token_cache.tokenize(shards, tokenizer, encoding)], tokenizer, notes=notes
+        )
     opened = [open_token_file(shard) for shard in shards]
     notes += dict.fromkeys(note for _, shard_notes in opened for note in shard_notes)
     stated = tokenizer if tokenizer_name else None

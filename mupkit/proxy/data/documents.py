@@ -14,14 +14,15 @@ from xopen import xopen
 
 from mupkit.errors import MupkitError, describe, require
 from mupkit.proxy.data.shards import kind_of
-from mupkit.util.encoding import SAMPLE_BYTES, decoded, detect_encoding, require_text
+from mupkit.util.files import decoded, detect_encoding, require_text
 
-_CHUNK = 1 << 20
+CHUNK = 1 << 20
+"""The most characters or bytes that are read at once."""
 _PARQUET_ROWS = 256
 
 
 def builtin_text() -> Iterator[str]:
-    """The English prose of Python's language reference, which ships with the interpreter."""
+    """Yield the prose of Python's language reference, which ships with the interpreter."""
     try:
         from pydoc_data.topics import topics
 
@@ -32,7 +33,7 @@ def builtin_text() -> Iterator[str]:
 
 
 def _document(record: Any, place: str) -> str:
-    """A record is a string, or has one under "text"."""
+    """Return a record's text: the record itself, or its "text" field."""
     if isinstance(record, dict):
         record = {key.lower(): value for key, value in record.items()}.get("text")
     if not isinstance(record, str):
@@ -41,12 +42,12 @@ def _document(record: Any, place: str) -> str:
 
 
 def _json(file: TextIO, path: Path) -> Iterator[str]:
-    """One array, or JSON Lines."""
+    """Yield the documents of one array, or of JSON Lines."""
     blanks = 0
     while (first := file.read(1)).isspace() or first == "\ufeff":
-        blanks += first == "\n"
+        blanks += first.count("\n")
     if first == "[":
-        chunks = chain([first], iter(partial(file.read, _CHUNK), ""))
+        chunks = chain([first], iter(partial(file.read, CHUNK), ""))
         records = ijson.items(ijson.from_iter(map(str.encode, chunks)), "item")
         for number, record in enumerate(records, 1):
             yield _document(record, f"{path}, item {number}")
@@ -63,7 +64,7 @@ def _json(file: TextIO, path: Path) -> Iterator[str]:
 def _parquet(path: Path) -> Iterator[str]:
     parquet = require("pyarrow.parquet", "parquet")
     # Unbuffered, it would read a whole row group at once.
-    with parquet.ParquetFile(path, buffer_size=_CHUNK, pre_buffer=False) as file:
+    with parquet.ParquetFile(path, buffer_size=CHUNK, pre_buffer=False) as file:
         names = file.schema_arrow.names
         columns = [name for name in names if name.lower() == "text"]
         if not columns:
@@ -78,14 +79,15 @@ def _text(path: Path, encoding: str | None) -> Iterator[str]:
         if kind_of(path) in (".jsonl", ".ndjson", ".json"):
             yield from _json(file, path)
             return
-        chunk = file.read(_CHUNK).removeprefix("\ufeff")
+        chunk = file.read(CHUNK).removeprefix("\ufeff")
         while chunk:
-            yield require_text(chunk + file.readline(_CHUNK), path)
-            chunk = file.read(_CHUNK)
+            yield require_text(chunk + file.readline(CHUNK), path)
+            chunk = file.read(CHUNK)
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Turn any failure to read a corpus into a clear error."""
     try:
         yield
     except MupkitError:
@@ -95,14 +97,22 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def encoding_of(path: Path) -> str | None:
-    """The encoding that a file's start suggests, if it is text and a usual one fits."""
+    """Return the encoding of a file's first chunk, if it is text and a usual one fits."""
     if kind_of(path) == ".parquet":
         return None
     with _reading(path), xopen(path, "rb", threads=0) as raw:
-        return detect_encoding(raw.read(SAMPLE_BYTES))
+        head = raw.read(CHUNK)
+    # After two ASCII bytes, at a multiple of four, no encoding is inside a character.
+    end = CHUNK
+    while not head[end - 2 : end].isascii():
+        end -= 4
+    return detect_encoding(head[:end])
 
 
 def read_documents(path: Path, encoding: str | None) -> Iterator[str]:
-    """Records each end with a line feed. Plain text comes in chunks of whole lines."""
+    """Yield records, each with a line feed at its end, or plain text in chunks of whole lines."""
     with _reading(path):
-        yield from _parquet(path) if kind_of(path) == ".parquet" else _text(path, encoding)
+        if kind_of(path) == ".parquet":
+            yield from _parquet(path)
+        else:
+            yield from _text(path, encoding)

@@ -17,12 +17,12 @@ _NOT_DATA = (
 
 
 def kind_of(path: Path) -> str:
-    """The suffix under any compression, in lower case."""
+    """Return the suffix under any compression, in lower case."""
     return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
 
 
 def _matches(path: str) -> list[Path]:
-    """Nothing hidden is taken from a folder or by a wildcard."""
+    """Return the files that a path names. A folder or a wildcard gives no hidden ones."""
     if not path:  # Path would take it for the working directory
         return []
     if Path(path).exists() and not Path(path).is_dir():
@@ -41,7 +41,8 @@ def exists(path: str) -> bool:
 def find_shards(path: str) -> tuple[list[Path], list[str]]:
     """Return the files in order of name, and notes. A `.bin` stands for its `.idx` too."""
     with reading(path):
-        shards, notes = _matches(path), []
+        shards = _matches(path)
+    notes = []
     if not shards:
         raise MupkitError(f"Cannot read {path or 'an empty path'}: no file is there.")
     if len(shards) > 1:

@@ -19,7 +19,7 @@ _LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}
 
 @dataclass(frozen=True)
 class TokenFile:
-    """Slices as an array does. It keeps no file open and no page in memory."""
+    """Tokens on disk, which slice as an array does. No file stays open, and no page in memory."""
 
     path: Path
     dtype: np.dtype
@@ -29,7 +29,7 @@ class TokenFile:
 
     @classmethod
     def of(cls, path: Path, dtype: str, offset: int = 0, length: int | None = None) -> Self:
-        """The tokens fill the file from `offset`, and number `length` if that is known."""
+        """Return the tokens that fill a file from `offset`. Raise unless they number `length`."""
         status, size = path.stat(), np.dtype(dtype).itemsize
         length = (status.st_size - offset) // size if length is None else length
         if not length or status.st_size != offset + length * size:
@@ -52,7 +52,7 @@ class TokenFile:
 
 
 def _indexed(data: Path, index: Path) -> TokenFile:
-    """Only the index's header and its last entry are read."""
+    """Open NeoX's pair of files. Only the index's header and its last entry are read."""
     for path in (data, index):
         if not path.is_file():
             raise MupkitError(f"{path} is missing; NeoX's token files come as a .bin and an .idx.")
@@ -74,6 +74,7 @@ def _indexed(data: Path, index: Path) -> TokenFile:
 
 
 def _unindexed(path: Path) -> tuple[TokenFile, list[str]]:
+    """Open a `.bin` as llm.c's if it has that header, or else as nanoGPT's, with a note."""
     with open(path, "rb") as file:
         magic, _, length = _LLMC_HEADER.unpack(file.read(1024).ljust(1024, b"\0"))
     if magic in _LLMC_TYPES:

@@ -20,7 +20,7 @@ class Tokenizer:
         return np.frombuffer(text.encode(errors="replace"), self.dtype)
 
     def definition(self) -> str:
-        """Text that differs between tokenizers that encode differently."""
+        """Return text that differs between tokenizers that encode differently."""
         return "bytes"
 
     def to_huggingface(self) -> Any:
@@ -55,7 +55,7 @@ class _Pretrained(Tokenizer):
 
 
 def load_tokenizer(name: str | None) -> Tokenizer:
-    """Bytes, or a Hugging Face tokenizer by hub name, folder or `tokenizer.json`."""
+    """Return a Hugging Face tokenizer by hub name, folder or `tokenizer.json`; by default bytes."""
     if name is None:
         return Tokenizer()
     transformers = require("transformers", "hf")
@@ -70,7 +70,7 @@ def load_tokenizer(name: str | None) -> Tokenizer:
 
 
 def stated_vocabulary(path: str | None) -> int | None:
-    """The size of a `vocab.json` or a `tokenizer.json`; None if there is no such file."""
+    """Return the size of a `vocab.json` or a `tokenizer.json`, or None if there is none."""
     if not (path and path.lower().endswith(".json") and Path(path).is_file()):
         return None
     content = read_json(path)

@@ -7,7 +7,7 @@ from xopen import xopen
 
 from mupkit import MupkitError, MupkitWarning
 from mupkit.proxy.data.corpus import load_corpus
-from mupkit.util.encoding import SAMPLE_BYTES
+from mupkit.proxy.data.documents import CHUNK
 
 LINES = [f"Première ligne, déjà écrite {number} fois." for number in range(60)]
 TEXT = "".join(f"{line}\n" for line in LINES)
@@ -25,7 +25,7 @@ def read(path, encoding=None):
     return load_corpus(str(path), None, encoding)[:].tobytes().decode()
 
 
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+@pytest.mark.filterwarnings("ignore:.*is read as")
 @pytest.mark.parametrize(
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 )
@@ -109,8 +109,9 @@ def test_guess_of_a_code_page_is_announced(tmp_path):
             read(tmp_path / "a.txt")
 
 
+@pytest.mark.filterwarnings("ignore:.*is read as")
 @pytest.mark.parametrize(("encoding", "size"), [("utf-8", 1), ("utf-16-le", 2)])
 def test_character_across_the_end_of_the_sample(tmp_path, encoding, size):
-    text = (ENGLISH * 110)[: SAMPLE_BYTES // size - 1] + "\N{GRINNING FACE} and more\n"
+    text = (ENGLISH * 110)[: CHUNK // size - 1] + "\N{GRINNING FACE} and more\n"
     (tmp_path / "a.txt").write_text(text, encoding)
     assert read(tmp_path / "a.txt") == text

@@ -20,7 +20,7 @@ _FREE = (
 
 
 @dataclass(frozen=True)
-class Described:
+class ModelDescription:
     """The built-in model or one of Hugging Face's."""
 
     spec: ModelSpec
@@ -52,7 +52,7 @@ class Described:
         return int(self.builder.config.num_attention_heads)
 
     def heads_at(self, width: int) -> int | None:
-        """The count that a sweep gives this width; None if the heads do not fill it."""
+        """Return the heads that a sweep gives this width, or None if they do not fill it."""
         heads = self.builder.heads or width // (self.builder.head_size or 1)
         return heads if heads and width % (self.builder.head_size or heads) == 0 else None
 
@@ -64,16 +64,22 @@ class Described:
 
     @property
     def init(self) -> dict[str, Any]:
+        """Return the config's keys that describe the init."""
         words = {"init", "initializer"}
-        return {key: value for key, value in self._values.items() if words & {*key.split("_")}}
+        return {key: value for key, value in self._values.items() if words & set(key.split("_"))}
 
     @property
     def layers(self) -> dict[str, Any]:
-        """What should be the same in a proxy, apart from the init."""
-        free = {key for key in self._values if f"_{key}".endswith(tuple(f"_{w}" for w in _FREE))}
-        return {k: v for k, v in self._values.items() if k not in free | self.init.keys()}
+        """Return the config's keys that should be the same in a proxy, apart from the init's."""
+        free_endings = tuple(f"_{word}" for word in _FREE)
+        init = self.init
+        return {
+            key: value
+            for key, value in self._values.items()
+            if key not in init and not f"_{key}".endswith(free_endings)
+        }
 
-    def _with(self, changes: dict[str, Any]) -> Any:
+    def _builder_with(self, changes: dict[str, Any]) -> Any:
         if isinstance(self.builder, NeoXBuilder):
             return replace(self.builder, config=self.builder.config.model_copy(update=changes))
         config = copy.deepcopy(self.builder.config)
@@ -81,13 +87,13 @@ class Described:
         return replace(self.builder, config=config, rounded=False, max_kv_group=None, overrides=())
 
     def build(self, init: dict[str, Any]) -> nn.Module:
-        """At its own size, with this init."""
-        return replace(self._with(init), heads=self.heads, head_size=None)(self.width)
+        """Return the model at its own size, with this init."""
+        return replace(self._builder_with(init), heads=self.heads, head_size=None)(self.width)
 
     def narrow(self, base_width: int, base_heads: int, init: dict[str, Any]) -> Any:
-        """(width, depth) -> this architecture, with the proxy's heads at the base width."""
+        """Return a builder, (width, depth) -> model, with the proxy's heads at the base width."""
         if self._values.get("pos_emb") == "rotary":
             init = init | {"pos_emb": "none"}  # no weights, and a narrow head may not fit them
         if base_width * self.heads == self.width * base_heads:
-            return replace(self._with(init), heads=None, head_size=base_width // base_heads)
-        return replace(self._with(init), heads=base_heads, head_size=None)
+            return replace(self._builder_with(init), heads=None, head_size=base_width // base_heads)
+        return replace(self._builder_with(init), heads=base_heads, head_size=None)

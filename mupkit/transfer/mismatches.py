@@ -9,8 +9,8 @@ from mupkit.neox.config import NeoXConfig
 from mupkit.proxy.config import RunConfig
 from mupkit.proxy.models import load_model
 from mupkit.proxy.run_identity import config_checksum
-from mupkit.transfer import settings
-from mupkit.transfer.architecture import Described
+from mupkit.transfer import hyperparameters
+from mupkit.transfer.model_description import ModelDescription
 from mupkit.transfer.target import Target
 from mupkit.tuning.tuned import Tuned
 
@@ -25,13 +25,16 @@ _SHOWN = 6
 
 @dataclass(frozen=True)
 class Proxy:
+    """The model and the config of a sweep's trials, as far as the sweep records them."""
+
     config: RunConfig | None
     """None for a sweep of the user's function."""
-    model: Described | None
+    model: ModelDescription | None
     warnings: list[str]
 
 
 def read_proxy(tuned: Tuned) -> Proxy:
+    """Return the sweep's proxy, with a warning for what cannot be known of it."""
     unchecked = "so nothing shows that the proxy had the target's architecture and init"
     if not tuned.proxy:
         warning = (
@@ -52,19 +55,23 @@ def read_proxy(tuned: Tuned) -> Proxy:
     try:
         sized = config.updated(num_layers=config.num_layers or tuned.base_depth)
         spec = load_model(sized, config.vocabulary(None))
-        stored, warnings = tuned.proxy.get("model_checksum"), []
+        stored = tuned.proxy.get("model_checksum")
+        warnings = []
         if stored and stored != config_checksum(spec, name, tuned.base_width):
             warnings.append(
                 f"{name} has changed since the sweep, or that had another vocabulary. The proxy is "
                 "read from it as it is now; if its heads were others, give --base-heads."
             )
-        return Proxy(config, Described.of(spec), warnings)
+        return Proxy(config, ModelDescription.of(spec), warnings)
     except MupkitError as error:
         return Proxy(config, None, [f"The sweep's model cannot be read, {unchecked}. {error}"])
 
 
 def choose_optimizer(proxy: Proxy, target: Target, flag: str | None, decays: bool) -> str:
-    """The one that the proxy and the target share. No learning rate carries over to another."""
+    """Return the optimizer that the proxy and the target share.
+
+    Raise if they have different ones, since no learning rate carries over to another.
+    """
     sources = {
         "the sweep": proxy.config and proxy.config.optimizer.type,
         "the config": target.optimizer,
@@ -73,11 +80,11 @@ def choose_optimizer(proxy: Proxy, target: Target, flag: str | None, decays: boo
     kinds = {source: _KINDS.get(name, name) for source, name in sources.items() if name}
     if not decays:
         kinds = {source: kind.replace("adam_l2", "adamw") for source, kind in kinds.items()}
-    if len({*kinds.values()}) > 1:
+    if len(set(kinds.values())) > 1:
         listed = ", and ".join(f"{source} has {kind}" for source, kind in kinds.items())
         raise MupkitError(f"Settings do not carry over to another optimizer: {listed}.")
     kind = next(iter(kinds.values()), "adamw")
-    if kind not in settings.DEFAULTS:
+    if kind not in hyperparameters.DEFAULTS:
         raise MupkitError(
             f"mup_setup.py is written for AdamW or SGD, not {kind}. In Python, "
             "mupkit.make_optimizer takes others."
@@ -86,12 +93,17 @@ def choose_optimizer(proxy: Proxy, target: Target, flag: str | None, decays: boo
 
 
 def _differences(proxy: dict[str, Any], target: dict[str, Any]) -> str:
+    """Return the first few keys that both have and that differ, as text for a message."""
     keys = [key for key in proxy if key in target and proxy[key] != target[key]]
     shown = [f"{key} {proxy[key]!r:.40} against {target[key]!r:.40}" for key in keys[:_SHOWN]]
-    return "; ".join(shown) + (f"; and {len(keys) - _SHOWN} more" if keys[_SHOWN:] else "")
+    if len(keys) > _SHOWN:
+        shown.append(f"and {len(keys) - _SHOWN} more")
+    return "; ".join(shown)
 
 
-def _model_warnings(proxy: Described, target: Described, base_width: int) -> list[str]:
+def _model_warnings(
+    proxy: ModelDescription, target: ModelDescription, base_width: int
+) -> list[str]:
     advice = "muP does not carry settings across that; sweep the target's own config."
     if proxy.family != target.family:
         return [f"The proxy is {proxy.family}, and the target is {target.family}. {advice}"]
@@ -114,21 +126,22 @@ def _model_warnings(proxy: Described, target: Described, base_width: int) -> lis
 
 
 def _training(config: RunConfig, optimizer: str) -> dict[str, Any]:
-    stated = settings.stated_in(config)
-    values = {
-        key: stated.get(key, default) for key, default in settings.DEFAULTS[optimizer].items()
-    }
+    """Return the settings of training on which the best learning rate depends."""
+    stated = hyperparameters.stated_in(config)
+    defaults = hyperparameters.DEFAULTS[optimizer]
+    values = {key: stated.get(key, default) for key, default in defaults.items()}
     return values | config.model_dump(include={"lr_decay_style", "gradient_clipping"})
 
 
 def mismatches(proxy: Proxy, target: Target, tuned: Tuned, optimizer: str) -> list[str]:
-    """Warnings. What the sweep tuned is no mismatch, since the target gets it."""
+    """Return a warning for each difference. What the sweep tuned is none: the target gets it."""
     warnings = list(proxy.warnings)
     if proxy.model:
         warnings += _model_warnings(proxy.model, target.model, tuned.base_width)
     if proxy.config and target.optimizer:
         held = _training(proxy.config, optimizer)
-        held = {k: v for k, v in held.items() if k not in settings.tuned_values(tuned, optimizer)}
+        swept = hyperparameters.tuned_values(tuned, optimizer)
+        held = {key: value for key, value in held.items() if key not in swept}
         if differences := _differences(held, _training(target.config, optimizer)):
             warnings.append(
                 f"The proxy did not train as the config does: {differences}. The config's values "

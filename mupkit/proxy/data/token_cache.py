@@ -25,6 +25,7 @@ _READER_VERSION = 1
 
 @cache
 def _writable(folder: str) -> Path:
+    """Return the cache's folder, or a temporary one, with a warning, if that takes no files."""
     try:
         return files.prepare_folder(folder)
     except MupkitError as error:
@@ -36,7 +37,10 @@ def _writable(folder: str) -> Path:
 
 
 def _entry(suffix: str, paths: Sequence[Path], *facts: object) -> Path:
-    """Any write to a file moves its change time, even one that puts its date back."""
+    """Return the cache's file for these facts about these files, as they are now.
+
+    Any write to a file moves its change time, even one that puts its date back.
+    """
     stamps = []
     for path in paths:
         with files.reading(path):
@@ -47,6 +51,7 @@ def _entry(suffix: str, paths: Sequence[Path], *facts: object) -> Path:
 
 
 def _remembered(entry: Path, compute: Callable[[], str]) -> str:
+    """Return an entry's text, which is computed if it is missing."""
     with files.writing(entry.parent), FileLock(f"{entry}.lock"):
         if not entry.exists():
             files.write_files(entry.parent, {entry.name: compute().encode()})
@@ -54,29 +59,28 @@ def _remembered(entry: Path, compute: Callable[[], str]) -> str:
 
 
 def checksum(path: Path) -> str:
+    """Return a file's checksum, which is taken once until the file changes."""
     return _remembered(_entry(".sha256", [path]), lambda: files.checksum(path))
 
 
 def _detect_encodings(shards: Sequence[Path]) -> list[str | None]:
-    """Each shard's encoding. A guess is warned of on every run, since its tokens are reused."""
+    """Return each shard's encoding. A guess is warned of on every run, as its tokens are reused."""
     entry = _entry(".encodings", shards, _READER_VERSION)
     encodings = json.loads(_remembered(entry, lambda: json.dumps([*map(encoding_of, shards)])))
     for shard, encoding in zip(shards, encodings, strict=True):
-        if encoding == "cp1252":  # other code pages can pass for it
-            message = f"{shard} is read as Windows-1252. If it is not that, use --encoding."
-            warnings.warn(message, MupkitWarning, stacklevel=1)
+        files.warn_of_guess(encoding, shard)
     return encodings
 
 
 def tokenize(shards: Sequence[Path], tokenizer: Tokenizer, encoding: str | None) -> TokenFile:
-    """One rank does the work, and the others wait for it."""
+    """Return the shards' tokens, from the cache. One rank does the work, and the others wait."""
     encodings = [encoding] * len(shards) if encoding else _detect_encodings(shards)
     entry = _entry(".tokens", shards, _READER_VERSION, tokenizer.definition(), encoding)
     with files.writing(entry.parent), FileLock(f"{entry}.lock"):
         # Tokens that were touched since they were written have no checksum on record.
         if not (entry.exists() and _entry(".sha256", [entry]).exists()):
             files.remove_drafts(entry)
-            with files.replacing(entry) as draft, open(draft, "wb") as file:
+            with files.replacing([entry]) as (draft,), open(draft, "wb") as file:
                 for shard, shard_encoding in zip(shards, encodings, strict=True):
                     for document in read_documents(shard, shard_encoding):
                         file.write(tokenizer.encode(document).tobytes())

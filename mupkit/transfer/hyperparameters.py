@@ -26,19 +26,23 @@ _FRACTIONS = ("beta1", "beta2", "momentum")
 
 
 def names_for(optimizer: str) -> list[str]:
+    """Return the names of the settings that are carried for an optimizer."""
     return ["lr", "weight_decay", *DEFAULTS[optimizer], *CONSTANTS]
 
 
 def is_valid(name: str, value: Any) -> bool:
+    """Return whether a run can use this value of a setting."""
     if isinstance(value, bool) or not isinstance(value, int | float):
         return False
-    if value == 0:
-        return name in (*_FRACTIONS, "weight_decay")
-    return 0 < value < (1 if name in _FRACTIONS else math.inf)
+    if name in _FRACTIONS:
+        return 0 <= value < 1
+    if name == "weight_decay":
+        return 0 <= value < math.inf
+    return 0 < value < math.inf
 
 
 def stated_in(config: RunConfig) -> Values:
-    """What a config sets, with NeoX's default decay."""
+    """Return the settings that a config gives, with NeoX's default decay."""
     params = config.optimizer.params
     beta1, beta2 = params.betas or (None, None)
     values = {
@@ -56,8 +60,9 @@ def stated_in(config: RunConfig) -> Values:
 
 
 def tuned_values(tuned: Tuned, optimizer: str) -> Values:
-    """Refuse a setting that would otherwise be dropped."""
-    given, known = [], names_for(optimizer)
+    """Return the sweep's settings. Raise on one that would otherwise be dropped."""
+    known = names_for(optimizer)
+    given = []
     for key, value in tuned.settings.items():
         if key == "betas" and isinstance(value, list | tuple) and len(value) == 2:
             given += [("beta1", value[0]), ("beta2", value[1])]
@@ -80,6 +85,7 @@ def tuned_values(tuned: Tuned, optimizer: str) -> Values:
 
 
 def tuned_exponents(tuned: Tuned) -> Exponents:
+    """Return the sweep's exponents in batch and length, under the settings' own names."""
     exponents = {}
     for key, by_ratio in tuned.exponents.items():
         name, power = _SPELLINGS.get(key, (key, 1))
@@ -91,7 +97,9 @@ def tuned_exponents(tuned: Tuned) -> Exponents:
 
 
 def optimizer_options(values: Values) -> dict[str, Any]:
-    """As torch's optimizers take them."""
+    """Return the settings as keywords of torch's optimizers."""
     keys = ("lr", "weight_decay", "eps", "momentum")
     options: dict[str, Any] = {key: values[key] for key in keys if key in values}
-    return options | ({"betas": (values["beta1"], values["beta2"])} if "beta1" in values else {})
+    if "beta1" in values:
+        options["betas"] = (values["beta1"], values["beta2"])
+    return options
