@@ -29,7 +29,7 @@ def _far(ours: Mapping[str, float], theirs: Mapping[str, float], tolerance: floa
 
 
 def _multipliers(record: RunRecord) -> Iterator[dict[str, float]]:
-    """The forward pass's constants by name, one kind at a time."""
+    """Yield the forward pass's constants by name, one kind at a time."""
     structure = record.structure
     for kind in ("matmul", "lookup", "bias", "gain"):
         yield {
@@ -44,7 +44,7 @@ def _multipliers(record: RunRecord) -> Iterator[dict[str, float]]:
 
 
 def _between_layers(ours: RunRecord, theirs: RunRecord) -> Iterator[str]:
-    """The constants that belong to no layer. A record leaves out those that are 1."""
+    """Yield the constants of no layer that differ. A record leaves out those that are 1."""
     first, second = (
         run.structure.onward | {name: c.factor for name, c in run.structure.loose.items()}
         for run in (ours, theirs)
@@ -55,12 +55,13 @@ def _between_layers(ours: RunRecord, theirs: RunRecord) -> Iterator[str]:
 
 
 def _first_steps(record: RunRecord) -> dict[str, float]:
-    """By tensor, the learning rate that explains its first update, where that is sharp."""
+    """Return, by tensor, the learning rate that explains its first update, where it is sharp."""
     updates = record.updates.items()
     return {name: u.lr for name, u in updates if u.resolved and not u.has_momentum}
 
 
 def _inits(ours: RunRecord, theirs: RunRecord) -> Iterator[str]:
+    """Yield the tensors whose size at the start differs by more than chance."""
     for name, tensor in ours.structure.tensors.items():
         noise = _INIT_SIGMAS / math.sqrt(max(1, tensor.size))
         if _apart(tensor.rms, theirs.structure.tensors[name].rms, _CONSTANT_TOLERANCE + noise):
@@ -68,6 +69,7 @@ def _inits(ours: RunRecord, theirs: RunRecord) -> Iterator[str]:
 
 
 def _schedules(ours: RunRecord, theirs: RunRecord) -> Iterator[str]:
+    """Yield the groups whose learning rates differ."""
     if not (ours.schedule and theirs.schedule):
         return
     # A script's check audits one run at each size. The others hold the rates that it raised.
@@ -79,7 +81,7 @@ def _schedules(ours: RunRecord, theirs: RunRecord) -> Iterator[str]:
 
 
 def _comparisons(ours: RunRecord, theirs: RunRecord) -> Iterator[tuple[str, list[str]]]:
-    """What is compared, and the tensors or modules in which it differs."""
+    """Yield what is compared, with the tensors or modules in which it differs."""
     yield "the shape", _unequal(ours.structure.shapes, theirs.structure.shapes)
     yield "the optimizer's settings", _unequal(ours.groups, theirs.groups)
     kinds = [{n: run.behaviour(n).update_model for n in run.groups} for run in (ours, theirs)]
@@ -94,7 +96,7 @@ def _comparisons(ours: RunRecord, theirs: RunRecord) -> Iterator[tuple[str, list
 
 
 def disagreement(ours: RunRecord, theirs: RunRecord) -> str | None:
-    """The first difference that no seed explains, as in "the init of head.weight"."""
+    """Return the first difference that no seed explains, as in "the init of head.weight"."""
     for subject, odd in _comparisons(ours, theirs):
         if odd:
             return f"{subject} of {names.summarize(odd)}"

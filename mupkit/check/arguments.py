@@ -29,7 +29,7 @@ def positive(value: Any, what: str) -> int:
 
 
 def distinct(values: Any, what: str, least: int) -> list[int]:
-    """The different integers in a list or an array, in order."""
+    """Return the different integers in a list or an array, in order. Raise if they are too few."""
     with suppress(TypeError):
         if len(integers := list(dict.fromkeys(map(operator.index, values)))) >= least:
             return integers
@@ -38,7 +38,7 @@ def distinct(values: Any, what: str, least: int) -> list[int]:
 
 
 def seed_list(seeds: Any) -> list[int]:
-    """From a number of seeds, or the seeds themselves."""
+    """Return the seeds, given their number or themselves."""
     if not is_array(seeds):
         return list(range(at_most(SEEDS, positive(seeds, "seeds"), "The number of seeds")))
     if isinstance(seeds, Sized):
@@ -47,12 +47,13 @@ def seed_list(seeds: Any) -> list[int]:
 
 
 class Batches:
-    """Each is drawn once, so that every width sees the same. A short source is repeated."""
+    """Draws each batch once, so that every width sees the same. A short source is repeated."""
 
     def __init__(self, data: Iterable[Any]) -> None:
         if isinstance(data, Tensor | dict) or not isinstance(data, Iterable):
             raise MupkitError("data must be an iterable of batches; put a single batch in a list.")
-        self._data, self._drawn = data, list[Any]()
+        self._data = data
+        self._drawn: list[Any] = []
         self._source: Iterator[Any] | None = None
 
     def first(self, count: int) -> list[Any]:
@@ -82,7 +83,7 @@ class _Together(Optimizer):
             part.state = self.state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loading replaces the groups and the state."""
+        """Load, and share the new groups and state with the parts again."""
         super().load_state_dict(state_dict)
         groups = iter(self.param_groups)
         for part in self.parts:
@@ -103,6 +104,8 @@ class _Together(Optimizer):
 
 
 def one_optimizer(make: Callable[[nn.Module], Any]) -> MakeOptimizer:
+    """Wrap a function that may return several optimizers, so that it returns a vetted one."""
+
     def vetted(model: nn.Module) -> Optimizer:
         made = make(model)
         parts = list(made) if made and isinstance(made, list | tuple) else [made]
@@ -128,7 +131,7 @@ def trainable_model(built: Any) -> nn.Module:
 
 
 def new_model(build: Callable[[], Any]) -> nn.Module:
-    """A model that may be spoiled: one that the user keeps would be overwritten."""
+    """Build a model that may be spoiled. Raise if `build` reuses parameters that the user keeps."""
     first, second = (trainable_model(build()) for _ in range(2))
     if {id(p) for p in first.parameters() if p.requires_grad} & {*map(id, second.parameters())}:
         raise MupkitError("build must make a new model on each call, and reuse no parameter.")

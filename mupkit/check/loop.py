@@ -1,8 +1,8 @@
 """mupkit's own loop: train a few steps at each size and seed, and keep a record of each run."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,8 +12,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mupkit.check.arguments import Batches, trainable_model
-from mupkit.check.observe.groups import Place, places_in, read_groups
-from mupkit.check.observe.observer import Observer
+from mupkit.check.observe.activations import OutputMeter
+from mupkit.check.observe.groups import (
+    Member,
+    SteppedSettings,
+    find_members,
+    read_groups,
+)
+from mupkit.check.observe.recording import Recording
 from mupkit.check.observe.schedule_audit import (
     MakeScheduler,
     SchedulerStepper,
@@ -23,7 +29,7 @@ from mupkit.check.observe.schedule_audit import (
 from mupkit.check.observe.stale_graphs import GraphWatch, StaleGraphError
 from mupkit.check.observe.structure import read_structure
 from mupkit.check.records import RunRecord
-from mupkit.check.scratch_models import Probes, run_probes
+from mupkit.check.scratch_models import ScratchModels
 from mupkit.check.sizes import Grid, Size
 from mupkit.engines.batches import Loss
 from mupkit.engines.local import Engine, MakeOptimizer, Session
@@ -39,9 +45,77 @@ class Runs(NamedTuple):
     interrupted: bool
 
 
+def _members(model: nn.Module, optimizer: Optimizer) -> list[Member]:
+    names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
+    groups = optimizer.param_groups
+    return find_members(groups, [group["params"] for group in groups], names)
+
+
+class _Run:
+    """Takes the steps of one session, and reports each to a `Recording`."""
+
+    def __init__(self, session: Session, start: RunRecord, members: list[Member]) -> None:
+        self.session, self.start, self.members = session, start, members
+        self.recording = Recording(
+            session, start.groups, start.behaviours or {}, session.engine.gather
+        )
+        self.outputs = OutputMeter()
+        self.settings = SteppedSettings()
+        self.graphs = GraphWatch(session.model)
+        session.before_forward = self.outputs.new_pass
+        session.before_backward = self.graphs.check
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with (
+            self.outputs.attached(self.session.model, self.start.structure.normalizers),
+            self.settings.attached(self.session.optimizer),
+        ):
+            yield
+
+    def _before_update(self) -> None:
+        meter, limit = self.recording.meter, self.session.engine.clip
+        meter.read_gradients()
+        meter.before(meter.gradients, meter.clipping_to(limit) if limit else 1.0)
+
+    def _evaluate(self, batch: Any) -> float:
+        try:
+            return self.session.evaluate(batch)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception:  # a loss may take gradients itself; any other error will recur
+            self.outputs.collect()
+            return self.session.train(batch)
+
+    def step(self, batch: Any, *, evaluate: bool) -> None:
+        """Evaluate a batch, or train on it until loss scaling lets the update through."""
+        for _ in range(_MAX_SKIPS + 1):
+            self.outputs.collect()  # drops a step that the loss scaling threw away
+            with self.graphs.step():
+                if evaluate:
+                    loss = self._evaluate(batch)
+                else:
+                    loss = self.session.train(batch, self._before_update)
+            if evaluate or not self.session.skipped:
+                break
+        self.recording.add_pass(self.outputs.collect(), loss)
+        self.recording.after_update(self.members, self.settings)
+        self.recording.meter.end_step()
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether the last step's loss and outputs were."""
+        values = [self.recording.losses[-1], *self.recording.activations[-1].values()]
+        return all(map(math.isfinite, values))
+
+    def record(self) -> RunRecord:
+        start = self.start.model_copy(update={"upcast_matmuls": self.session.upcast_matmuls})
+        return self.recording.record(start, self.outputs.skipped)
+
+
 @dataclass(kw_only=True)
 class Loop:
-    """A run that is asked for again is not repeated."""
+    """Trains and records the runs of one check. A run that is asked for again is not repeated."""
 
     build: Callable[[Size], nn.Module]
     batches: Batches
@@ -52,15 +126,17 @@ class Loop:
     engine: Engine
     progress: Callable[[Size, int], None]
 
-    _probes: Probes = field(default_factory=Probes)
     _corners: set[Size] = field(default_factory=set)
     _starts: dict[Size, RunRecord] = field(default_factory=dict)
     _finished: dict[tuple[Size, int, int], RunRecord] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self._scratch = ScratchModels(self.build, self.loss, self.optimizer, self.engine)
+
     def _inspect(self, model: nn.Module, size: Size) -> RunRecord:
-        """What every seed at a size shares."""
+        """Return the record of a model before its first step, which every seed at a size shares."""
         # The optimizer comes first, since building it may freeze layers.
-        groups = read_groups(model, self.optimizer(model))
+        groups = read_groups(_members(model, self.optimizer(model)))
         (batch,) = self.batches.first(1)
         structure = read_structure(model, batch, self.loss, by_depth=size.depth is not None)
         schedule, first_step = None, 0
@@ -73,63 +149,50 @@ class Loop:
             depth=size.depth,
             structure=structure,
             groups=groups,
-            behaviours=self._probes.behaviours_of(shapes),
-            probe_error=self._probes.error,
-            gradients=self._probes.gradients.get(size),
+            behaviours=self._scratch.behaviours_of(shapes),
+            probe_error=self._scratch.probe_error,
+            gradients=self._scratch.gradients.get(size),
             schedule=schedule,
             first_step=next((start.first_step for start in self._starts.values()), first_step),
         )
 
-    def _train(self, session: Session, observer: Observer, batches: list[Any]) -> list[float]:
-        """The last batch is only evaluated: nothing would measure the effect of its update."""
-        stepper = SchedulerStepper(self.scheduler(session.optimizer)) if self.scheduler else None
+    def _train(self, run: _Run, batches: list[Any]) -> None:
+        """Step on each batch. The last is only evaluated: nothing would measure its update."""
+        stepper = None
+        if self.scheduler:
+            stepper = SchedulerStepper(self.scheduler(run.session.optimizer))
+            stepper.advance(run.start.first_step)
         last_step = next((s.schedule.steps for s in self._starts.values() if s.schedule), 0)
-        if stepper:
-            stepper.advance(observer.start.first_step)
-        watch, losses = GraphWatch(session.model), []
-        session.before_forward, session.before_backward = observer.recorder.new_pass, watch.check
-        train = partial(session.train, before_update=observer.before_update)
         for t, batch in enumerate(batches, 1):
-            last = t == len(batches)
-            for _ in range(_MAX_SKIPS + 1):
-                observer.recorder.collect()  # drops a step that the loss scaling threw away
-                with watch.step():
-                    loss = _evaluate(session, batch, observer) if last else train(batch)
-                if last or not session.skipped:
-                    break
-            losses.append(loss)
-            observer.end_step()
-            if not all(map(math.isfinite, [loss, *observer.activations[-1].values()])):
+            is_last = t == len(batches)
+            run.step(batch, evaluate=is_last)
+            if not run.is_finite:
                 break
-            if stepper and not last and stepper.position < last_step:
+            if stepper and not is_last and stepper.position < last_step:
                 stepper.advance()
-        return losses
-
-    def _make_optimizer(self, places: list[Place], model: nn.Module) -> Optimizer:
-        """Note each tensor's group, before an engine flattens the groups."""
-        optimizer = self.optimizer(model)
-        names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
-        groups = optimizer.param_groups
-        places += places_in(groups, [group["params"] for group in groups], names)
-        return optimizer
 
     def _run(self, size: Size, seed: int, steps: int) -> RunRecord:
+        members: list[Member] = []
+
+        def make_optimizer(model: nn.Module) -> Optimizer:
+            optimizer = self.optimizer(model)
+            members.extend(_members(model, optimizer))  # before an engine flattens the groups
+            return optimizer
+
         with forked_rng(seed), torch.compiler.set_stance("force_eager"):
             model = trainable_model(self.build(size))
             if size not in self._starts:
                 self._starts[size] = self._inspect(self.engine.place(model), size)
             start = self._starts[size].model_copy(update={"seed": seed})
-            places: list[Place] = []
-            make = partial(self._make_optimizer, places)
-            with closing(self.engine.start(model, make, self.loss)) as session:
-                observer = Observer(session, start, self.engine, places)
+            with closing(self.engine.start(model, make_optimizer, self.loss)) as session:
+                run = _Run(session, start, members)
                 try:
-                    with observer.attached(), observer.stepped.attached(session.optimizer):
-                        losses = self._train(session, observer, self.batches.first(steps))
+                    with run.attached():
+                        self._train(run, self.batches.first(steps))
                 except StaleGraphError as error:
                     return start.model_copy(update={"stale_graphs": error.holders})
         model.zero_grad()
-        return observer.record(losses).model_copy(update={"upcast_matmuls": session.upcast_matmuls})
+        return run.record()
 
     def _record(self, size: Size, seed: int, steps: int) -> RunRecord:
         if (size, seed, steps) not in self._finished:
@@ -138,47 +201,40 @@ class Loop:
         return self._finished[size, seed, steps]
 
     def run(self, grid: Grid, seeds: Sequence[int], steps: int) -> Runs:
+        """Record each size and seed. A size that runs out of memory is left out."""
         records: list[RunRecord] = []
         too_big: list[Size] = []
         # Other ranks would be waiting in a collective, so only a lone process can skip a size.
         alone = len(self.engine.gather(None)) == 1
         self._corners = set(filter(grid.is_corner, grid.sizes))
         try:
-            trial = self.batches.first(1)[0], self.loss, self.optimizer, self.engine
-            run_probes(self._probes, self.build, grid, seeds[0], *trial)
+            self._scratch.measure(grid, seeds[0], self.batches.first(1)[0])
             for size in grid.sizes:
                 finished = []
                 try:
                     for seed in seeds:
                         finished.append(self._record(size, seed, steps))
                         if finished[-1].stale_graphs:
-                            return Runs([*records, finished[-1]], too_big, False)
+                            return Runs([*records, finished[-1]], too_big, interrupted=False)
                     records += finished
                 except (RuntimeError, MemoryError) as error:
-                    typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+                    says_so = isinstance(error, MemoryError | torch.OutOfMemoryError)
                     rerun = partial(self._run, size, seed, steps)
-                    if not (alone and (typed or (records and _allocation_fails(rerun)))):
+                    if not (alone and (says_so or (records and _allocation_fails(rerun)))):
                         raise
                     too_big.append(size)
         except KeyboardInterrupt:
             if not records:
                 raise
-            return Runs(records, too_big, True)
-        return Runs(records, too_big, False)
-
-
-def _evaluate(session: Session, batch: Any, observer: Observer) -> float:
-    try:
-        return session.evaluate(batch)
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception:  # a loss may take gradients itself; any other error will recur
-        observer.recorder.collect()
-        return session.train(batch)
+            return Runs(records, too_big, interrupted=True)
+        return Runs(records, too_big, interrupted=False)
 
 
 def _allocation_fails(run: Callable[[], Any]) -> bool:
-    """The CPU's allocator raises a plain `RuntimeError`, but it tells a profiler what happened."""
+    """Whether a run that raised is short of memory on the CPU, when it is tried again.
+
+    The CPU's allocator raises a plain `RuntimeError`, but it tells a profiler what happened.
+    """
     with torch.autograd.profiler.profile(profile_memory=True) as profile, suppress(Exception):
         run()
     return any(event.name == "[OutOfMemory]" for event in profile.function_events)

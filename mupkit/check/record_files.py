@@ -39,7 +39,7 @@ def save_record(record: RunRecord, folder: Path) -> None:
 
 
 def _read_if_record(path: Path) -> RunRecord | None:
-    """None for any other file. One that has a record's name or start, and is damaged, raises."""
+    """Return None for a file that is no record. Raise if one looks like it, and is damaged."""
     try:
         content = files.read_json(path)
     except MupkitError:
@@ -65,7 +65,7 @@ def _require_one_setup(records: dict[Path, RunRecord]) -> None:
 
 
 def load_records(folder: files.PathLike) -> list[RunRecord]:
-    """Every record in a folder and below it. Other JSON files are left alone."""
+    """Return every record in a folder and below it. Other JSON files are left alone."""
     root = Path(folder)
     if not root.is_dir():
         raise MupkitError(f"{root} is not a folder.")

@@ -19,7 +19,7 @@ LOGITS = ":logits"
 
 
 def module_of(label: str) -> str:
-    """An output's label without its call number or its path in the output."""
+    """Return an output's label without its call number or its path in the output."""
     return re.split(r"[\[#:]", label)[0]
 
 
@@ -142,6 +142,11 @@ class Structure(Data):
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tensor.shape for name, tensor in self.tensors.items()}
+
+    @property
+    def normalizers(self) -> dict[str, str]:
+        """By attention module, the operator that takes its logits."""
+        return {site.module: site.normalizer for site in self.attention.values()}
 
 
 def _known_model(key: str) -> str:

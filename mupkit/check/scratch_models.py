@@ -1,4 +1,4 @@
-"""The measurements that spoil a model, and so get copies of their own."""
+"""The measurements that spoil a model, and so get builds of their own: gradients and optimizer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,65 +22,64 @@ from mupkit.util.compat import is_partitioned, outside_zero_init
 
 
 @dataclass
-class Probes:
+class ScratchModels:
+    """Builds models to throw away, and keeps what they showed."""
+
+    build: Callable[[Size], nn.Module]
+    loss: Loss
+    optimizer: MakeOptimizer
+    engine: Engine
+
     gradients: dict[Size, GradientCheck] = field(default_factory=dict)
-    behaviours: dict[str, Behaviour] = field(default_factory=dict)
-    shapes: Shapes = field(default_factory=dict)
+    probe_error: str | None = None
+    """What kept the optimizer from stepping on made-up gradients."""
+    _behaviours: dict[str, Behaviour] = field(default_factory=dict)
+    _shapes: Shapes = field(default_factory=dict)
     """Of the model whose optimizer was probed."""
-    error: str | None = None
-    """What kept that optimizer from stepping."""
 
     def behaviours_of(self, shapes: Shapes) -> dict[str, Behaviour]:
-        probed = Pairing(shapes, self.shapes).counterparts
-        return {n: self.behaviours[p] for n, p in probed.items() if p in self.behaviours}
+        """Return what the optimizer does to each tensor of a model of any size."""
+        probed = Pairing(shapes, self._shapes).counterparts
+        return {n: self._behaviours[p] for n, p in probed.items() if p in self._behaviours}
 
+    def _build(self, size: Size, seed: int) -> nn.Module | None:
+        """Return a model to spoil, or None if it fails to build: the run at its size will too."""
+        build = partial(self.build, size)
+        try:
+            with forked_rng(seed), outside_zero_init():
+                # It is enough to test once that `build` makes new parameters.
+                model = trainable_model(build()) if self.gradients else new_model(build)
+                model = self.engine.place(model)
+        except (RuntimeError, MemoryError):
+            return None
+        if any(map(is_partitioned, model.parameters())):
+            raise MupkitError("Check a build without zero.Init: ZeRO 3 shards it anyway.")
+        return model
 
-def _copy(
-    build: Callable[[], nn.Module], seed: int, engine: Engine, *, is_first: bool
-) -> nn.Module | None:
-    try:
-        with forked_rng(seed), outside_zero_init():
-            model = engine.place(new_model(build) if is_first else trainable_model(build()))
-    except (RuntimeError, MemoryError):
-        return None  # the run at this size will meet it again
-    if any(map(is_partitioned, model.parameters())):
-        raise MupkitError("Check a build without zero.Init: ZeRO 3 shards it anyway.")
-    return model
-
-
-def _probe_optimizer(model: nn.Module, optimizer: MakeOptimizer, probes: Probes) -> None:
-    try:
+    def _probe_optimizer(self, model: nn.Module) -> None:
         parameters = dict(model.named_parameters())
-        probes.shapes = {name: tuple(p.shape) for name, p in parameters.items()}
-        probes.behaviours = probe_optimizer(parameters, partial(optimizer, model))
-    except MupkitError:
-        raise
-    except Exception as error:  # it may need real gradients, or hooks of its own
-        probes.error = describe(error)
+        self._shapes = {name: tuple(p.shape) for name, p in parameters.items()}
+        try:
+            self._behaviours = probe_optimizer(parameters, partial(self.optimizer, model))
+        except MupkitError:
+            raise
+        except Exception as error:  # it may need real gradients, or hooks of its own
+            self.probe_error = describe(error)
 
-
-def run_probes(
-    probes: Probes,
-    build: Callable[[Size], nn.Module],
-    grid: Grid,
-    seed: int,
-    batch: Any,
-    loss: Loss,
-    optimizer: MakeOptimizer,
-    engine: Engine,
-) -> None:
-    """Add what `probes` lacks. Two sizes along each axis tell how a backward factor scales."""
-    for size in sorted(grid.sizes, key=grid.is_among_smallest, reverse=True):
-        # The corners are compared with each other too, and would lack that factor.
-        departs = any(check.wrong for check in probes.gradients.values())
-        in_corner = departs and len(grid.axes) > 1 and grid.is_corner(size)
-        wanted = grid.is_among_smallest(size) or in_corner
-        if not wanted or size in probes.gradients:
-            continue
-        model = _copy(partial(build, size), seed, engine, is_first=not probes.gradients)
-        if model is not None:
+    def measure(self, grid: Grid, seed: int, batch: Any) -> None:
+        """Add what is missing. Two sizes along each axis tell how a backward factor scales."""
+        for size in sorted(grid.sizes, key=grid.is_among_smallest, reverse=True):
+            # The corners are compared with each other too, and would lack that factor.
+            departs = any(check.wrong for check in self.gradients.values())
+            in_corner = departs and len(grid.axes) > 1 and grid.is_corner(size)
+            wanted = grid.is_among_smallest(size) or in_corner
+            if not wanted or size in self.gradients:
+                continue
+            model = self._build(size, seed)
+            if model is None:
+                continue
             device = device_of(model)
-            probes.gradients[size] = check_gradients(model, batch, loss)
-            if not probes.shapes:
+            self.gradients[size] = check_gradients(model, batch, self.loss)
+            if not self._shapes:
                 leave_cpu(model.float(), device)  # the gradient test may have taken it there
-                _probe_optimizer(model, optimizer, probes)
+                self._probe_optimizer(model)

@@ -46,7 +46,7 @@ class UpdateModel:
 
 
 def as_matrices(tensor: "Tensor", stacked: bool) -> "Tensor":
-    """A batch of matrices: one for each expert of a stack, or one alone for a convolution."""
+    """Return a batch of matrices: one for each expert of a stack, or one for a convolution."""
     return tensor.reshape(-1, *tensor.shape[-2:]) if stacked else tensor.flatten(1)[None]
 
 
@@ -58,7 +58,8 @@ def _is_proportional(gradient: "Tensor", update: "Tensor", larger: "Tensor") -> 
 
 def _estimate_proportional(step: Step) -> Estimate:
     """Fit fall = lr * gradient + c * weight, so that decay is not mistaken for `lr`."""
-    unit, weight, free = step.unit, step.weight, step.unit
+    unit, weight = step.unit, step.weight
+    free = unit  # the part of the gradient that does not lie along the weight
     if weight.numel() > 2:
         free = unit - weight * ((unit * weight).sum() / weight.square().sum().clamp_min(1e-30))
     lr = (free * step.fall).sum() / free.square().sum() / step.top
@@ -71,12 +72,12 @@ def _is_orthogonal(gradient: "Tensor", update: "Tensor", larger: "Tensor") -> bo
 
 
 def _estimate_orthogonal(step: Step) -> Estimate:
-    """lr = the step's spectral norm."""
+    """Take the step's spectral norm as `lr`."""
     return step.spectral_norm, (step.unit * step.fall).sum(), step.top.new_ones(())
 
 
 def _estimate_rotated(step: Step) -> Estimate:
-    """lr = the step's RMS: it is Adam's in another basis, and rotation keeps that."""
+    """Take the step's RMS as `lr`: the step is Adam's in another basis, which keeps the RMS."""
     lr = step.fall.square().mean().sqrt()
     return lr, (step.unit * step.fall).sum(), lr.new_ones(())
 

@@ -11,6 +11,7 @@ from mupkit.trace import undispatched
 from mupkit.trace.flow import downstream, factor_of, lineage, origin, passage, upstream
 from mupkit.trace.fused_attention import is_fused_attention, kernel_scale
 from mupkit.trace.graph import MATMULS, Op, Value
+from mupkit.trace.identity import numbered
 from mupkit.trace.replay import gain, is_proportional, replay
 from mupkit.trace.tape import Tape
 from mupkit.trace.uses import Use
@@ -23,7 +24,7 @@ _ON_LOGITS = {"add", "sub", "masked_fill", "where", "tanh", "clamp", "maximum", 
 
 
 def _column_factors(use: Use) -> Tensor | float:
-    """Constants that multiply some output columns of a fused weight, and not others."""
+    """Return the constants that multiply some output columns of a fused weight, and not others."""
     scaled = origin(use.weight)
     op = scaled.producer
     if op is None or op.name != "mul" or use.weight is not use.op.inputs[-1]:
@@ -77,7 +78,7 @@ class AttentionSite:
 
 
 def _between_activations(op: Op) -> tuple[Value, Value, int] | None:
-    """The factors of a product of two activations, and the length that it sums over."""
+    """Return the factors of a matmul of two activations, and the length that it sums over."""
     if op.name in MATMULS and op.name != "convolution":
         left, right = (op.arg(position) for position in MATMULS[op.name])
         if left and right and left.active and right.active:
@@ -86,7 +87,7 @@ def _between_activations(op: Op) -> tuple[Value, Value, int] | None:
 
 
 def _summed_product(op: Op) -> tuple[Value, Value, int] | None:
-    """The same for `(q * k).sum(-1)`."""
+    """Return the factors of `(q * k).sum(-1)`, and the length that it sums over."""
     inner = origin(op.inputs[0]).producer if op.name == "sum" else None
     if inner and inner.name == "mul" and sum(value.active for value in inner.inputs) == 2:
         length = op.inputs[0].tensor.numel() // op.outputs[0].tensor.numel()
@@ -95,7 +96,7 @@ def _summed_product(op: Op) -> tuple[Value, Value, int] | None:
 
 
 def activation_product(op: Op) -> tuple[Value, Value, int] | None:
-    """The factors and the summed length, whether it is written as a matmul or as a sum."""
+    """Return the factors and the summed length, whether of a matmul or of a written-out sum."""
     return _between_activations(op) or _summed_product(op)
 
 
@@ -105,7 +106,7 @@ def multiplies_activations(op: Op) -> bool:
 
 
 def _logits_from(value: Value, scale: float = 1.0) -> tuple[Op, float] | None:
-    """The product behind a softmax's input, and the constant factor applied since."""
+    """Return the product behind a softmax's input, and the constant factor applied since."""
     op = value.producer
     if op is None or not value.active:
         return None
@@ -120,7 +121,7 @@ def _logits_from(value: Value, scale: float = 1.0) -> tuple[Op, float] | None:
 
 
 def _weighing_logits(op: Op) -> tuple[Op, float] | None:
-    """The logits behind an operator that turns them into the weights of a sum over values."""
+    """Return the logits behind an operator that turns them into weights of a sum over values."""
     if op.name in SOFTMAXES:
         return _logits_from(op.inputs[0])
     if op.name in _EXPONENTIALS and (logits := _logits_from(op.inputs[0])):
@@ -130,7 +131,7 @@ def _weighing_logits(op: Op) -> tuple[Op, float] | None:
 
 
 def _unpadded(value: Value, size: int) -> tuple[Value, int, float]:
-    """Heads without the zeros that a kernel needs: the value, their size, and the factor since."""
+    """Return heads without the zeros that a kernel needs, their size, and the factor since."""
     links = list(lineage(value))
     op = links[-1].producer
     if op and op.name == "constant_pad_nd" and not any(op.args[2:]):
@@ -148,16 +149,18 @@ def _side(value: Value, layers: dict[Op, Use]) -> Side:
 
 
 def _claim_factors(site: AttentionSite, uses: list[Use]) -> None:
-    """A constant on the queries or keys is attention's, unless the projection itself applies it."""
+    """Give attention the constants on its queries and keys, unless a projection applies them."""
     for source in filter(None, (site.query.source, site.key.source)):
         inside = source.op.call is not site.op.call
         claimed = {op for op in source.after if not (inside and op.call is source.op.call)}
-        for use in uses if claimed else ():  # the projection's bias has them too
+        if not claimed:
+            continue
+        for use in uses:  # the projection's bias has them too
             use.after = [op for op in use.after if op not in claimed]
 
 
 def find_attention(tape: Tape, uses: list[Use]) -> dict[str, AttentionSite]:
-    """Attention by module name; a module's second one is `name#2`."""
+    """Return each attention, by module name; a module's second one is `name#2`."""
     layers = {use.op: use for use in uses if use.is_layer}
     sites: dict[str, AttentionSite] = {}
     count: Counter[str] = Counter()
@@ -181,14 +184,12 @@ def find_attention(tape: Tape, uses: list[Use]) -> dict[str, AttentionSite]:
         scale *= on_query * on_key
         site = AttentionSite(matmul, _side(query, layers), _side(key, layers), size, scale, op.name)
         _claim_factors(site, uses)
-        count[site.module] += 1
-        suffix = f"#{count[site.module]}" if count[site.module] > 1 else ""
-        sites[site.module + suffix] = site
+        sites[numbered(site.module, count)] = site
     return sites
 
 
 def unread_head_size(op: Op) -> int | None:
-    """For a kernel that may be attention, and whose scale cannot be read: its inputs' last size."""
+    """Return the inputs' last size, if a kernel may be attention whose scale cannot be read."""
     if op.function.namespace == "aten" or op.name in MATMULS or is_fused_attention(op.function):
         return None
     inputs = [value for value in op.inputs if value.active and value.tensor.ndim > 1]
@@ -199,11 +200,14 @@ def unread_head_size(op: Op) -> int | None:
 
 
 def other_matmuls(tape: Tape, attention: dict[str, AttentionSite]) -> dict[str, list[int]]:
-    """By module, the summed lengths of products of activations that feed no softmax."""
+    """Return, by module, the summed lengths of products of activations that feed no softmax."""
     known = {site.op for site in attention.values()}
     lengths: dict[str, list[int]] = {}
     for op in tape.ops:
+        if op in known:
+            continue
         factors = _between_activations(op)
-        if op not in known and (length := factors[2] if factors else unread_head_size(op)):
+        length = factors[2] if factors else unread_head_size(op)
+        if length:
             lengths.setdefault(op.call.name, []).append(length)
     return lengths

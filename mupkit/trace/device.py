@@ -19,7 +19,7 @@ _SHARDED: ContextVar[bool] = ContextVar("mupkit_sharded", default=False)
 def running_on(
     device: torch.device | None, half: torch.dtype | None, *, sharded: bool
 ) -> Iterator[None]:
-    """In the block, plans are made on `device`, and traces run under autocast to `half`.
+    """Make the block's plans on `device`, and run its traces under autocast to `half`.
 
     `sharded` says that the model is to be sharded, and may not fit that device whole.
     """
@@ -38,7 +38,7 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def planning_device(model: nn.Module) -> torch.device:
-    """The model's accelerator, or else that of `running_on`, or else the CPU."""
+    """Return the model's accelerator, or else that of `running_on`, or else the CPU."""
     own = device_of(model)
     return (_DEVICE.get() or CPU) if own.type in ("cpu", "meta") else own
 
@@ -87,7 +87,7 @@ def float32_if(runs: Callable[[], bool]) -> Iterator[None]:
 
 @cache
 def float64_device(device: torch.device) -> torch.device:
-    """The device itself, or the CPU if it has no float64, as Apple's MPS has not."""
+    """Return the device itself, or the CPU if it has no float64, as Apple's MPS has not."""
     try:
         torch.empty(1, dtype=torch.float64, device=device)
     except (TypeError, RuntimeError):

@@ -14,7 +14,7 @@ _MOVES = {
 
 
 def scalar(op: Op, position: int) -> float | None:
-    """The argument at a position, if it is one constant number, or a vector filled with one."""
+    """Return the argument at a position, if it is one constant or a vector filled with one."""
     argument, value = op.args[position], op.arg(position)
     if value is None:
         return float(argument) if isinstance(argument, int | float) else None
@@ -25,7 +25,7 @@ def scalar(op: Op, position: int) -> float | None:
 
 
 def passage(op: Op | None) -> tuple[Value, float] | None:
-    """For an operator that only moves or rescales one tensor: that tensor and the factor."""
+    """Return the tensor and the factor, if an operator only moves or rescales one tensor."""
     if op is None or not op.inputs:
         return None
     first = op.arg(0)
@@ -40,7 +40,7 @@ def passage(op: Op | None) -> tuple[Value, float] | None:
 
 
 def lineage(value: Value) -> Iterator[Value]:
-    """The value, then each one that it is merely a moved or rescaled copy of."""
+    """Yield the value, then each one that it is merely a moved or rescaled copy of."""
     yield value
     while step := passage(value.producer):
         value = step[0]
@@ -48,11 +48,12 @@ def lineage(value: Value) -> Iterator[Value]:
 
 
 def origin(value: Value) -> Value:
+    """Return the first value of which this one is merely a moved or rescaled copy."""
     return list(lineage(value))[-1]
 
 
 def factor_of(ops: Iterable[Op | None]) -> float:
-    """The product of the constant factors among some operators."""
+    """Return the product of the constant factors among some operators."""
     factor = 1.0
     for op in ops:
         if step := passage(op):
@@ -61,7 +62,7 @@ def factor_of(ops: Iterable[Op | None]) -> float:
 
 
 def upstream(value: Value, since: int = 0, stop: Callable[[Op], bool] | None = None) -> set[Op]:
-    """Operators from index `since` on that a value depends on; `stop` ends a path."""
+    """Return the operators from index `since` on that a value depends on; `stop` ends a path."""
     reached: set[Op] = set()
     pending = [value]
     while pending:
@@ -74,7 +75,7 @@ def upstream(value: Value, since: int = 0, stop: Callable[[Op], bool] | None = N
 
 
 def downstream(value: Value, stop: Callable[[Op], bool]) -> set[Op]:
-    """Operators that depend on a value; `stop` ends a path."""
+    """Return the operators that depend on a value; `stop` ends a path."""
     reached: set[Op] = set()
     pending = [value]
     while pending:

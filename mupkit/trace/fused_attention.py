@@ -47,6 +47,7 @@ def is_fused_attention(function: Any) -> bool:
 
 
 def _given(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Layout, dict[str, Any]]:
+    """Return a kernel's layout, and its arguments by name."""
     layout = _layout(function)
     assert layout
     names = _FLEX_ARGUMENTS if operator_name(function) == _FLEX else argument_names(function)
@@ -54,8 +55,9 @@ def _given(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Layout, di
 
 
 def _slope(score_mod: Callable[..., Tensor], buffers: Any, device: torch.device) -> float:
-    """What FlexAttention's `score_mod` multiplies a small score by. A bias drops out."""
-    step, first = 2**-4, torch.zeros((), dtype=torch.int, device=device)
+    """Return what FlexAttention's `score_mod` multiplies a small score by. A bias drops out."""
+    step = 2**-4
+    first = torch.zeros((), dtype=torch.int, device=device)  # batch, head, query and key
     scores = (torch.full((), size, device=device) for size in (step, -step))
     with torch.no_grad():
         above, below = (float(score_mod(score, *[first] * 4, *buffers)) for score in scores)
@@ -64,7 +66,7 @@ def _slope(score_mod: Callable[..., Tensor], buffers: Any, device: torch.device)
 
 
 def kernel_scale(function: Any, args: Any, kwargs: dict[str, Any]) -> float:
-    """The factor that a fused kernel puts on query times key; 0 if it cannot be read."""
+    """Return the factor that a fused kernel puts on query times key; 0 if it cannot be read."""
     layout, given = _given(function, args, kwargs)
     query = given[layout.tensors[0]]
     scale = float(given.get(layout.scale) or query.shape[-1] ** -0.5)
@@ -74,7 +76,7 @@ def kernel_scale(function: Any, args: Any, kwargs: dict[str, Any]) -> float:
 
 
 def fused_logits(function: Any, args: Any, kwargs: dict[str, Any], queries: int) -> Tensor:
-    """The logits of a fused kernel's last `queries` queries, by head.
+    """Return the logits of a fused kernel's last `queries` queries, by head.
 
     Windows, block masks and the ends of packed sequences are ignored: they leave the size alone.
     """

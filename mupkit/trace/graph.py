@@ -66,13 +66,13 @@ class Op:
         return operator_name(self.function)
 
     def arg(self, position: int) -> Value | None:
-        """The value at an argument position, if that is a tensor."""
+        """Return the value at an argument position, if that is a tensor."""
         wanted = self.args[position] if position < len(self.args) else None
         return next((value for value in self.inputs if value.tensor is wanted), None)
 
 
 def _weight_computed_by(op: Op, result: list[Tensor]) -> str | None:
-    """The parameter that an operator merely reshapes, casts or rescales."""
+    """Return the parameter that an operator merely reshapes, casts or rescales."""
     weights = [value for value in op.inputs if value.weight]
     if not (weights and result) or op.name in LOOKUPS:
         return None
@@ -90,6 +90,7 @@ def _weight_computed_by(op: Op, result: list[Tensor]) -> str | None:
 
 
 def mark_outputs(op: Op) -> None:
+    """Mark an operator's outputs as weights or activations, going by its inputs."""
     weight = _weight_computed_by(op, [value.tensor for value in op.outputs])
     active = weight is None and any(value.active or value.weight for value in op.inputs)
     for value in op.outputs:

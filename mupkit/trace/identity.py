@@ -22,7 +22,7 @@ class TensorId(NamedTuple):
 
 
 def numbered(label: str, calls: Counter[str]) -> str:
-    """Count a call. The second of `name` is `name#2`."""
+    """Count a call, and return its label. The second of `name` is `name#2`."""
     calls[label] += 1
     return label if calls[label] == 1 else f"{label}#{calls[label]}"
 
@@ -32,7 +32,7 @@ def _join(*parts: str) -> str:
 
 
 def _children(shapes: Shapes) -> dict[str, Shapes]:
-    """Each child's tensors, by their paths in it. A child that is a tensor has the empty path."""
+    """Return each child's tensors, by path. A child that is a tensor has the empty path."""
     children: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
     for name, shape in shapes.items():
         key, _, path = name.partition(".")
@@ -41,12 +41,12 @@ def _children(shapes: Shapes) -> dict[str, Shapes]:
 
 
 def _alike(children: dict[str, Shapes], child: Shapes, *, sized: bool = True) -> list[str]:
-    """The children with the same paths as this one, and if `sized`, the same shapes."""
+    """Return the children with the same paths as this one, and if `sized`, the same shapes."""
     return [k for k, c in children.items() if (c == child if sized else c.keys() == child.keys())]
 
 
 def _akin(child: Shapes, block: Shapes) -> bool:
-    """A first block with a dense MLP is akin to the others; an embedding beside them is not."""
+    """Whether a child is a block too, as a first one with a dense MLP is and a table is not."""
     inner = [path for path in child if "." in path]
     shares_a_matrix = any(len(child[path]) > 1 and child[path] == block.get(path) for path in inner)
     return child == block or shares_a_matrix or (bool(inner) and child.keys() == block.keys())
@@ -79,6 +79,7 @@ class Pairing:
             self._pair(_join(prefix, key), child, other_children[key])
 
     def _partner(self, key: str, keys: list[str], other_keys: list[str]) -> str:
+        """Return the other build's child for the one at `key`, among children that are alike."""
         period = max(1, (len(keys) - len(other_keys)) // (self._added_depth or len(keys)))
         index = keys.index(key)
         while index >= len(other_keys):
@@ -128,11 +129,12 @@ class Pairing:
 
 
 def stand_ins(shapes: Shapes, reached: Collection[str], prefix: str = "") -> dict[str, list[str]]:
-    """For each tensor that no input reached, the reached ones at its path in like modules.
+    """Return, for each tensor that no input reached, the reached ones in like modules.
 
     An expert that got no token is so judged by the experts that did.
     """
-    children, result = _children(shapes), {}
+    children = _children(shapes)
+    result = {}
     for key, child in children.items():
         unreached = [path for path in child if _join(prefix, key, path) not in reached]
         if not unreached:

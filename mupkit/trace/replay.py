@@ -23,7 +23,7 @@ def _stand_in_for_destination(op: Op, shadows: dict[int, Tensor]) -> None:
 
 
 def replay(start: Value, end: Value, signal: Tensor) -> Tensor:
-    """What `end` would be if `start` were `signal` and no bias were added on the way."""
+    """Return what `end` would be if `start` were `signal` and no bias were added on the way."""
     shadows = {id(start.tensor): signal.clone()}
     since = start.producer.index + 1 if start.producer else 0
     for op in sorted(upstream(end, since), key=lambda op: op.index):
@@ -49,14 +49,14 @@ def replay(start: Value, end: Value, signal: Tensor) -> Tensor:
 
 
 def _signs(like: Tensor) -> Tensor:
-    """Alternating ones: any slice has size 1, and a normalization leaves them alone."""
+    """Return alternating ones: any slice has size 1, and a normalization leaves them alone."""
     signs = torch.ones_like(like)
     torch.atleast_1d(signs)[..., 1::2] = -1
     return signs
 
 
 def gain(start: Value, end: Value, size: float | Tensor = 1.0) -> float:
-    """The root mean square of `end` when each entry of `start` has the given size."""
+    """Return the root mean square of `end` when each entry of `start` has the given size."""
     with torch.no_grad():
         result = replay(start, end, _signs(start.tensor) * size)
     return rms(result)
@@ -78,7 +78,7 @@ def is_normalized(start: Value, end: Value) -> bool:
 
 
 def columns_read(start: Value, end: Value) -> Tensor:
-    """Which entries along the last axis of `start` reach `end`."""
+    """Return a mask of the entries along the last axis of `start` that reach `end`."""
     with torch.enable_grad():
         signal = _signs(start.tensor).requires_grad_()
         result = replay(start, end, signal)

@@ -1,5 +1,7 @@
 """Find the branches that are added to a residual stream."""
 
+from itertools import permutations
+
 from mupkit.trace.flow import factor_of, lineage, origin, upstream
 from mupkit.trace.graph import MATMULS, Op, Value
 from mupkit.trace.tape import Tape
@@ -7,14 +9,14 @@ from mupkit.trace.uses import Use
 
 
 def _is_partial_sum(value: Value) -> bool:
-    """A sum that nothing reads but the next addition, unlike the stream itself."""
+    """Whether a value is a sum that only the next addition reads, unlike the stream itself."""
     op = origin(value).producer
     unshared = all(len(link.consumers) == 1 for link in lineage(value))
     return bool(op and op.name == "add" and unshared and all(v.active for v in op.inputs))
 
 
 def _terms(op: Op) -> list[Value]:
-    """The terms of `a + b + c`, however it is bracketed."""
+    """Return the terms of `a + b + c`, however it is bracketed."""
     terms: list[Value] = []
     for value in op.inputs:
         inner = origin(value).producer
@@ -22,8 +24,13 @@ def _terms(op: Op) -> list[Value]:
     return terms
 
 
+def _active_terms(op: Op) -> list[Value]:
+    """Return the activations that an operator adds up, if it is a sum."""
+    return [term for term in _terms(op) if term.active] if op.name == "add" else []
+
+
 def _carried(value: Value) -> set[Op]:
-    """The operators by which sums, gains and norms alone bring a value about."""
+    """Return the operators by which sums, gains and norms alone bring a value about."""
 
     def transforms(op: Op) -> bool:
         mixes = op.name == "mul" and sum(v.active for v in op.inputs) > 1
@@ -49,16 +56,14 @@ def _passes_on(term: Value, stream: Value) -> bool:
 
 
 def find_injections(tape: Tape, branches: list[Value]) -> dict[Op, float]:
-    """Additions that bring something other than a branch into the stream, after it has begun.
+    """Return the additions that bring something other than a branch into the begun stream.
 
     Each comes with the constant on its weakest term.
     """
     joins = {op for branch in branches for op in branch.consumers}
     injections = {}
     for op in tape.ops:
-        terms = (
-            [v for v in _terms(op) if v.active and v not in branches] if op.name == "add" else []
-        )
+        terms = [term for term in _active_terms(op) if term not in branches]
         if len(terms) > 1:
             begun = any(joins & _carried(value) for value in op.inputs)
             if begun and op.outputs[0] not in branches:
@@ -68,15 +73,15 @@ def find_injections(tape: Tape, branches: list[Value]) -> dict[Op, float]:
 
 
 def find_branches(tape: Tape, uses: list[Use]) -> list[Value]:
-    """Each term of a sum that was computed, through some layer, from another of its terms."""
+    """Return each term of a sum that was computed, through some layer, from another term."""
     layers = {use.op for use in uses if use.kind == "matmul"}
     branches: dict[Value, None] = {}
     for op in tape.ops:
-        terms = [term for term in _terms(op) if term.active] if op.name == "add" else []
-        for stream in terms if len(terms) > 1 else ():
+        for stream, term in permutations(_active_terms(op), 2):
             start = origin(stream).producer
-            for term in terms:
-                path = upstream(term, start.index) if start and term is not stream else set()
-                if start in path and (path - {start}) & layers and not _passes_on(term, stream):
-                    branches[term] = None
+            if start is None or term is stream:
+                continue
+            path = upstream(term, start.index)
+            if start in path and (path - {start}) & layers and not _passes_on(term, stream):
+                branches[term] = None
     return list(branches)

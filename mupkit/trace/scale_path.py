@@ -20,9 +20,10 @@ class ScalePath(NamedTuple):
 
 
 def stretch(start: Value) -> list[Op]:
-    """The few operators that compute one value from `start` alone; empty if there are none."""
+    """Return the few operators that compute one value from `start` alone, if there are any."""
     ops: list[Op] = []
-    inside, pending = {start}, set(start.consumers)
+    inside = {start}
+    pending = set(start.consumers)
     while pending and len(ops) < _LONGEST_STRETCH:
         op = min(pending, key=lambda op: op.index)
         joins = any(value.active and value not in inside for value in op.inputs)
@@ -38,7 +39,7 @@ def stretch(start: Value) -> list[Op]:
 
 
 def _norm_of(value: Value) -> Op | None:
-    """The operator that ends a normalization of the value, fused or written out."""
+    """Return the operator that ends a normalization of the value, fused or written out."""
     ops = stretch(value)
     if len(ops) == 1 and ops[0].name not in _ROOTS and "_norm" in ops[0].name:
         return ops[0]
@@ -62,6 +63,7 @@ def _passes_scale(op: Op) -> bool:
 
 
 def scale_path(value: Value) -> ScalePath:
+    """Follow a value for as long as its scale is passed on."""
     ops: list[Op] = []
     while not (norm := _norm_of(value)) and len(value.consumers) == 1:
         op = value.consumers[0]

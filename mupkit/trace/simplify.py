@@ -9,7 +9,7 @@ from mupkit.trace.tape import Tape
 
 
 def _constant_between(start: Value, end: Value) -> float | None:
-    """c, if `end` is c times `start`."""
+    """Return c, if `end` is c times `start`."""
     before, after = start.tensor.detach().float(), end.tensor.detach().float()
     if before.shape != after.shape or not before.any():
         return None
@@ -19,7 +19,7 @@ def _constant_between(start: Value, end: Value) -> float | None:
 
 
 def _collapse_detours(tape: Tape) -> None:
-    """`(c * x).detach() + b * (x - x.detach())` differs from `c * x` in its gradient alone."""
+    """Turn `(c * x).detach() + b * (x - x.detach())` into `c * x`: only their gradients differ."""
     removed: set[Op] = set()
     for value in [value for op in tape.ops for value in op.outputs]:
         if not value.active or len(value.consumers) < 2 or value.producer in removed:
@@ -30,14 +30,16 @@ def _collapse_detours(tape: Tape) -> None:
             continue
         last = ops[-1]
         if factor := _constant_between(value, last.outputs[0]):
-            last.function, last.kwargs = torch.ops.aten.mul.Tensor, {}
-            last.args, last.inputs, value.consumers = (value.tensor, factor), [value], [last]
+            last.function = torch.ops.aten.mul.Tensor
+            last.args, last.kwargs = (value.tensor, factor), {}
+            last.inputs = [value]
+            value.consumers = [last]
             removed.update(ops[:-1])
     tape.ops = [op for op in tape.ops if op not in removed]
 
 
 def _from_data(tape: Tape) -> set[Value]:
-    """The values that depend on more than parameters, buffers and constants."""
+    """Return the values that depend on more than parameters, buffers and constants."""
     values: set[Value] = set()
     for op in tape.ops:
         for value in op.inputs:
@@ -50,14 +52,15 @@ def _from_data(tape: Tape) -> set[Value]:
 
 
 def _mark_computed_weights(tape: Tape) -> None:
-    """A matrix that is computed from one parameter, as by spectral norm, is that weight."""
+    """Mark a matrix that is computed from one parameter, as by spectral norm, as that weight."""
     data = _from_data(tape)
     for op in tape.ops:
         factors = [op.arg(position) for position in MATMULS.get(op.name, ())]
         fixed = [value for value in factors if value and value not in data]
         if len(fixed) != 1 or not fixed[0].active:
             continue
-        ops, size = upstream(fixed[0]), fixed[0].tensor.numel()
+        ops = upstream(fixed[0])
+        size = fixed[0].tensor.numel()
         inputs = (value for earlier in ops for value in earlier.inputs)
         sources = {v.weight for v in inputs if v.weight and v.tensor.numel() == size}
         if len(sources) == 1:

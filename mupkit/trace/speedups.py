@@ -1,4 +1,4 @@
-"""A cache that lasts for one check or one sweep, and no longer."""
+"""Speed up a block that plans many models, such as a check or a sweep."""
 
 import gc
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ _CACHE: ContextVar[dict[Any, Any] | None] = ContextVar("mupkit_cache", default=N
 
 @contextmanager
 def caching_plans() -> Iterator[None]:
-    """In the block, `parametrize` may reuse its work on a model that it has seen before."""
+    """Let `parametrize` reuse its work on a model that it has seen before in the block."""
     token = _CACHE.set({})
     try:
         yield
@@ -25,7 +25,7 @@ def current_cache() -> dict[Any, Any] | None:
 
 @contextmanager
 def collecting_new_objects_only() -> Iterator[None]:
-    """Each full collection would walk all of torch, which takes as long as a plan."""
+    """Keep the garbage collector off older objects: a walk of torch takes as long as a plan."""
     if gc.get_freeze_count():  # the caller's own, which must stay
         yield
         return

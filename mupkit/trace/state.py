@@ -22,12 +22,12 @@ def require_module(built: Any) -> nn.Module:
 
 
 def hookable_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Named modules, less TorchScript ones, which take no hooks."""
+    """Return the named modules, less TorchScript ones, which take no hooks."""
     return [(n, m) for n, m in model.named_modules() if not isinstance(m, torch.jit.ScriptModule)]
 
 
 def _accelerator_in_use() -> Any:
-    """Such as `torch.cuda` or `torch.mps`. One that has not started would take long to."""
+    """Return `torch.cuda`, `torch.mps` or the like, if it has started: starting it takes long."""
     if (device := torch.accelerator.current_accelerator()) is None:
         return None
     module = torch.get_device_module(device)
@@ -57,7 +57,10 @@ def forked_rng(seed: int | None = None) -> Iterator[None]:
 
 
 def _refill(mapping: MutableMapping[Any, Any], content: dict[Any, Any]) -> None:
-    """Writes only what has changed, and as the built-in class does: a subclass may be read-only."""
+    """Give a mapping this content again.
+
+    It writes only what has changed, and as the built-in class does: a subclass may be read-only.
+    """
     kind: Any = next((k for k in (OrderedDict, dict) if isinstance(mapping, k)), type(mapping))
     for key in mapping.keys() - content.keys():
         kind.__delitem__(mapping, key)
@@ -80,6 +83,7 @@ def preserve_environment() -> Iterator[None]:
 
 
 def _snapshot(value: Any, depth: int, undo: Callable[..., Any]) -> None:
+    """Give `undo` the calls that restore a value's containers, down to `depth`."""
     children: Any = ()
     if isinstance(value, dict):
         undo(_refill, value, dict(value))

@@ -31,11 +31,11 @@ _NEARBY = 4  # operators
 
 
 class UntraceableError(MupkitError):
-    """No other input would help."""
+    """A model cannot be traced, and no other input would help."""
 
 
 def is_constant(parameter: Tensor) -> bool:
-    """A frozen number is a multiplier, though it is stored as a parameter."""
+    """Whether a parameter is one frozen number, which acts as a multiplier."""
     return parameter.numel() == 1 and not parameter.requires_grad
 
 
@@ -45,7 +45,7 @@ def _rerun(apply: Callable[..., Any], positions: list[int], *args: Any, **kwargs
 
 
 def _allocation_of(value: Value) -> Op | None:
-    """The `empty` that made a tensor, if nothing has written to it."""
+    """Return the `empty` that made a tensor, if nothing has written to it."""
     op = value.producer
     if op and op.name == "detach":  # a factory's result passes through one
         op = op.inputs[0].producer
@@ -96,14 +96,13 @@ class Tape(OperatorMode):
         return self._values[id(tensor)]
 
     def _follow_assignment(self, tensor: Tensor, since: int) -> None:
-        """`empty.data = x.data`, as Megatron-LM has it, passes x on with no operator."""
+        """Record Megatron-LM's `empty.data = x.data`, which runs no operator, as an alias of x."""
         for op in self.ops[max(0, since - _NEARBY) :][: 2 * _NEARBY]:
             for source in op.outputs:
                 if source.active and _is_same_memory(source.tensor, tensor):
-                    alias, args = torch.ops.aten.alias.default, (source.tensor,)
-                    self._append(
-                        Op(len(self.ops), alias, args, {}, [source], self._running), [tensor]
-                    )
+                    alias = torch.ops.aten.alias.default
+                    copy = Op(len(self.ops), alias, (source.tensor,), {}, [source], self._running)
+                    self._append(copy, [tensor])
                     return
 
     def _append(self, op: Op, written: list[Tensor]) -> None:
@@ -145,10 +144,11 @@ class Tape(OperatorMode):
         return is_entered(self)
 
     def _call_function(self, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """An `autograd.Function` whose results follow from no argument ran an unseen kernel."""
+        """Run an `autograd.Function`. If its results follow from no argument, record a kernel."""
         if not self._is_recording(args):
             return apply(*args, **kwargs)
-        start, read = len(self.ops), tensors_in((args, kwargs))
+        start = len(self.ops)
+        read = tensors_in((args, kwargs))
         inputs = list(dict.fromkeys(map(self._value, read)))
         result = apply(*args, **kwargs)
         returned = [self._value(tensor) for tensor in tensors_in(result)]
@@ -159,7 +159,7 @@ class Tape(OperatorMode):
         return result
 
     def _join_unwritten(self, call: Call, given: list[Tensor], returned: list[Value]) -> None:
-        """Outside a `Function`, only a tensor that was read and never written shows a kernel."""
+        """Record the kernels outside any `Function`, which show as tensors read but not written."""
         ops = self.ops[call.start :]
         if any(map(undispatched.is_allocation, ops)):
             given = [*given, *call.module.parameters(recurse=False)]
@@ -179,10 +179,12 @@ class Tape(OperatorMode):
         self._join_unwritten(call, tensors_in(args), returned)
         for value in returned:
             value.returned_by.append(call)
-        self._running, self._finished = call.parent or call, call
+        self._finished = call
+        self._running = call.parent or call
         self.note_output(module, args, output)
 
     def note_output(self, module: nn.Module, args: Any, output: Any) -> None:
+        """Note what the module that has just finished returns, as a later hook leaves that."""
         if self._finished.module is module:
             tensors = ((path, leaf) for path, leaf in leaves(output) if isinstance(leaf, Tensor))
             self._finished.returned = {path: self._value(tensor) for path, tensor in tensors}

@@ -1,4 +1,4 @@
-"""Walk whatever a module returns."""
+"""Find the tensors in nested containers, and measure a tensor's size."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -10,6 +10,7 @@ from torch import Tensor
 from mupkit.trace.device import in_float64
 
 _MAX_DEPTH = 16
+_SAMPLE = 1 << 18
 
 
 def _children(item: Any) -> list[tuple[Any, Any]] | None:
@@ -23,7 +24,7 @@ def _children(item: Any) -> list[tuple[Any, Any]] | None:
 
 
 def leaves(item: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Each leaf with its path, such as `[1][logits]`. A container inside itself is a leaf."""
+    """Yield each leaf with its path, such as `[1][logits]`. A container in itself is a leaf."""
     children = None if id(item) in above or len(above) >= _MAX_DEPTH else _children(item)
     if children is None:
         yield path, item
@@ -33,11 +34,13 @@ def leaves(item: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[t
 
 
 def tensors_in(tree: Any, above: tuple[int, ...] = ()) -> list[Tensor]:
+    """Return the tensors in nested dicts, tuples and lists. Quick enough for every operator."""
     if isinstance(tree, Tensor):
         return [tree]
     if not isinstance(tree, dict | tuple | list) or id(tree) in above:
         return []
-    items, above = tree.values() if isinstance(tree, dict) else tree, (*above, id(tree))
+    items = tree.values() if isinstance(tree, dict) else tree
+    above = (*above, id(tree))
     tensors = []
     for item in items:
         if isinstance(item, dict | tuple | list):
@@ -51,11 +54,8 @@ def rms(tensor: Tensor) -> float:
     return float(in_float64(tensor.detach()).square().mean().sqrt())
 
 
-_SAMPLE = 1 << 18
-
-
 def sample(tensor: Tensor) -> Tensor:
-    """A copy of evenly spaced entries. An odd stride walks through every column."""
+    """Return a copy of evenly spaced entries. An odd stride walks through every column."""
     flat = tensor.detach().reshape(-1)
     stride = flat.numel() // _SAMPLE | 1
     while stride > 1 and any(size % stride == 0 for size in tensor.shape):

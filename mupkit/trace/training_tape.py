@@ -13,16 +13,23 @@ from mupkit.trace.tensor_utils import tensors_in
 from mupkit.util.compat import tree_map_only
 
 
+def _is_dropout(op: Op) -> bool:
+    if op.name != "mul":
+        return op.name == "native_dropout"
+    masks = (origin(value).producer for value in op.inputs[1:])
+    return any(mask and mask.name == "bernoulli" for mask in masks)
+
+
 def _undo_dropout(op: Op) -> None:
     """Make dropout an alias of its input, so that constants are read across it."""
-    masks = (origin(value).producer for value in op.inputs[1:]) if op.name == "mul" else ()
-    if op.name == "native_dropout" or any(mask and mask.name == "bernoulli" for mask in masks):
-        op.function, op.args, op.kwargs = torch.ops.aten.alias.default, op.args[:1], {}
+    if _is_dropout(op):
+        op.function = torch.ops.aten.alias.default
+        op.args, op.kwargs = op.args[:1], {}
         op.inputs, op.outputs = op.inputs[:1], op.outputs[:1]
 
 
 class TrainingTape(Tape):
-    """Between modules it records only what follows from them, such as the loss.
+    """Records inside modules, and between them only what follows from them, such as the loss.
 
     No value is a weight or an activation until `name_model`.
     """
@@ -57,7 +64,7 @@ class TrainingTape(Tape):
         super().leave_module(module, args, output)
 
     def parameter_behind(self, tensor: Tensor) -> nn.Parameter | None:
-        """The parameter that a tensor on the tape is, or stood in for."""
+        """Return the parameter that a tensor on the tape is, or stood in for."""
         if id(tensor) in self._places:
             _, owner, key = self._places[id(tensor)]
             tensor = getattr(owner, key, tensor)

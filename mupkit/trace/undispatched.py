@@ -35,7 +35,7 @@ def cannot_rerun(op: Op) -> bool:
 
 
 def _ancestry(values: Iterable[Value], since: int) -> set[Value]:
-    """The values, and those that operators from index `since` on have made them from."""
+    """Return the values, and those that operators from index `since` on have made them from."""
     reached, pending = set(), list(values)
     while pending:
         if (value := pending.pop()) not in reached:
@@ -48,7 +48,7 @@ def _ancestry(values: Iterable[Value], since: int) -> set[Value]:
 
 
 def cut_off(results: list[Value], arguments: list[Value], since: int) -> list[int]:
-    """The positions of the results that no seen operator has made from any of the arguments."""
+    """Return the positions of the results that no seen operator has made from any argument."""
     return [
         position
         for position, value in enumerate(results)
@@ -67,7 +67,7 @@ def _is_view(op: Op) -> bool:
 
 
 def _results(op: Op) -> list[Value]:
-    """Without the statistics that a norm or attention returns for its backward pass."""
+    """Return the outputs, less the statistics that a norm or attention keeps for its backward."""
     return op.outputs if _is_view(op) or op.function.namespace != "aten" else op.outputs[:1]
 
 
@@ -95,7 +95,8 @@ def join(ops: list[Op], given: list[Value], returned: list[Value]) -> bool:
     A kernel is taken to have read the loose ends before it: what the module was given or has
     computed, and leads to none of its results. Returns whether there was any such kernel.
     """
-    start, found = ops[0].index, False
+    start = ops[0].index
+    found = False
     needed = _ancestry(returned, start)
     for position, op in enumerate(ops):
         if not is_allocation(op) or (blank := op.outputs[0]) not in needed:
@@ -111,10 +112,13 @@ def join(ops: list[Op], given: list[Value], returned: list[Value]) -> bool:
             and not any(start <= reader.index < op.index for reader in value.consumers)
         ]
         if loose:
-            op.function, op.args, op.kwargs, op.inputs = Kernel(), (), {}, loose
+            op.function = Kernel()
+            op.args, op.kwargs = (), {}
+            op.inputs = loose
             for value in loose:
                 value.consumers.append(op)
-            needed, found = _ancestry(returned, start), True
+            needed = _ancestry(returned, start)
+            found = True
     return found
 
 

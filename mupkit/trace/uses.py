@@ -94,7 +94,7 @@ class Use:
 
     @cached_property
     def _input_scale(self) -> float:
-        """An input of length 1 is one of RMS 1, times a constant of fan_in^-0.5."""
+        """fan_in^-0.5 for an input of length 1, which is one of RMS 1 times that; otherwise 1."""
         source = origin(self.operand) if self.operand else None
         if not (source and source.producer and source.producer.name in ("div", "mul")):
             return 1.0
@@ -108,7 +108,7 @@ class Use:
 
 
 def _contraction(op: Op, weight: Value, parameter: Tensor) -> tuple[int, int | None]:
-    """A matmul's fan-in, and the axis of the parameter that it runs along."""
+    """Return a matmul's fan-in, and the axis of the parameter that it runs along."""
     tensor = weight.tensor
     if op.name == "convolution":
         axis = 0 if op.args[6] else 1  # transposed
@@ -135,8 +135,8 @@ def _use(op: Op, weight: Value, name: str, parameter: Tensor) -> Use:
     return Use(name, matching[0] if matching else "opaque", op, weight)
 
 
-def _onward(use: Use) -> list[Op]:
-    """The unbranched run of moves, factors and additions that follows a layer."""
+def _ops_after(use: Use) -> list[Op]:
+    """Return the unbranched run of moves, factors and additions that follows a layer."""
     chain: list[Op] = []
     value = use.op.outputs[0]
     while len(value.consumers) == 1:
@@ -154,7 +154,7 @@ def _assign_factors(uses: list[Use]) -> None:
     """Give each constant factor between two layers to one of them."""
     layers = [use for use in uses if use.is_layer]
     for use in layers:
-        use.after = _onward(use)
+        use.after = _ops_after(use)
         if use.operand:
             use.before = [v.producer for v in list(lineage(use.operand))[:-1] if v.producer]
     # A factor just ahead of the last layer is the readout's, unless the earlier layer's own module
@@ -174,7 +174,7 @@ def _assign_factors(uses: list[Use]) -> None:
 
 
 def find_uses(tape: Tape) -> list[Use]:
-    """Every use of a parameter on a tape, in order."""
+    """Return every use of a parameter on a tape, in order."""
     uses = [
         _use(op, value, value.weight, tape.parameters[value.weight])
         for op in tape.ops
@@ -189,7 +189,7 @@ def find_uses(tape: Tape) -> list[Use]:
 def later_labels(
     tape: Tape, labels: Mapping[Op, int], *, nearest: bool = False
 ) -> dict[Op, frozenset[int]]:
-    """For each operator, the labels of those that depend on its result, or of the nearest ones."""
+    """Return, for each operator, the labels of all that depend on its result, or the nearest."""
     later: dict[Op, frozenset[int]] = dict.fromkeys(tape.ops, frozenset())
     for op in reversed(tape.ops):
         reached = later[op]

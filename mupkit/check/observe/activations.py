@@ -24,11 +24,12 @@ Totals = dict[str, tuple[float, float]]
 """By label, the sum of absolute values and the count. These add over ranks and micro-batches."""
 
 
-def add_up(rows: Iterable[tuple[str, tuple[float, float]]]) -> Totals:
+def add_up(parts: Iterable[Totals]) -> Totals:
     totals: Totals = {}
-    for label, (total, count) in rows:
-        before = totals.get(label, (0.0, 0.0))
-        totals[label] = before[0] + total, before[1] + count
+    for part in parts:
+        for label, (total, count) in part.items():
+            earlier_total, earlier_count = totals.get(label, (0.0, 0.0))
+            totals[label] = earlier_total + total, earlier_count + count
     return totals
 
 
@@ -36,10 +37,26 @@ def means(totals: Totals) -> dict[str, float]:
     return {label: total / max(count, 1) for label, (total, count) in totals.items()}
 
 
+def why_skipped(leaf: Any) -> str | None:
+    """Return why an output cannot be measured, or None if it can."""
+    if not isinstance(leaf, Tensor):
+        return "None" if leaf is None else f"{type(leaf).__name__} object"
+    if not leaf.is_floating_point():
+        return f"{str(leaf.dtype).removeprefix('torch.')} tensor"
+    if leaf.is_meta or leaf.is_nested or leaf.layout != strided:
+        return "tensor without dense values"
+    return None if leaf.numel() else "empty tensor"
+
+
+def _is_mask(lowest: float, highest: float) -> bool:
+    """Whether some entries dwarf the rest and are negative, as under an additive mask."""
+    return lowest <= THRESHOLDS.mask_level and highest <= min(-lowest * 1e-4, 1e4)
+
+
 def logits_taken(
     operator: Any, args: Any, kwargs: dict[str, Any], normalizer: str
 ) -> Tensor | None:
-    """The attention logits that an operator normalizes, if it does."""
+    """Return the attention logits that an operator normalizes, if it does."""
     if is_fused_attention(operator):
         return fused_logits(operator, args, kwargs, _QUERIES)
     if operator_name(operator) in (*SOFTMAXES, normalizer) and args[0].ndim > 2:
@@ -49,22 +66,23 @@ def logits_taken(
 
 
 class _LogitSpy(OperatorMode):
-    def __init__(self, recorder: "Recorder", label: str, normalizer: str) -> None:
+    def __init__(self, meter: "OutputMeter", label: str, normalizer: str) -> None:
         super().__init__()
-        self.recorder, self.label, self.normalizer = recorder, label, normalizer
+        self.meter, self.label, self.normalizer = meter, label, normalizer
 
     def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if (logits := logits_taken(operator, args, kwargs, self.normalizer)) is not None:
-            self.recorder.add_logits(self.label, logits)
+            self.meter.add_logits(self.label, logits)
         return operator(*args, **kwargs)
 
 
-class Recorder:
-    """Statistics stay on the device until `collect`, so a GPU waits once a step."""
+class OutputMeter:
+    """Sums the outputs' sizes. They stay on the device until `collect`, so a GPU waits once."""
 
     def __init__(self) -> None:
         self.skipped: dict[str, str] = {}
         self._pending: list[tuple[str, int | None, Tensor]] = []
+        """A label, and then a count with [sum, min, max], or for logits None with [sum, n, n]."""
         self._calls: Counter[str] = Counter()
         self._spies: list[_LogitSpy | None] = []
 
@@ -81,7 +99,8 @@ class Recorder:
     def on_output(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         if in_backward():
             return
-        label, measured = numbered(name, self._calls), []
+        label = numbered(name, self._calls)
+        measured = []
         for path, leaf in leaves(output):
             if reason := why_skipped(leaf):
                 self.skipped[label + path] = reason
@@ -90,12 +109,15 @@ class Recorder:
         for path, tensor in measured:
             tensor = tensor.float()
             statistics = torch.stack([tensor.abs().sum(), *tensor.aminmax()])
-            self._pending.append((label + path * (len(measured) > 1), tensor.numel(), statistics))
+            own_label = label + path if len(measured) > 1 else label
+            self._pending.append((own_label, tensor.numel(), statistics))
 
     def start_spy(self, name: str, normalizer: str, *_: Any) -> None:
         # An inner attention module has its own spy; one is enough.
-        busy = in_backward() or any(self._spies)
-        self._spies.append(None if busy else _LogitSpy(self, name + LOGITS, normalizer).__enter__())
+        if in_backward() or any(self._spies):
+            self._spies.append(None)
+        else:
+            self._spies.append(_LogitSpy(self, name + LOGITS, normalizer).__enter__())
 
     def stop_spy(self, *_: Any) -> None:
         if self._spies and (spy := self._spies.pop()):
@@ -103,7 +125,7 @@ class Recorder:
 
     @contextmanager
     def attached(self, model: nn.Module, attention: Mapping[str, str]) -> Iterator[None]:
-        """`attention` maps each attention module to the operator that takes its logits."""
+        """Hook every module. `attention` has the operator that takes each attention's logits."""
         with ExitStack() as stack:
             for name, module in hookable_modules(model):
                 label = name or ROOT
@@ -124,7 +146,7 @@ class Recorder:
                     self.stop_spy()
 
     def collect(self) -> Totals:
-        """What was measured since the last call."""
+        """Return what was measured since the last call."""
         pending, self._pending = self._pending, []
         self.new_pass()
         if not pending:
@@ -132,24 +154,8 @@ class Recorder:
         table = torch.stack([row.to(pending[0][2].device) for *_, row in pending]).tolist()
         kept = []
         for (label, count, _), (total, second, third) in zip(pending, table, strict=True):
-            if count is not None and is_mask(second, third):
+            if count is not None and _is_mask(second, third):
                 self.skipped[label] = "additive mask"
             else:
-                kept.append((label, (total, count or second)))
+                kept.append({label: (total, count or second)})
         return add_up(kept)
-
-
-def why_skipped(leaf: Any) -> str | None:
-    """None for a tensor that can be measured."""
-    if not isinstance(leaf, Tensor):
-        return "None" if leaf is None else f"{type(leaf).__name__} object"
-    if not leaf.is_floating_point():
-        return f"{str(leaf.dtype).removeprefix('torch.')} tensor"
-    if leaf.is_meta or leaf.is_nested or leaf.layout != strided:
-        return "tensor without dense values"
-    return None if leaf.numel() else "empty tensor"
-
-
-def is_mask(lowest: float, highest: float) -> bool:
-    """An additive mask, or scores under one: some entries dwarf the rest, and are negative."""
-    return lowest <= THRESHOLDS.mask_level and highest <= min(-lowest * 1e-4, 1e4)

@@ -1,7 +1,6 @@
-"""Read what reaches the next layer: of outputs, of products of activations, and past constants."""
+"""Read the constant factors on outputs, on products of activations, and between layers."""
 
 from collections import Counter
-from functools import partial
 
 from mupkit.check.observe.activations import why_skipped
 from mupkit.check.records import ROOT, LooseConstant, ProductReading
@@ -17,7 +16,7 @@ from mupkit.trace.uses import Use
 
 
 def read_onward(tape: Tape) -> dict[str, float]:
-    """`Structure.onward`, under the labels that the outputs are measured by."""
+    """Return `Structure.onward`, under the labels that the outputs are measured by."""
     calls: Counter[str] = Counter()
     factors = {}
     for call in tape.calls:
@@ -46,7 +45,7 @@ def _is_in_ratio(value: Value, layers: dict[Op, Use]) -> bool:
 
 
 def _last_weight(ops: set[Op], layers: dict[Op, Use]) -> str | None:
-    """Along a residual stream many layers are near, so take the latest."""
+    """Return the weight of the latest layer among `ops`: along a residual stream, many are near."""
     last = max(ops & layers.keys(), key=lambda op: op.index, default=None)
     return layers[last].parameter if last else None
 
@@ -54,7 +53,7 @@ def _last_weight(ops: set[Op], layers: dict[Op, Use]) -> str | None:
 def read_products(
     tape: Tape, uses: list[Use], attention: dict[str, AttentionSite]
 ) -> dict[str, ProductReading]:
-    """By module; a module's second one is `name#2`."""
+    """Return the sums of products of two activations, by module. A second one is `name#2`."""
     logits = {site.op for site in attention.values()}
     layers = {use.op: use for use in uses if use.is_layer}
     claimed = {op for use in layers.values() for op in use.before}
@@ -64,7 +63,8 @@ def read_products(
         factors = activation_product(op)
         if not factors or op in logits or op.outputs[0].tensor.numel() == 1:
             continue
-        (left, right, length), result = factors, op.outputs[0]
+        left, right, length = factors
+        result = op.outputs[0]
         ops, norm = scale_path(result)
         ahead = [link.producer for value in (left, right) for link in lineage(value)]
         if op.name == "sum":
@@ -86,21 +86,22 @@ def read_products(
     return products
 
 
-def _is_named(name: str, op: Op) -> bool:
-    return op.name == name
-
-
 def _added_to(value: Value) -> float:
+    """Return the RMS of the activation that a value is added to, or 0 if there is none."""
     if len(value.consumers) != 1 or value.consumers[0].name != "add":
         return 0.0
     others = [term for term in value.consumers[0].inputs if term is not value and term.active]
     return sampled_rms(others[0].tensor) if others else 0.0
 
 
+def _up_to_normalizer(site: AttentionSite) -> set[Op]:
+    return downstream(site.op.outputs[0], lambda op: op.name == site.normalizer)
+
+
 def read_loose_constants(
     tape: Tape, uses: list[Use], attention: dict[str, AttentionSite]
 ) -> dict[str, LooseConstant]:
-    """Each run of constants on an activation that neither a layer nor attention has claimed."""
+    """Return each run of constants on an activation that no layer or attention has claimed."""
     layers = {use.op: use for use in uses if use.is_layer}
     claimed = {op for use in uses for op in [*use.before, *use.after]}
     for op in filter(activation_product, tape.ops):
@@ -109,7 +110,7 @@ def read_loose_constants(
         for side in (site.query, site.key):
             claimed |= upstream(side.value, stop=layers.__contains__)
         if not is_fused_attention(site.op.function):
-            claimed |= downstream(site.op.outputs[0], partial(_is_named, site.normalizer))
+            claimed |= _up_to_normalizer(site)
     calls: Counter[str] = Counter()
     constants = {}
     for op in tape.ops:

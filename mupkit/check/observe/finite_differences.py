@@ -26,7 +26,7 @@ Move = tuple[Tensor, Tensor, Tensor]
 
 
 def _grouped_matmul(left: Tensor, right: Tensor, ends: Tensor, *_: Any) -> Tensor:
-    """The kernel of fused experts, which has no float64 form."""
+    """Compute what the kernel of fused experts does, which has no float64 form."""
     spans = [slice(a, b) for a, b in pairwise([0, *ends.tolist()])]
     if right.ndim == 2:  # the experts' own gradients
         return torch.stack([left[:, span] @ right[span] for span in spans])
@@ -37,10 +37,14 @@ def _grouped_matmul(left: Tensor, right: Tensor, ends: Tensor, *_: Any) -> Tenso
 
 
 class _StayInDouble(OperatorMode):
-    """Hugging Face's norms and softmax drop to float32, whose rounding would drown the signal."""
+    """Keeps each operator in float64.
+
+    Hugging Face's norms and softmax drop to float32, whose rounding would drown the signal.
+    """
 
     def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name, in_place = operator_name(operator), is_in_place(operator)
+        name = operator_name(operator)
+        in_place = is_in_place(operator)
 
         def widen(item: Any) -> Any:
             if type(item) is int:  # as most arguments are
@@ -61,23 +65,28 @@ class _StayInDouble(OperatorMode):
 
 
 def _direction(parameter: Tensor, gradient: Tensor) -> Tensor:
-    """Random, at the tensor's own scale, and leaning uphill so that the slope is never tiny."""
+    """Return a random direction at the tensor's scale, leaning uphill so the slope is not tiny."""
     scale = rms(parameter) or 1e-2
     noise = torch.randn_like(parameter, dtype=torch.float32)  # far quicker to draw
     return gradient.sign().mul_(noise.abs()).add_(noise).mul_(scale)
 
 
+def _shift(moves: list[Move], distance: float) -> None:
+    for parameter, _, direction in moves:
+        parameter.add_(direction, alpha=distance)
+
+
 def _mismatch(run: Callable[[], Tensor], moves: list[Move], tolerance: float) -> float | None:
-    """The backward pass's slope over the true one, if they differ at every step size."""
+    """Return the backward pass's slope over the true one, if they differ at every step size."""
     claimed = sum(float((gradient * direction).sum()) for _, gradient, direction in moves)
     for step in _STEPS:
-        losses: list[float] = []
-        for sign in (1, -2, 1):
-            for parameter, _, direction in moves:
-                parameter.add_(direction, alpha=sign * step)
-            losses.append(float(run()) if len(losses) < 2 else 0.0)
-        true = (losses[0] - losses[1]) / (2 * step)
-        rounding = 1e-14 * max(1.0, abs(losses[0])) / step
+        _shift(moves, step)
+        above = float(run())
+        _shift(moves, -2 * step)
+        below = float(run())
+        _shift(moves, step)
+        true = (above - below) / (2 * step)
+        rounding = 1e-14 * max(1.0, abs(above)) / step
         if not abs(claimed - true) > tolerance * max(abs(claimed), abs(true)) + rounding:
             return None
     return claimed / true if true else float("inf")
@@ -93,7 +102,7 @@ def _is_rescaled(run: Callable[[], Tensor], move: Move, ratio: float) -> bool:
 
 
 def _rounding_kernel(model: nn.Module, run: Callable[[], Tensor]) -> str | None:
-    """A kernel that computes in less than float64 inside, and so spoils finite differences."""
+    """Name a kernel that computes in less than float64, and so spoils finite differences."""
     try:
         tape = record(model, run)
     except Exception:  # a loss that takes gradients itself, for one
@@ -152,9 +161,10 @@ def _compare(model: nn.Module, batch: Any, loss: Loss, each: bool) -> GradientCh
 
 
 def check_gradients(model: nn.Module, batch: Any, loss: Loss, each: bool = False) -> GradientCheck:
-    """Turns the model to float64, on the CPU if its device has none.
+    """Compare a model's gradients with finite differences.
 
-    Without `each`, all tensors are first tried together.
+    The model is left in float64, on the CPU if its device has none. Without `each`, all tensors are
+    first tried together.
     """
     try:
         return _compare(model, batch, loss, each)

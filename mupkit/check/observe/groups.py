@@ -2,34 +2,50 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from mupkit.check.records import GroupReading
 
-Place = tuple[str, Tensor, Mapping[str, Any]]
-"""A parameter's name, the parameter, and its group."""
+Group = Mapping[str, Any]
+
+
+class Member(NamedTuple):
+    """One of the model's parameters, in the group that holds it."""
+
+    name: str
+    parameter: Tensor
+    group: Group
+    group_index: int
+
+
+def find_members(
+    groups: Sequence[Group], tensors: Iterable[list[Tensor]], names: Mapping[Tensor, str]
+) -> list[Member]:
+    """Return the named ones among each group's `tensors`. ZeRO's groups do not list their own."""
+    return [
+        Member(names[parameter], parameter, group, index)
+        for index, (group, parameters) in enumerate(zip(groups, tensors, strict=True))
+        for parameter in parameters
+        if parameter in names
+    ]
 
 
 def number(value: Any) -> float:
+    """Return a group's setting as a float, or 0 if it is no number."""
     return float(value) if isinstance(value, int | float | Tensor) else 0.0
 
 
-def read_group(index: int, group: Mapping[str, Any]) -> GroupReading:
+def _read_group(index: int, group: Group) -> GroupReading:
     settings = {key: number(group.get(key)) for key in ("lr", "eps", "weight_decay")}
     return GroupReading(index=index, **settings)
 
 
-def read_groups(model: nn.Module, optimizer: Optimizer) -> dict[str, GroupReading]:
-    name_of = {id(parameter): name for name, parameter in model.named_parameters()}
-    return {
-        name_of[id(parameter)]: read_group(index, group)
-        for index, group in enumerate(optimizer.param_groups)
-        for parameter in group["params"]
-        if id(parameter) in name_of
-    }
+def read_groups(members: Iterable[Member], first_index: int = 0) -> dict[str, GroupReading]:
+    """Return each tensor's group, by name. The groups are numbered from `first_index`."""
+    return {m.name: _read_group(first_index + m.group_index, m.group) for m in members}
 
 
 class SteppedSettings:
@@ -42,7 +58,7 @@ class SteppedSettings:
     def _read(self, optimizer: Optimizer, *_: Any) -> None:
         for group in optimizer.param_groups:
             keys = map(id, (group, *group["params"]))
-            self._readings |= dict.fromkeys(keys, read_group(0, group))
+            self._readings |= dict.fromkeys(keys, _read_group(0, group))
 
     @contextmanager
     def attached(self, optimizer: Optimizer) -> Iterator[None]:
@@ -52,23 +68,6 @@ class SteppedSettings:
                     hooks.enter_context(part.register_step_pre_hook(self._read))
             yield
 
-    def fill(
-        self, places: Iterable[Place], groups: dict[str, GroupReading], decays: dict[str, float]
-    ) -> None:
-        """Give each tensor the eps and decay of its last step, and its first lr times decay."""
-        for name, parameter, group in places:
-            stepped = self._readings.get(id(parameter)) or self._readings.get(id(group))
-            if stepped and name in groups:
-                settings = stepped.model_dump(include={"eps", "weight_decay"})
-                groups[name] = groups[name].model_copy(update=settings)
-                if decay := stepped.lr * stepped.weight_decay:
-                    decays.setdefault(name, decay)
-
-
-def places_in(
-    groups: Sequence[Mapping[str, Any]],
-    members: Iterable[list[Tensor]],
-    names: Mapping[Tensor, str],
-) -> list[Place]:
-    pairs = zip(groups, members, strict=True)
-    return [(names[p], p, group) for group, tensors in pairs for p in tensors if p in names]
+    def of(self, member: Member) -> GroupReading | None:
+        """Return the settings of a tensor's last step, if it has taken one."""
+        return self._readings.get(id(member.parameter)) or self._readings.get(id(member.group))

@@ -32,7 +32,7 @@ _LENGTHS = (
 
 
 def _counting_arguments(scheduler: Any) -> list[bool]:
-    """For each argument that `step` needs, whether it takes the step's number."""
+    """Return, for each argument that `step` needs, whether it takes the step's number."""
     if not hasattr(scheduler, "step"):
         raise MupkitError(f"scheduler must return an object with step(), not {scheduler!r:.60}.")
     parameters = inspect.signature(scheduler.step).parameters.values()
@@ -64,11 +64,11 @@ class SchedulerStepper:
 
 
 def stated_length(scheduler: Any) -> int | None:
-    """The schedule's length, if the scheduler holds it under a known name."""
+    """Return the schedule's length, if the scheduler holds it under a known name."""
     parts, switches = chained_schedulers(scheduler)
     if switches:
         last = stated_length(parts[-1])
-        return last and switches[-1] + last
+        return switches[-1] + last if last else None
     lengths = [*map(stated_length, parts), *(getattr(scheduler, name, None) for name in _LENGTHS)]
     for function in getattr(scheduler, "lr_lambdas", ()):  # Hugging Face's are partials
         lengths += map(getattr(function, "keywords", {}).get, _LENGTHS)
@@ -77,7 +77,7 @@ def stated_length(scheduler: Any) -> int | None:
 
 
 def _audit(groups: Groups, stepper: SchedulerStepper, steps: int, max_steps: int = 0) -> list[Any]:
-    """Each group's `lr` for `steps`. They double, up to `max_steps`, while it still changes."""
+    """Return each group's `lr` over `steps`, which double up to `max_steps` while it changes."""
     lrs = [array("d") for _ in groups]
 
     def read() -> None:
@@ -98,7 +98,8 @@ def _audit(groups: Groups, stepper: SchedulerStepper, steps: int, max_steps: int
 
 def audit_schedule(groups: Groups, schedulers: Sequence[Any], steps: int | None) -> Schedule:
     """Audit `steps`, or else the length that a scheduler states, or else until they settle."""
-    stepper, length = SchedulerStepper(*schedulers), THRESHOLDS.min_audit_steps
+    stepper = SchedulerStepper(*schedulers)
+    length = THRESHOLDS.min_audit_steps
     stated = steps or max(filter(None, map(stated_length, schedulers)), default=None)
     if stated and stated <= THRESHOLDS.max_audit_steps:
         length = max(length, stated + stated // 50)  # a little beyond, to meet any floor
@@ -107,7 +108,7 @@ def audit_schedule(groups: Groups, schedulers: Sequence[Any], steps: int | None)
 
 
 def _response(optimizer: Optimizer, make: MakeScheduler, key: str, schedule: Schedule) -> float:
-    """The largest relative change in a schedule's first steps, when a key of the groups doubles."""
+    """Return the largest relative change in a schedule's start, when a group's key is doubled."""
     for group in optimizer.param_groups:
         if isinstance(group.get(key), Real | Tensor):
             group[key] = group[key] * 2
@@ -141,7 +142,7 @@ def read_schedule(
 
 
 def end_of_warmup(schedule: Schedule) -> int:
-    """The first step whose updates are large enough to measure."""
+    """Return the first step whose updates are large enough to measure."""
     top = np.max(schedule.lrs, axis=0)
     if top[0] >= THRESHOLDS.warmup_start * top.max():
         return 0

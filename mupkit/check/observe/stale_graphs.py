@@ -22,6 +22,7 @@ class StaleGraphError(Exception):
 
 
 def _with_graphs(item: Any, depth: int = 4) -> Iterator[Tensor]:
+    """Yield the tensors in or under an attribute that hold a graph."""
     if type(item) in _PLAIN:
         return
     if isinstance(item, Tensor):
@@ -34,7 +35,7 @@ def _with_graphs(item: Any, depth: int = 4) -> Iterator[Tensor]:
 
 
 class GraphWatch(TorchFunctionMode):
-    """Keeping attention maps for a plot is harmless; only a graph that is read again counts."""
+    """Raises `StaleGraphError` if a held graph is read again. Keeping one for a plot is fine."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -45,7 +46,8 @@ class GraphWatch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Note each held graph that an operation builds on, or fails on."""
         inputs = [self.held[t] for t in tensors_in((args, kwargs)) if t in self.held]
-        earlier, self.read = self.read, self.read | dict.fromkeys(inputs)
+        earlier = self.read
+        self.read = earlier | dict.fromkeys(inputs)
         result = func(*args, **(kwargs or {}))
         if not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(result))):
             self.read = earlier
@@ -53,7 +55,8 @@ class GraphWatch(TorchFunctionMode):
 
     def check(self, loss: Tensor) -> None:
         """Raise if the loss depends on a held graph."""
-        pending, visited = [loss.grad_fn] if self.graphs else [], set()
+        pending = [loss.grad_fn] if self.graphs else []
+        visited = set()
         while pending:
             node = pending.pop()
             if node is not None and node not in visited:
@@ -66,7 +69,7 @@ class GraphWatch(TorchFunctionMode):
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """A cache that grows can break the forward pass before `check` is reached."""
+        """Watch one step, since a growing cache can break its forward pass before `check` runs."""
         try:
             with self if self.held else nullcontext():
                 yield

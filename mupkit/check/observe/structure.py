@@ -1,6 +1,6 @@
 """Read one built model: its tensors, the constants around them, and its attention."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -31,7 +31,7 @@ _TRACED_ENTRIES = 64
 def _beside_scores(
     tape: Tape, uses: list[Use], attention: dict[str, AttentionSite], loss: Any
 ) -> set[Op]:
-    """The operators that reach the loss other than through attention scores."""
+    """Return the operators that reach the loss other than through attention scores."""
     matmuls = {site.op for site in attention.values()}
     reaching = {op for op in tape.ops if any(value.tensor is loss for value in op.outputs)}
     # An unseen kernel may cut the way to the loss. What leads to no attention is no score's.
@@ -49,7 +49,8 @@ def _beside_scores(
 
 def _read_attention(site: AttentionSite, matmuls: dict[Op, str]) -> AttentionReading:
     try:
-        sides, scale = [s for s in (site.query, site.key) if s.proportional], site.scale
+        sides = [side for side in (site.query, site.key) if side.proportional]
+        scale = site.scale
     except Exception:  # an operator on the way cannot be rerun
         sides, scale = [], 0.0
     projections = tuple(side.source.parameter for side in sides if side.source)
@@ -65,6 +66,7 @@ def _read_attention(site: AttentionSite, matmuls: dict[Op, str]) -> AttentionRea
 
 
 def _read_branches(values: list[Value], reader: UseReader) -> dict[str, float]:
+    """Return the constant on each residual branch, by the module that returns it."""
     branches = {}
     for value in values:
         links = list(lineage(value))
@@ -75,7 +77,7 @@ def _read_branches(values: list[Value], reader: UseReader) -> dict[str, float]:
 
 
 def _trace(model: nn.Module, batch: Any, loss: Loss) -> tuple[Tape, Any]:
-    """A tape holds every activation, so try a few rows of the batch before all of it."""
+    """Return a tape and its loss. A tape holds every activation, so a few rows are tried first."""
     result: list[Any] = []
     if (rows := first_rows(batch, _TRACED_ENTRIES)) is not None:
         with suppress(Exception):  # the loss may need the whole batch; a real fault will recur
@@ -91,15 +93,26 @@ def _trace(model: nn.Module, batch: Any, loss: Loss) -> tuple[Tape, Any]:
     return tape, result[-1]
 
 
+def _read_tensor(
+    parameter: Tensor, uses: Iterable[UseReading] = (), scores_only: bool = False
+) -> TensorReading:
+    return TensorReading(
+        shape=tuple(parameter.shape),
+        rms=sampled_rms(parameter),
+        trainable=parameter.requires_grad,
+        uses=tuple(uses),
+        scores_only=scores_only,
+    )
+
+
 def _untraced(parameters: Mapping[str, Tensor], error: Exception) -> Structure:
-    tensors = {
-        name: TensorReading(shape=tuple(p.shape), rms=sampled_rms(p), trainable=p.requires_grad)
-        for name, p in parameters.items()
-    }
+    """Return what is known of a model whose forward pass could not be read."""
+    tensors = {name: _read_tensor(parameter) for name, parameter in parameters.items()}
     return Structure(tensors=tensors, attention={}, matmuls={}, branches={}, error=describe(error))
 
 
 def _foreign_attention(tape: Tape) -> dict[str, list[int]]:
+    """Return, by module, the head sizes of attention kernels whose scale cannot be read."""
     head_sizes: dict[str, list[int]] = {}
     for op in tape.ops:
         if size := unread_head_size(op):
@@ -112,7 +125,8 @@ def _describe(tape: Tape, loss: Any, by_depth: bool) -> Structure:
     uses = find_uses(tape)
     attention = find_attention(tape, uses)
     branches = find_branches(tape, uses) if by_depth else []
-    reader, beside = UseReader(tape, uses, branches), _beside_scores(tape, uses, attention, loss)
+    reader = UseReader(tape, uses, branches)
+    beside = _beside_scores(tape, uses, attention, loss)
     first_uses: dict[tuple[str, str], Use] = {}
     for use in uses:
         first_uses.setdefault((use.parameter, use.kind), use)
@@ -133,14 +147,8 @@ def _describe(tape: Tape, loss: Any, by_depth: bool) -> Structure:
 
     tensors = {}
     for name in readings | tape.parameters:
-        parameter = tape.parameters[name]
-        tensors[name] = TensorReading(
-            shape=tuple(parameter.shape),
-            rms=sampled_rms(parameter),
-            trainable=parameter.requires_grad,
-            uses=tuple(readings.get(name, ())),
-            scores_only=name in readings and name not in elsewhere,
-        )
+        scores_only = name in readings and name not in elsewhere
+        tensors[name] = _read_tensor(tape.parameters[name], readings.get(name, ()), scores_only)
     matmuls = {use.op: use.parameter for use in uses if use.kind == "matmul"}
     return Structure(
         tensors=tensors,
@@ -154,6 +162,7 @@ def _describe(tape: Tape, loss: Any, by_depth: bool) -> Structure:
 
 
 def describe_tape(tape: Tape, loss: Any, *, by_depth: bool) -> Structure:
+    """Read a model from the tape of a pass that ended in `loss`."""
     try:
         with forked_rng(0):
             return _describe(tape, loss, by_depth)
@@ -162,6 +171,7 @@ def describe_tape(tape: Tape, loss: Any, *, by_depth: bool) -> Structure:
 
 
 def read_structure(model: nn.Module, batch: Any, loss: Loss, *, by_depth: bool) -> Structure:
+    """Trace a model on a batch, and read it from the tape."""
     with gathered(model.parameters()):
         try:
             tape, result = _trace(model, place(batch, next(model.parameters()).device), loss)

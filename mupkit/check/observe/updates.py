@@ -1,7 +1,8 @@
 """Measure each tensor's first real update, whatever the optimizer's groups claim."""
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
+from statistics import median
 
 import torch
 from torch import Tensor
@@ -16,13 +17,8 @@ from mupkit.util.compat import full_shape
 _NO_GROUP = GroupReading(index=-1, lr=0.0)
 
 
-def clipping_to(limit: float, squared_norm: float) -> float:
-    """The factor that clipping puts on every gradient: min(1, limit / norm)."""
-    return min(1.0, limit / math.sqrt(squared_norm)) if 0 < squared_norm < math.inf else 1.0
-
-
 def _spectral_norm(matrices: Tensor) -> Tensor:
-    """The largest in a batch, by power iteration."""
+    """Return the largest spectral norm in a batch of matrices, by power iteration."""
     noise = torch.Generator().manual_seed(0)
     vectors = torch.randn(matrices.shape[2], 1, generator=noise, device="cpu").to(matrices)
     for _ in range(12):
@@ -32,13 +28,14 @@ def _spectral_norm(matrices: Tensor) -> Tensor:
 
 
 def _orthogonal_size(step: Tensor, behaviour: Behaviour) -> tuple[Tensor, Tensor]:
-    """A step's spectral norm as on a batch of full rank, and that over the one that it has.
+    """Return a step's spectral norm as on a batch of full rank, and that over its actual one.
 
     A stack of n matrices counts as one that is sqrt(n) times as large, as its fan-out counts all n.
     """
     matrices = as_matrices(step, behaviour.stacked)
     at_full_rank = matrices.norm(dim=(1, 2)).max() / min(matrices.shape[1:]) ** 0.5
-    stack, one = len(matrices) ** 0.5, step.new_ones(())
+    stack = len(matrices) ** 0.5
+    one = step.new_ones(())
     if behaviour.iterates:  # its directions have unit length, long before they are orthogonal
         return at_full_rank * stack, one
     norm = _spectral_norm(matrices)
@@ -48,10 +45,11 @@ def _orthogonal_size(step: Tensor, behaviour: Behaviour) -> tuple[Tensor, Tensor
 
 
 class UpdateMeter:
-    """Call `read_gradients` once they are complete, `before` the step, and `after` it.
+    """Measures each tensor's first update. One that is larger than its rounding is resolved.
 
-    `groups` and `behaviours` may grow until a tensor's first step. An update counts as resolved
-    if it is larger than the weights' rounding.
+    Call `read_gradients` once they are complete, `before` and `after` around each optimizer's step,
+    and `end_step` once all have stepped. `groups` and `behaviours` may grow until a tensor's first
+    step.
     """
 
     def __init__(
@@ -74,44 +72,57 @@ class UpdateMeter:
     def _model(self, name: str) -> UpdateModel:
         return self.behaviours.get(name, DEFAULT_BEHAVIOUR).model
 
-    def sample_gradient(self, name: str) -> Tensor | None:
+    def _sample_gradient(self, name: str) -> Tensor | None:
         gradient = self.weights.gradient(name)
         if gradient is None:
             return None
         return sample(gradient.to_dense().reshape(full_shape(self.weights.parameters[name])))
 
     def read_gradients(self, loss_scale: float = 1.0) -> None:
+        """Sample the gradients of the tensors whose update is still to be measured."""
         self.gradients = {}
         for name, parameter in self.weights.parameters.items():
             done = name in self.updates and self.updates[name].lr > 0
             if not parameter.requires_grad or done:
                 continue
-            if (gradient := self.sample_gradient(name)) is not None:
+            if (gradient := self._sample_gradient(name)) is not None:
                 self.gradients[name] = gradient / loss_scale
 
-    def squared_norm(self) -> float:
-        """Of all the gradients that this rank holds, as they are now."""
+    def clipping_to(self, limit: float) -> float:
+        """Return the factor that clipping puts on this rank's gradients: min(1, limit / norm)."""
         squares = 0.0
         for name, parameter in self.weights.parameters.items():
-            if parameter.requires_grad and (gradient := self.sample_gradient(name)) is not None:
+            if parameter.requires_grad and (gradient := self._sample_gradient(name)) is not None:
                 squares += float(gradient.square().mean()) * math.prod(full_shape(parameter))
-        return squares
+        return min(1.0, limit / math.sqrt(squares)) if 0 < squares < math.inf else 1.0
+
+    def clipping_seen(self, names: Iterable[str]) -> float:
+        """Return the factor that some gradients have in common, against those that were read.
+
+        What was done to single tensors is left to show in their learning rates.
+        """
+        ratios = []
+        for name in names:
+            if name in self.gradients and (gradient := self._sample_gradient(name)) is not None:
+                ratios.append(float(gradient.norm() / self.gradients[name].norm()))
+        return median([ratio for ratio in ratios if 0 < ratio < math.inf] or [1.0])
 
     def before(self, names: Container[str], clipping: float = 1.0) -> None:
-        """`clipping` is what the gradients were multiplied by since they were read."""
+        """Keep these weights. `clipping` is the factor on the gradients since they were read."""
         self._held, self._clipping = {}, clipping
-        for name in filter(names.__contains__, self.gradients):
+        for name in [name for name in self.gradients if name in names]:
             weight = self.weights.weight(name)
             whole = self._model(name).spectral
             self._held[name] = weight.to("cpu", copy=True) if whole else sample(weight)
 
     def _statistics(self, name: str, before: Tensor, after: Tensor, count: int) -> Tensor:
-        """Share, lr, damping, the gradient's RMS, and the fraction of the update that is blur."""
+        """Return share, lr, damping, the gradient's RMS, and the blurred part of the update."""
         gradient, model = self.gradients[name], self._model(name)
         spectral_norm, at_full_rank = gradient.new_zeros(()), gradient.new_ones(())
         if model.spectral:
             before = before.to(after.device)
-            whole, before = (before - after).float(), sample(before)
+            whole = (before - after).float()
+            before = sample(before)
             spectral_norm, at_full_rank = _orthogonal_size(whole, self.behaviours[name])
         fall = sample(after).neg_().add_(before)
         top = gradient.to(fall).abs().max().clamp_min(1e-30)
@@ -136,6 +147,7 @@ class UpdateMeter:
         return torch.stack([share, lr, damping, rms, blur]).float()
 
     def after(self, step: int) -> None:
+        """Measure how the weights that `before` kept have moved."""
         held, self._held = self._held, {}
         rows = [self._statistics(n, old, self.weights.weight(n), step) for n, old in held.items()]
         table = torch.stack([row.to(rows[0].device) for row in rows]).tolist() if rows else []
@@ -151,6 +163,9 @@ class UpdateMeter:
                 )
 
     def end_step(self) -> None:
-        """Behind a zero readout, a gradient is proportional to the readout's clipped step."""
+        """Note what this step's clipping does to later gradients under SGD.
+
+        Behind a zero readout, a gradient is proportional to the readout's clipped step.
+        """
         if all(behaviour.model.power == 2 for behaviour in self.behaviours.values()):
             self._inherited = max(1e-9, self._inherited**2 * min(self._clipping, 1.0))

@@ -23,7 +23,7 @@ class _Norm(NamedTuple):
 
 
 def _constants_on(weight: Value) -> set[float]:
-    """The sizes of the nonzero numbers that a weight was multiplied by, entry by entry."""
+    """Return the sizes of the nonzero numbers that a weight was multiplied by, entry by entry."""
     op = weight.producer
     if op is None or op.name != "mul":
         return set()
@@ -32,7 +32,7 @@ def _constants_on(weight: Value) -> set[float]:
 
 
 def _reparametrization(use: Use, parameter: torch.Tensor) -> dict[str, Any]:
-    """For a matrix that is computed from its parameter, as by a mask: what that comes to."""
+    """Return the fields that describe a matrix computed from its parameter, as by a mask."""
     end = origin(use.weight)
     inputs = (value for op in upstream(end) for value in op.inputs)
     start = next((v for v in inputs if v.weight == use.parameter and not v.producer), None)
@@ -56,7 +56,7 @@ def _reparametrization(use: Use, parameter: torch.Tensor) -> dict[str, Any]:
 
 
 class UseReader:
-    """`branches` are the residual branches, in a check across depths."""
+    """Reads a tape's uses. `branches` are the residual branches, in a check across depths."""
 
     def __init__(self, tape: Tape, uses: list[Use], branches: list[Value]) -> None:
         self.parameters = tape.parameters
@@ -75,6 +75,7 @@ class UseReader:
         self._held = {use: norm.size for norm in norms for use in norm.uses}
 
     def _norm_before(self, value: Value) -> _Norm | None:
+        """Return the norm from whose gain and biases a value comes straight, if there is one."""
         chain: list[Use] = []
         while (op := origin(value).producer) in self._vectors:
             chain += self._vectors[op]
@@ -87,20 +88,21 @@ class UseReader:
         return None
 
     def gain_on(self, value: Value) -> float:
-        """The size of the gain from which a value comes straight; 1 if there is none."""
+        """Return the size of the gain from which a value comes straight; 1 if there is none."""
         norm = self._norm_before(value)
         return norm.size if norm else 1.0
 
     def _module(self, use: Use) -> str:
-        """A tied readout is its own module, whether it holds the table or is handed it."""
-        parameter, call = self.parameters[use.parameter], use.op.call
+        """Name a use's module. A tied readout is its own, whether it holds the table or not."""
+        parameter = self.parameters[use.parameter]
+        call = use.op.call
         owner = names.owner(use.parameter)
         is_own = any(p is parameter for p in call.module.parameters(recurse=False))
         is_handed = use in self._tied and call.name and not owner.startswith(f"{call.name}.")
         return call.name if is_own or is_handed else names.layer(use.parameter)
 
     def read(self, use: Use) -> dict[str, UseReading]:
-        """By parameter. A weight-normed layer has two."""
+        """Return the reading of a use, by parameter. A weight-normed layer has two."""
         taken = self.gain_on(self._tied[use]) if use in self._tied else 1.0
         held = self._held.get(use, 1.0)
         norm = scale_path(use.op.outputs[0]).norm if use.is_layer or use.kind == "bias" else None

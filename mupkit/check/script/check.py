@@ -25,7 +25,7 @@ _START_AFRESH = (
 
 
 class ScriptCheck:
-    """Making one refuses bad input; `run` does the work."""
+    """The check of one command. Making one refuses bad input; `run` does the work."""
 
     def __init__(
         self,
@@ -36,9 +36,11 @@ class ScriptCheck:
         steps: int,
         timeout: float,
     ) -> None:
-        self.command, self.seeds, self.steps, self.timeout = command, seeds, steps, timeout
+        self.command, self.timeout = command, timeout
+        self.seeds, self.steps = seeds, steps
         # A check across depths need not know the width.
-        self.grid, used = Grid(widths or [0], depths), placeholders(command)
+        self.grid = Grid(widths or [0], depths)
+        used = placeholders(command)
         self.takes_seed = "seed" in used
         if not command:
             raise MupkitError("Give the training command after --.")
@@ -88,6 +90,7 @@ class ScriptCheck:
     def _record(
         self, size: Size, seed: int, steps: int, earlier: list[RunRecord], store: Store
     ) -> RunRecord:
+        """Return the record of one run, from the store or else by running the command."""
         first = earlier[0] if earlier else None
         request = WatchRequest(
             width=size.width,
@@ -143,14 +146,17 @@ class ScriptCheck:
         quick: bool = False,
         resume: bool = False,
     ) -> Report:
-        store, varied, seeds = Store(folder, resume=resume), True, self.seeds
+        store = Store(folder, resume=resume)
+        seeds = self.seeds
+        varied = True  # until two seeds give the same run
         finished: dict[tuple[Size, int, int], RunRecord] = {}
 
         def check(effort: Effort) -> Judgement:
             nonlocal varied, seeds
             grid, seeds, steps = effort
             records: list[RunRecord] = []
-            whole, interrupted = 0, False
+            whole = 0  # the number of records at sizes that are finished
+            interrupted = False
             try:
                 for size in grid.sizes:
                     for seed in range(seeds):

@@ -4,34 +4,15 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
 from pathlib import Path
 
-from mupkit.check.script.overlay.journal import EARLIER, FOLDER, OUTPUT, TEMPORARY, Journal
+from mupkit.check.script.overlay.journal import Journal
 
 _MOST_LISTED = 24
 
 
-def read_journal(folder: Path) -> Journal:
-    journal = Journal(str(folder))
-    with journal.locked():
-        return journal
-
-
-def remove_outputs(journal: Journal) -> set[str]:
-    """Delete, one by one, the new files that the next run must not see. Returns their paths."""
-    removed = set()
-    for path in sorted(journal.made, reverse=True):  # a folder's files come before the folder
-        with suppress(OSError):
-            if journal.made[path] == FOLDER:
-                os.rmdir(path)
-            elif journal.made[path] in (OUTPUT, TEMPORARY):
-                os.remove(path)
-                removed.add(path)
-    return removed
-
-
 def short_path(path: str) -> Path:
+    """Return a path from the working folder, or from home, if it lies in either."""
     for folder, name in ((Path.cwd(), ""), (Path(os.path.expanduser("~")), "~")):
         if Path(path).is_relative_to(folder):
             return name / Path(path).relative_to(folder)
@@ -51,7 +32,7 @@ def _listed(paths: Collection[str], scrub: Callable[[str], str]) -> str:
         scrub(str(group[0])) if len(group) == 1 else f"{scrub(str(folder))}/ ({len(group)} files)"
         for folder, group in groups.items()
     ]
-    more = f" and {len(names) - _MOST_LISTED} more" if names[_MOST_LISTED:] else ""
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
     return ", ".join(names[:_MOST_LISTED]) + more
 
 
@@ -69,24 +50,20 @@ class Leftovers:
         return self._kept | self._removed | self._held_back
 
     def begin_run(self, folder: Path) -> None:
-        """Start the run's journal. What earlier runs made is no file of the user's."""
-        journal = Journal(str(folder))
-        with journal.locked():
-            journal.add("started", detail=str(self._started))
-            for path in self._kept:
-                journal.add("made", path, FOLDER if os.path.isdir(path) else EARLIER)
+        Journal.begin(str(folder), self._started, self._kept)
 
-    def end_run(self, folder: Path) -> None:
-        """Once all of the run's processes are dead."""
-        journal = read_journal(folder)
+    def end_run(self, folder: Path) -> Journal:
+        """Remove a run's outputs once all its processes are dead, and return its journal."""
+        journal = Journal.load(str(folder))
         # A draft that the script renamed is known by its new name, though it never moved.
-        removed = {journal.origins.get(path, path) for path in remove_outputs(journal)}
+        removed = {journal.origins.get(path, path) for path in journal.remove_outputs()}
         self._removed |= removed - journal.held_back
         self._kept = set(filter(os.path.lexists, journal.made))
         self._held_back |= journal.held_back
+        return journal
 
     def notes(self, scrub: Callable[[str], str] = str) -> Iterator[str]:
-        """`scrub` takes out of a path what must not be shown."""
+        """Yield what the report says of the files. `scrub` takes secrets out of a path."""
         if self._held_back:
             yield (
                 "Held back: the script tried to change or delete these, and they are as they "

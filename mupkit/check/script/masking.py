@@ -20,7 +20,7 @@ _PIECE = re.compile(r"[\w-]{6,}")
 
 
 def _value(text: str) -> str:
-    """A number as it is, and of anything else only the placeholders."""
+    """Return a number as it is, and of anything else only the placeholders."""
     if _NUMBER.fullmatch(text):
         return text
     shown, end = "", 0
@@ -50,6 +50,7 @@ def _word(word: str, before: Sequence[str]) -> str:
 
 
 def shown_command(command: Sequence[str]) -> list[str]:
+    """Return the command, with all that could be a secret masked."""
     return [_word(word, command[:index]) for index, word in enumerate(command)]
 
 

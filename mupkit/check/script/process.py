@@ -1,4 +1,7 @@
-"""Run a command once, until its watcher has a record, and leave none of its processes behind."""
+"""Run a command once, until its watcher has a record, and leave none of its processes behind.
+
+mupkit and the watcher inside the script talk through files, in a folder of the run's own.
+"""
 
 import os
 import shlex
@@ -16,7 +19,8 @@ import psutil
 from mupkit.check.records import RunRecord
 from mupkit.check.script import startup
 from mupkit.check.script.command import fill_out
-from mupkit.check.script.leftovers import Leftovers, read_journal
+from mupkit.check.script.leftovers import Leftovers
+from mupkit.check.script.overlay.journal import Journal
 from mupkit.check.script.weight_search import find_loaded
 from mupkit.errors import MupkitError
 from mupkit.util import files
@@ -25,6 +29,7 @@ from mupkit.util.stored import Data
 VARIABLE = "MUPKIT_WATCH"
 """In the script's environment: the folder. `startup/sitecustomize.py` knows it, and two names."""
 
+# The files in that folder.
 REQUEST = "request.json"
 RECORD = "record.json"
 LAST_RECORD = "last-record.json"
@@ -52,6 +57,8 @@ _OWN_FOLDER = (
 
 
 class WatchRequest(Data):
+    """What the watcher inside the script is to record."""
+
     width: int
     depth: int | None
     seed: int
@@ -74,6 +81,7 @@ class WatchedRun(NamedTuple):
 
 
 def failure(command: Sequence[str], problem: str, output: str) -> MupkitError:
+    """Return the error for a problem with a run, which shows its command and its output."""
     shown = f"The end of its output:\n{output}" if output else "It printed nothing."
     return MupkitError(f"{problem}\nThe command: {shlex.join(command)}\n{shown}")
 
@@ -112,7 +120,7 @@ class _Job:
         self._known: set[psutil.Process] = set()
 
     def _is_member(self, process: psutil.Process) -> bool:
-        """Launchers start sessions of their own, and an orphan has lost its parent."""
+        """Whether a process is the job's, though a launcher gave it a session or it is orphaned."""
         if process in self._known or os.getsid(process.pid) == self.leader.pid:
             return True
         return bool(process.environ().get(VARIABLE) == str(self.folder))
@@ -128,9 +136,10 @@ class _Job:
         return alive
 
     def kill(self) -> None:
-        """All stop before any dies, so that no launcher restarts a rank and no shell goes on.
+        """Kill every process of the job.
 
-        A polite signal would set off the handlers that save a checkpoint on preemption.
+        All stop before any dies, so that no launcher restarts a rank and no shell goes on. A polite
+        signal would set off the handlers that save a checkpoint on preemption.
         """
         deadline = time.monotonic() + 30
         while (members := self.members()) and time.monotonic() < deadline:
@@ -142,6 +151,7 @@ class _Job:
         self.leader.poll()
 
     def runs_torch_unwatched(self) -> bool:
+        """Whether a process has loaded torch, and no watcher has started."""
         started = self.folder / STARTED
         if started.exists():
             return False
@@ -175,6 +185,7 @@ class _Job:
             time.sleep(_POLL_SECONDS)
 
     def _ending(self, status: int) -> str | None:
+        """Return what went wrong with a job that ended by itself, or None if it left a record."""
         if status < 0:
             return f"It was killed by signal {-status} ({signal.strsignal(-status)})."
         if status:
@@ -190,34 +201,36 @@ class _Job:
         )
 
 
-def _run_to_its_end(job: _Job, timeout: float, leftovers: Leftovers) -> str | None:
-    """Return what went wrong. However the run ends, its processes and its outputs are gone."""
+def _run_to_its_end(job: _Job, timeout: float, leftovers: Leftovers) -> tuple[str | None, Journal]:
+    """Return what went wrong, and the journal. However it ends, its processes and outputs go."""
 
-    def clear() -> None:
+    def clear() -> Journal:
         job.kill()
-        leftovers.end_run(job.folder)
+        return leftovers.end_run(job.folder)
 
     try:
-        return job.wait(timeout)
+        problem = job.wait(timeout)
     finally:
         try:
-            clear()
+            journal = clear()
         except KeyboardInterrupt:  # a second one must not leave processes stopped, or a lock
             clear()
             raise
+    return problem, journal
 
 
 def run_watched(
     command: Sequence[str], request: WatchRequest, timeout: float, leftovers: Leftovers
 ) -> WatchedRun:
-    """`command` has its numbers filled in, and may still have `{out}`."""
+    """Run a command, and return what it showed. Its numbers are filled in, but not `{out}`."""
     # The output has no name on disk, since a script may print its secrets.
     with tempfile.TemporaryDirectory(prefix="mupkit-") as name, tempfile.TemporaryFile() as log:
         folder = Path(name).resolve()
         request.save(folder / REQUEST)
         leftovers.begin_run(folder)
         out = files.prepare_folder(folder / OUT)
-        problem = _run_to_its_end(_Job(fill_out(command, out), folder, log), timeout, leftovers)
+        job = _Job(fill_out(command, out), folder, log)
+        problem, journal = _run_to_its_end(job, timeout, leftovers)
         output = _tail(log)
         if problem:
             size = f"depth {request.depth}" if request.depth else f"width {request.width}"
@@ -226,4 +239,4 @@ def run_watched(
         record = RunRecord.load(folder / RECORD)
         signs = files.read_json(folder / SIGNS)
         weights = sum(tensor.size for tensor in record.structure.tensors.values())
-        return WatchedRun(record, find_loaded(signs, read_journal(folder).read, weights), output)
+        return WatchedRun(record, find_loaded(signs, journal.read, weights), output)

@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import math
 import os
 import sys
 import time
@@ -15,11 +14,11 @@ import psutil
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from mupkit.check.observe.recording import Recording
 from mupkit.check.records import RunRecord
-from mupkit.check.script import leftovers, process, weight_search
-from mupkit.check.script.overlay.journal import WEIGHTS
+from mupkit.check.script import process, weight_search
+from mupkit.check.script.overlay.journal import WEIGHTS, Journal
 from mupkit.check.thresholds import THRESHOLDS
-from mupkit.check.watch.recording import Recording
 from mupkit.check.watch.steps import OptimizerStep
 from mupkit.check.watch.watcher import Watcher, is_first_rank
 from mupkit.errors import MupkitError, diagnosing
@@ -29,27 +28,22 @@ _SEED_STRIDE = 1_000_003  # so that one run's rank 1 does not get the next run's
 
 
 def _compile_eagerly(compile_: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Hooks cannot see into compiled code. The wrapper stays, since scripts reach through it."""
+    """Compile to a wrapper that runs eagerly: hooks need that, and scripts reach through it."""
     torch.compiler.set_stance("force_eager")
     return compile_(*args, **kwargs)
 
 
-def _signs(weight: torch.Tensor) -> str:
-    """Those of a matrix's middle, since its first row may be padding. Nothing for a vector."""
-    if weight.ndim < 2 or not weight.is_floating_point():
-        return ""
-    start = max(0, (weight.numel() - weight_search.SIGNS) // 2)
-    entries = weight.detach().flatten()[start : start + weight_search.SIGNS].tolist()
-    return "".join("-" if math.copysign(1, entry) < 0 else "+" for entry in entries)
-
-
 class ScriptWatcher(Watcher):
     def __init__(self, folder: Path) -> None:
-        self.folder, self.request = folder, process.WatchRequest.load(folder / process.REQUEST)
+        self.folder = folder
+        self.request = process.WatchRequest.load(folder / process.REQUEST)
         settings = self.request.model_dump(include={"width", "depth", "seed", "steps", "audit"})
         super().__init__(**settings)
         self._unboosted: list[tuple[dict[str, Any], Any]] = []
-        self._was_fresh, self._has_weights, self._is_first_rank = False, False, True
+        """The groups of the step in progress, each with the `lr` that the loop gave it."""
+        self._was_fresh = False
+        self._has_weights = False
+        self._is_first_rank = True
 
     def attach(self) -> None:
         super().attach()
@@ -71,20 +65,19 @@ class ScriptWatcher(Watcher):
             (self.folder / WEIGHTS).touch()
 
     def read_structure(self, recording: Recording) -> None:
-        if recording.structure is None:
-            weights = recording.weights
-            trained = [name for name, p in weights.parameters.items() if p.requires_grad]
-            # Every rank reads every weight, since sharded ones are gathered.
-            signs = {name: _signs(weights.weight(name)) for name in trained}
-            if is_first_rank():
-                files.write_files(self.folder, {process.SIGNS: files.to_json(signs)})
+        """Also write down the weights' signs, by which mupkit finds a file that they came from."""
+        trained = [name for name, p in self.model.parameters.items() if p.requires_grad]
+        # Every rank reads every weight, since sharded ones are gathered.
+        signs = {name: weight_search.signs_of(self.model.weight(name)) for name in trained}
+        if is_first_rank():
+            files.write_files(self.folder, {process.SIGNS: files.to_json(signs)})
         super().read_structure(recording)
 
     def _seed(self, manual_seed: Callable[[int], Any], seed: int) -> Any:
         return manual_seed((int(seed) + self.request.seed * _SEED_STRIDE) % 2**64)
 
     def _boost(self, step: OptimizerStep) -> float:
-        """The factor that takes this step's learning rates out of their warm-up."""
+        """Return the factor that takes this step's learning rates out of their warm-up."""
         if len(self.lr_boosts) < len(self.request.lr_boosts):
             return self.request.lr_boosts[len(self.lr_boosts)]
         peak = min(max(self.built_lrs(step)), THRESHOLDS.max_boosted_peak)
@@ -92,7 +85,8 @@ class ScriptWatcher(Watcher):
 
     def begin_step(self, step: OptimizerStep) -> None:
         super().begin_step(step)
-        self._unboosted, self._was_fresh = [], not step.optimizer.state
+        self._unboosted = []
+        self._was_fresh = not step.optimizer.state
         if (self.recording or step.has_closure) and not step.is_idle:
             self.lr_boosts.append(self._boost(step))
             for group in step.optimizer.param_groups:
@@ -111,7 +105,7 @@ class ScriptWatcher(Watcher):
         super().after_update(step)
 
     def _halt(self, name: str, content: bytes | None) -> NoReturn:
-        """Wait to be killed. An exception or an exit could make the script save, or go on."""
+        """Write a file for mupkit, and wait to be killed. On an exit, the script might save."""
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError):
                 stream.flush()
@@ -121,7 +115,7 @@ class ScriptWatcher(Watcher):
         while psutil.pid_exists(self.request.parent) and self.folder.exists():
             time.sleep(0.2)
         with suppress(OSError):  # mupkit was killed, and cannot do this
-            leftovers.remove_outputs(leftovers.read_journal(self.folder))
+            Journal.load(str(self.folder)).remove_outputs()
         os._exit(1)
 
     def finish(self, record: RunRecord) -> NoReturn:

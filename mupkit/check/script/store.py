@@ -19,7 +19,7 @@ _INDEX = "runs.json"
 
 
 def _boosted_alike(record: RunRecord, request: WatchRequest) -> bool:
-    """A check that now starts at another size may skip its warm-up by other factors."""
+    """Whether a record skipped its warm-up by the factors that this check has settled on."""
     stored = record.watched.lr_boosts if record.watched else ()
     return all(ours == theirs for ours, theirs in zip(stored, request.lr_boosts, strict=False))
 
@@ -42,10 +42,11 @@ class _Index(Versioned):
 
 
 class Store:
-    """Without `resume`, the first new record removes all that an earlier check left."""
+    """A check's records. Without `resume`, the first new one removes an earlier check's."""
 
     def __init__(self, folder: Path, *, resume: bool) -> None:
-        self.folder, path = files.prepare_folder(folder), folder / _INDEX
+        self.folder = files.prepare_folder(folder)
+        path = folder / _INDEX
         self._stored = dict(_Index.load(path).runs) if path.exists() else {}
         self._reusable = dict(self._stored) if resume else {}
         self._current: dict[str, _Run] = {}
@@ -53,13 +54,16 @@ class Store:
 
     @staticmethod
     def _keys(command: Sequence[str], request: WatchRequest) -> tuple[str, str]:
+        """Return a run's file name, and the digest that a stored run must match."""
         name = record_name(request.width, request.depth, request.seed)
         facts = [command, os.getcwd(), request.steps, __version__]
         return name, files.checksum(files.to_json(facts))
 
     def find(self, command: Sequence[str], request: WatchRequest) -> RunRecord | None:
+        """Return a record to reuse, if any. Raise if another's file stands in this run's place."""
         name, key = self._keys(command, request)
-        run, path = self._reusable.get(name), self.folder / name
+        run = self._reusable.get(name)
+        path = self.folder / name
         is_intact = run and path.exists() and files.checksum(path) == run.checksum
         record = RunRecord.load(path) if is_intact else None
         if run and record and run.request == key and _boosted_alike(record, request):

@@ -4,18 +4,21 @@ Each float's sign is the top bit of its last byte. So the signs of consecutive w
 that outlasts a cast, and shows in a pickle, safetensors, NumPy's files or a sharded checkpoint.
 """
 
+import math
 import os
 import zipfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from xopen import xopen
 
-SIGNS = 512
-"""Of each matrix. Any 127 in a row are enough for a match."""
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_SIGNS = 512  # of each matrix; any 127 in a row are enough for a match
 _WORD_BITS = 64
 _FLOAT_BYTES = (2, 4, 8)
 _LEAST_DISTINCT_BYTES = 5  # a constant or an identity matrix would match any file
@@ -26,8 +29,17 @@ _BUDGET_PER_WEIGHT = 20
 _LEAST_PER_FILE = 1 << 20
 
 
+def signs_of(weight: "Tensor") -> str:
+    """Return the signs of a matrix's middle, as its first row may be padding. None of a vector."""
+    if weight.ndim < 2 or not weight.is_floating_point():
+        return ""
+    start = max(0, (weight.numel() - _SIGNS) // 2)
+    entries = weight.detach().flatten()[start : start + _SIGNS].tolist()
+    return "".join("-" if math.copysign(1, entry) < 0 else "+" for entry in entries)
+
+
 def _words_of_signs(signs: str) -> np.ndarray:
-    """Every 64 signs in a row that are irregular, each as one number."""
+    """Return every 64 signs in a row that are irregular, each as one number."""
     if len(signs) < 2 * _WORD_BITS:
         return np.empty(0, np.uint64)
     bits = np.array([sign == "-" for sign in signs])
@@ -37,7 +49,7 @@ def _words_of_signs(signs: str) -> np.ndarray:
 
 
 def _words_of_bytes(content: bytes) -> Iterator[np.ndarray]:
-    """The top bits, 64 to a number, for each size of float and each alignment."""
+    """Yield the top bits, 64 to a number, for each size of float and each alignment."""
     top_bits = np.frombuffer(content, np.uint8) >= 128
     for size in _FLOAT_BYTES:
         for offset in range(size):
@@ -46,7 +58,7 @@ def _words_of_bytes(content: bytes) -> Iterator[np.ndarray]:
 
 
 def _streams(path: str) -> Iterator[IO[bytes]]:
-    """A file, unpacked if it is compressed. One shard of a checkpoint is many archives in a row."""
+    """Yield a file, unpacked if compressed. A checkpoint's shard is many archives in a row."""
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
@@ -64,14 +76,15 @@ def _chunks(path: str) -> Iterator[bytes]:
 
 
 def _contents(paths: Collection[str], budget: int) -> Iterator[tuple[str, bytes]]:
-    """The start of each file. What a small one leaves of its share goes to the larger ones."""
+    """Yield the start of each file. What a small one leaves of its share goes to larger ones."""
     pending = sorted(filter(os.path.isfile, paths), key=os.path.getsize, reverse=True)
     while pending:
         share = max(_LEAST_PER_FILE, budget // len(pending))
         path = pending.pop()
         for chunk in _chunks(path):
             yield path, chunk
-            share, budget = share - len(chunk), budget - len(chunk)
+            share -= len(chunk)
+            budget -= len(chunk)
             if share <= 0:
                 break
 
@@ -79,7 +92,7 @@ def _contents(paths: Collection[str], budget: int) -> Iterator[tuple[str, bytes]
 def find_loaded(
     signs: Mapping[str, str], paths: Collection[str], weights: int
 ) -> dict[str, str | None]:
-    """For each matrix that can be recognized, the file that holds it, if any does.
+    """Return, for each matrix that can be recognized, the file that holds it, if any does.
 
     `signs` has a + or a - for each entry, and `weights` is the size of the whole model.
     """

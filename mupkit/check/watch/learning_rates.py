@@ -20,24 +20,29 @@ from mupkit.util import compat
 
 
 def _is_plain(value: Any, above: tuple[int, ...] = ()) -> bool:
+    """Whether a value is a setting: a number, a text, a function, or a container of those."""
+    if id(value) in above:
+        return True
     if isinstance(value, list | tuple | dict):
-        items, inside = value.values() if isinstance(value, dict) else value, (*above, id(value))
-        return id(value) in above or all(_is_plain(item, inside) for item in items)
+        items = value.values() if isinstance(value, dict) else value
+        return all(_is_plain(item, (*above, id(value))) for item in items)
     return value is None or isinstance(value, Number | str | FunctionType | partial | np.ndarray)
 
 
 def _is_scheduler(item: Any) -> bool:
-    """A trainer has an optimizer and a `step` too. A scheduler holds only settings besides."""
+    """Whether it holds only settings beside its optimizer, unlike a trainer with a `step`."""
     settings = (value for key, value in vars(item).items() if key != "optimizer")
     return isinstance(item, LRScheduler) or all(map(_is_plain, settings))
 
 
 def _holders(optimizer: Any) -> list[Any]:
-    """The objects with a `step` that hold the optimizer, or a framework's wrapper around it."""
+    """Return the objects with a `step` that hold the optimizer, or a framework's wrapper of it."""
     referrers = gc.get_referrers(optimizer)
     dicts = [item for item in referrers if type(item) is dict]
+    if dicts:
+        referrers += gc.get_referrers(*dicts)
     holders = {}
-    for item in [*referrers, *(gc.get_referrers(*dicts) if dicts else ())]:
+    for item in referrers:
         if (
             hasattr(type(item), "step")
             and getattr(item, "__dict__", {}).get("optimizer") is optimizer
@@ -49,6 +54,7 @@ def _holders(optimizer: Any) -> list[Any]:
 
 
 def _schedulers_of(optimizer: Optimizer) -> list[Any]:
+    """Return an optimizer's schedulers, without the parts of a chained one."""
     found = [item for item in _holders(optimizer) if _is_scheduler(item)]
     parts = {id(part) for item in found for part in compat.chained_schedulers(item)[0]}
     return [item for item in found if id(item) not in parts]
@@ -63,7 +69,7 @@ class LearningRates:
 
     @staticmethod
     def _audit(step: OptimizerStep) -> Schedule | None:
-        """None if there is no scheduler, or if a copy of it cannot run alone."""
+        """Run copies of the schedulers. Return None if there is none, or one cannot run alone."""
         if not (schedulers := _schedulers_of(step.optimizer)):
             return None
         duplicate, memo = copy_optimizer(step, {})
@@ -97,7 +103,7 @@ class LearningRates:
 
 
 def joint_schedule(optimizers: list[LearningRates], boost: float) -> Schedule | None:
-    """All groups, in order. `boost` keeps a warm-up's start from looking negligible."""
+    """Return all groups' rates, in order. `boost` keeps a warm-up from looking negligible."""
     audits = [rates.confirmed_audit for rates in optimizers]
     if all(audits):
         whole = [audit for audit in audits if audit]

@@ -12,14 +12,9 @@ from torch.optim import Optimizer
 from mupkit.check.observe.optimizer_behaviour import probe_optimizer
 from mupkit.check.records import Behaviour
 from mupkit.check.watch.steps import OptimizerStep
-from mupkit.errors import MupkitError, describe
 from mupkit.util import compat
 
 _SIDE = 32  # of a stand-in for a parameter: enough to tell one kind of step from another
-
-
-class ProbeError(MupkitError):
-    """The optimizer itself may be sound."""
 
 
 def _stand_in(parameter: Tensor) -> nn.Parameter:
@@ -28,16 +23,22 @@ def _stand_in(parameter: Tensor) -> nn.Parameter:
 
 
 def _starting_state(state: dict[str, Any], parameter: Tensor, stand_in: Tensor) -> dict[str, Any]:
-    """Some optimizers fill their state as they are built, and cannot step without it."""
+    """Return a parameter's state as it was before any step, in the shape of its stand-in.
+
+    Some optimizers fill their state as they are built, and cannot step without it.
+    """
     tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
     if any(tensor.ndim and tensor.shape != parameter.shape for tensor in tensors.values()):
         return {}
     zeros = {k: torch.zeros_like(stand_in if t.ndim else t) for k, t in tensors.items()}
-    return state | zeros | ({"step": 0} if isinstance(state.get("step"), int) else {})
+    fresh = state | zeros
+    if isinstance(state.get("step"), int):
+        fresh["step"] = 0
+    return fresh
 
 
 def copy_attributes(attributes: dict[str, Any], memo: dict[int, Any]) -> dict[str, Any]:
-    """Deep copies. What cannot be copied, such as a kernel or a process group, is shared."""
+    """Return deep copies. What cannot be copied, such as a kernel or process group, is shared."""
     copies = {}
     for key, value in attributes.items():
         try:
@@ -50,7 +51,7 @@ def copy_attributes(attributes: dict[str, Any], memo: dict[int, Any]) -> dict[st
 def copy_optimizer(
     step: OptimizerStep, stand_ins: Mapping[Tensor, Tensor]
 ) -> tuple[Optimizer, dict[int, Any]]:
-    """A copy that holds the stand-ins, and the memo with which other copies come to hold it."""
+    """Return a copy that holds the stand-ins, and the memo by which other copies come to it."""
     optimizer = step.optimizer
     # DeepSpeed's CPUAdam would free the real optimizer's kernel along with the copy.
     kind = type(type(optimizer).__name__, (type(optimizer),), {"__del__": lambda self: None})
@@ -61,22 +62,14 @@ def copy_optimizer(
         states[stand_in] = _starting_state(optimizer.state[parameter], parameter, stand_in)
     memo: dict[int, Any] = {id(optimizer): duplicate, id(optimizer.state): states}
     memo |= {id(parameter): stand_in for parameter, stand_in in stand_ins.items()}
-    for group, members in zip(step.groups, step.members, strict=True):
-        memo[id(group["params"])] = [stand_ins[p] for p in members if p in stand_ins]
+    for group, tensors in zip(step.groups, step.tensors, strict=True):
+        memo[id(group["params"])] = [stand_ins[p] for p in tensors if p in stand_ins]
     vars(duplicate).update(copy_attributes(compat.without_hooks(optimizer), memo))
     return duplicate, memo
 
 
 def probe_copy(step: OptimizerStep, names: Mapping[Tensor, str]) -> dict[str, Behaviour]:
-    """What the optimizer does to each of the named parameters that it holds."""
-    stand_ins: dict[Tensor, Tensor] = {p: _stand_in(p) for group in step.members for p in group}
+    """Return what the optimizer does to each of the named parameters that it holds."""
+    stand_ins: dict[Tensor, Tensor] = {p: _stand_in(p) for group in step.tensors for p in group}
     parameters = {names[p]: stand_in for p, stand_in in stand_ins.items() if p in names}
-    try:
-        return probe_optimizer(parameters, lambda: copy_optimizer(step, stand_ins)[0])
-    except MupkitError:
-        raise
-    except Exception as error:
-        raise ProbeError(
-            f"A copy of {type(step.optimizer).__name__} could not take a step on made-up "
-            f"gradients, so its kind is unknown ({describe(error)})."
-        ) from error
+    return probe_optimizer(parameters, lambda: copy_optimizer(step, stand_ins)[0])

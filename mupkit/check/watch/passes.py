@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from mupkit.check.observe.activations import Recorder, Totals
+from mupkit.check.observe.activations import OutputMeter, Totals
 from mupkit.trace.tensor_utils import tensors_in
 from mupkit.trace.training_tape import TrainingTape
 from mupkit.util.compat import in_backward, innermost_mode
@@ -19,7 +19,7 @@ _PART_CALLS = 8  # of one of several modules, in one pass: an embedding or a tow
 
 
 def key_of(module: nn.Module) -> str:
-    """A module's label, for as long as its name is unknown."""
+    """Return a module's label, for as long as its name is unknown."""
     return str(id(module))
 
 
@@ -27,7 +27,8 @@ class PassWatch:
     """Measures every module's output, and traces passes for as long as `tracing` is set."""
 
     def __init__(self) -> None:
-        self.recorder, self.tracing = Recorder(), True
+        self.outputs = OutputMeter()
+        self.tracing = True
         self.attention: dict[nn.Module, str] = {}
         """The operator that takes each attention's logits, once a trace has shown it."""
         self._outermost: Counter[nn.Module] = Counter()
@@ -52,21 +53,22 @@ class PassWatch:
                 self._stop_tape()
 
     def _is_elsewhere(self) -> bool:
-        """Loader threads and recomputation for the backward pass call modules too."""
+        """Whether a loader's thread, or recomputation for the backward pass, makes this call."""
         return threading.get_ident() != self._thread or in_backward()
 
-    def under_other_mode(self) -> bool:
-        """Someone else is tracing, or counting FLOPs. That is no training, and modes must nest."""
+    def _under_other_mode(self) -> bool:
+        """Whether someone else traces or counts FLOPs. That is no training, and modes must nest."""
         return innermost_mode() not in (None, self._tape)
 
     def _starts_over(self, module: nn.Module, args: Any) -> bool:
-        """A model that takes new data before any backward pass was only being evaluated."""
+        """Whether a model takes new data before any backward pass, and so was only evaluated."""
         is_whole = len(self._outermost) == 1 and next(module.children(), None) is not None
         takes_data = all(tensor.grad_fn is None for tensor in tensors_in(args))
         return takes_data and self._outermost[module] >= (1 if is_whole else _PART_CALLS)
 
     def _begin_call(self, module: nn.Module, args: Any) -> None:
-        self._counts = torch.is_grad_enabled() and not self.under_other_mode()
+        """Decide whether a call that the loop itself makes may be part of a training pass."""
+        self._counts = torch.is_grad_enabled() and not self._under_other_mode()
         if self._counts and not any(p.requires_grad for p in module.parameters()):
             # A teacher or a transform makes data. A loss or a frozen readout goes on with the pass.
             self._counts = bool(self._outermost) and any(t.requires_grad for t in tensors_in(args))
@@ -90,11 +92,11 @@ class PassWatch:
         if self._counts and self._tape:
             self._tape.enter_module("", module, args)
         if self._counts and module in self.attention:
-            self.recorder.start_spy(key_of(module), self.attention[module])
+            self.outputs.start_spy(key_of(module), self.attention[module])
 
     def _stop_spy(self, module: nn.Module) -> None:
         if self._counts and module in self.attention:
-            self.recorder.stop_spy()
+            self.outputs.stop_spy()
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if self._is_elsewhere() or not self._running:
@@ -104,7 +106,7 @@ class PassWatch:
             if self._tape:
                 self._tape.leave_module(module, args, output)
                 self._tape.paused = True
-            self.recorder.on_output(key_of(module), module, args, output)
+            self.outputs.on_output(key_of(module), module, args, output)
         if self._tape:
             self._tape.paused = bool(self._running) and not self._counts
 
@@ -116,12 +118,12 @@ class PassWatch:
 
     def is_loss(self, tensor: Any) -> bool:
         """Whether a backward pass from here ends a training pass."""
-        if not self._outermost or self._running or self._is_elsewhere() or self.under_other_mode():
+        if not self._outermost or self._running or self._is_elsewhere() or self._under_other_mode():
             return False
         return isinstance(tensor, Tensor) and tensor.numel() == 1
 
     def end_pass(self) -> tuple[Totals, TrainingTape | None]:
-        """The outputs' sizes since the last call, and the tape if there is one."""
+        """Return the outputs' sizes since the last call, and the tape if there is one."""
         tape = self._stop_tape()
         self._outermost.clear()
-        return self.recorder.collect(), tape
+        return self.outputs.collect(), tape

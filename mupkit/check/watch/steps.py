@@ -1,5 +1,6 @@
 """See the backward passes and optimizer steps of someone else's loop."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -17,13 +18,32 @@ from mupkit.check.observe.groups import number
 from mupkit.errors import MupkitError
 from mupkit.util import compat
 
+_SCALING_NODES = ("MulBackward", "DivBackward", "ToCopyBackward")
+
+
+def loss_scale(loss: Tensor) -> float:
+    """Return the last constant above 1 that the loss was multiplied by, whichever scaler did it."""
+    node = loss.grad_fn
+    while node is not None and node.name().startswith(_SCALING_NODES):
+        earlier = [(at, before) for at, (before, _) in enumerate(node.next_functions) if before]
+        if len(earlier) != 1:
+            break
+        position, before = earlier[0]
+        if node.name().startswith("Mul"):
+            gradients = node(torch.ones_like(loss, dtype=torch.float32))  # type: ignore[operator]
+            factor = gradients[position] if isinstance(gradients, tuple) else gradients
+            if factor.numel() == 1 and 1 < float(factor) < math.inf:
+                return float(factor)
+        node = before
+    return 1.0
+
 
 @dataclass
 class OptimizerStep:
     """One step of one optimizer."""
 
     optimizer: Optimizer
-    members: list[list[Tensor]]
+    tensors: list[list[Tensor]]
     """By group, the model's parameters."""
     engine: Any = None
     """DeepSpeed's, if that takes the step."""
@@ -40,9 +60,14 @@ class OptimizerStep:
 
     @property
     def is_resumed(self) -> bool:
-        """One step is allowed for, which DeepSpeed may take as it starts."""
+        """Whether the optimizer has stepped before. DeepSpeed may take one step as it starts."""
         states = (state for state in self.optimizer.state.values() if isinstance(state, dict))
         return number(next(states, {}).get("step")) > 1
+
+    @property
+    def pending_scale(self) -> float:
+        """The loss scale that GradScaler leaves to a fused optimizer to take off."""
+        return number(getattr(self.optimizer, "grad_scale", None)) or 1.0
 
 
 class StepWatch:
@@ -56,19 +81,19 @@ class StepWatch:
         self._knows_deepspeed = False
 
     def before_backward(self, loss: Any) -> None:
-        """`loss` is whatever the backward pass starts from."""
+        """Called with whatever the backward pass starts from."""
 
     def after_backward(self) -> None:
-        """The gradients are not yet unscaled or clipped."""
+        """Called while the gradients are not yet unscaled or clipped."""
 
     def begin_step(self, step: OptimizerStep) -> None:
-        """With a closure, as in Lightning, the forward and backward passes are still to come."""
+        """Called first in a step. With a closure, as in Lightning, the passes are yet to come."""
 
     def before_update(self, step: OptimizerStep) -> None:
-        """The gradients are complete."""
+        """Called once the gradients are complete."""
 
     def after_update(self, step: OptimizerStep) -> None:
-        """No scheduler has stepped yet."""
+        """Called before any scheduler has stepped."""
 
     def fail(self, error: MupkitError) -> None:
         self.detach()
@@ -88,7 +113,7 @@ class StepWatch:
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        """Inside, steps are mupkit's own, and errors go to `fail`."""
+        """Mark the block's steps as mupkit's own, and send its errors to `fail`."""
         busy, self._busy = self._busy, True
         try:
             with torch.no_grad():
@@ -121,8 +146,8 @@ class StepWatch:
             self._steps.append(None)
             return None
         closure: Any = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        members = [group["params"] for group in optimizer.param_groups]
-        step = OptimizerStep(optimizer, members, has_closure=callable(closure))
+        tensors = [group["params"] for group in optimizer.param_groups]
+        step = OptimizerStep(optimizer, tensors, has_closure=callable(closure))
         self._steps.append(step)
         with self.measuring():
             self.begin_step(step)
@@ -150,7 +175,7 @@ class StepWatch:
     def _deepspeed_update(
         self, update: Callable[..., None], engine: Any, *args: Any, **kwargs: Any
     ) -> None:
-        """ZeRO steps its optimizer shard by shard, so the whole update counts as one step."""
+        """Watch DeepSpeed's update as one step, though ZeRO steps its optimizer shard by shard."""
         step = OptimizerStep(*compat.engine_groups(engine), engine, skipped=True)
 
         def watched_step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -2,13 +2,17 @@
 
 import gc
 from collections import Counter
-from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
+from torch import distributed as dist
 from torch.optim import Optimizer
 
-from mupkit.check.records import ROOT
+from mupkit.check.observe.activations import OutputMeter, Totals, logits_taken
+from mupkit.check.observe.structure import describe_tape
+from mupkit.check.records import LOGITS, ROOT, Structure, module_of
+from mupkit.check.watch.passes import key_of
 from mupkit.engines.deepspeed import full_gradient, master_weight
 from mupkit.engines.local import Weights
 from mupkit.errors import MupkitError
@@ -16,14 +20,33 @@ from mupkit.trace.graph import Op
 from mupkit.trace.training_tape import TrainingTape
 from mupkit.util import compat
 
+Item = TypeVar("Item")
 
-class WatchedWeights(Weights):
-    """Reads through DeepSpeed's engine, once there is one."""
 
-    def __init__(self, model: nn.Module, parameters: dict[str, nn.Parameter]) -> None:
-        self.model, self.parameters = model, parameters
+class FirstPass(NamedTuple):
+    """What the tape of the first training pass shows."""
+
+    structure: Structure
+    attention: dict[nn.Module, str]
+    """The operator that takes each attention's logits."""
+    logits: Totals
+    """Of that pass, in which it was not yet known where to look for them."""
+
+
+class TrainedModel(Weights):
+    """The model that a loop trains. Its weights are read through DeepSpeed's engine, if any."""
+
+    def __init__(
+        self,
+        root: nn.Module,
+        parameters: dict[str, nn.Parameter],
+        labels: dict[nn.Module, str],
+        engine: Any,
+    ) -> None:
+        self.model, self.parameters, self.engine = root, parameters, engine
         self.names: dict[Tensor, str] = {parameter: name for name, parameter in parameters.items()}
-        self.engine: Any = None
+        self._labels = labels
+        """The model's modules, as a record names their outputs."""
 
     def weight(self, name: str) -> Tensor:
         if self.engine is None:
@@ -35,25 +58,50 @@ class WatchedWeights(Weights):
             return super().gradient(name)
         return full_gradient(self.parameters[name])
 
-    def whole(self, name: str) -> nn.Parameter:
-        """The parameter itself, or a copy of all its shards."""
+    def _whole(self, name: str) -> nn.Parameter:
+        """Return the parameter itself, or a copy of all its shards."""
         parameter = self.parameters[name]
         if not compat.is_sharded(parameter):
             return parameter
         return nn.Parameter(self.weight(name), parameter.requires_grad)
 
-    def names_in(self, members: list[list[Tensor]]) -> list[list[str]]:
-        return [[self.names[p] for p in group if p in self.names] for group in members]
+    def labelled(self, items: Mapping[str, Item]) -> dict[str, Item]:
+        """Replace each `key_of` by its label. A teacher's, a wrapper's or a loss's is dropped."""
+        labels = {key_of(module): label for module, label in self._labels.items()}
+        labelled = {}
+        for key, item in items.items():
+            if (module := module_of(key)) in labels:
+                labelled[labels[module] + key.removeprefix(module)] = item
+        return labelled
 
+    def read_tape(self, tape: TrainingTape, loss: Tensor, *, by_depth: bool) -> FirstPass:
+        """Read and release the tape of the first pass, while the weights are still the init."""
+        names = {module: "" if label == ROOT else label for module, label in self._labels.items()}
+        tape.name_model(names, self.names, {name: self._whole(name) for name in self.parameters})
+        structure = describe_tape(tape, loss, by_depth=by_depth)
+        modules = {name: module for module, name in names.items()}
+        normalizers = {name: op for name, op in structure.normalizers.items() if name in modules}
+        meter = OutputMeter()
+        for op in tape.ops:
+            if normalizer := normalizers.get(op.call.name):
+                logits = logits_taken(op.function, op.args, op.kwargs, normalizer)
+                if logits is not None:
+                    meter.add_logits((op.call.name or ROOT) + LOGITS, logits)
+        tape.release()
+        attention = {modules[name]: normalizer for name, normalizer in normalizers.items()}
+        return FirstPass(structure, attention, meter.collect())
 
-class Trainee(NamedTuple):
-    weights: WatchedWeights
-    labels: dict[nn.Module, str]
-    """The model's modules, as a record names their outputs."""
+    def describe(self) -> str:
+        """Return the engine, the ranks and the device, in a few words."""
+        ranks = dist.get_world_size() if dist.is_initialized() else 1
+        parts = ["one process" if ranks == 1 else f"{ranks} ranks"]
+        if self.engine:
+            parts.insert(0, f"DeepSpeed ZeRO {self.engine.zero_optimization_stage()}")
+        return ", ".join([*parts, next(iter(self.parameters.values())).device.type])
 
 
 def _instances(kind: type, beside: object) -> list[Any]:
-    """The objects of one class, such as optimizers that nobody was told of.
+    """Return the process's objects of one class, such as optimizers that nobody was told of.
 
     `beside` is about as old as they are: if `gc.freeze` has hidden it, it has hidden them.
     """
@@ -66,6 +114,7 @@ def _instances(kind: type, beside: object) -> list[Any]:
 
 
 def _optimized(optimizers: list[Optimizer], engines: list[Any]) -> set[Tensor]:
+    """Return the trainable parameters that any of the optimizers or DeepSpeed engines holds."""
     groups = [g["params"] for o in optimizers for g in vars(o).get("param_groups", ())]
     for engine in engines:
         groups += compat.engine_groups(engine)[1]
@@ -73,7 +122,7 @@ def _optimized(optimizers: list[Optimizer], engines: list[Any]) -> set[Tensor]:
 
 
 def _connected(ops: list[Op], seeds: set[Op]) -> set[Op]:
-    """The operators that feed any of `seeds`, or that any of them feeds."""
+    """Return the operators that feed any of `seeds`, or that any of them feeds."""
     before, after = set(seeds), set(seeds)
     for op in reversed(ops):
         if op in before:
@@ -85,7 +134,7 @@ def _connected(ops: list[Op], seeds: set[Op]) -> set[Op]:
 
 
 def _with_frozen_layers(tape: TrainingTape, trained: set[Tensor]) -> set[Tensor]:
-    """The trained parameters, and those of the layers before and after them.
+    """Return the trained parameters, and those of the layers before and after them.
 
     A teacher is neither before nor after: it meets the model only in the loss.
     """
@@ -96,7 +145,7 @@ def _with_frozen_layers(tape: TrainingTape, trained: set[Tensor]) -> set[Tensor]
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    """Without DDP, DeepSpeed and `torch.compile` around it."""
+    """Return a module without DDP, DeepSpeed and `torch.compile` around it."""
     module = compat.unwrapped(module)
     wrappers = nn.parallel.DistributedDataParallel, nn.DataParallel, compat.engine_class() or ()
     return _unwrapped(module.module) if isinstance(module, wrappers) else module
@@ -107,18 +156,22 @@ def _holding(modules: list[nn.Module], parameters: set[Tensor]) -> list[nn.Modul
 
 
 def _root(called: list[nn.Module], used: set[Tensor], beside: object) -> nn.Module:
-    """The module that was called, or the smallest around those that were, or else a new one."""
+    """Return the module that was called, or the smallest around those that were, or a new one."""
     if holders := _holding(called, used) or _holding(_instances(nn.Module, beside), used):
         return _unwrapped(min(holders, key=lambda module: len(list(module.modules()))))
     root, count = nn.Module(), Counter[str]()
     for module in map(_unwrapped, called):
         if used.intersection(module.parameters()):
-            count[kind := type(module).__name__] += 1
+            kind = type(module).__name__
+            count[kind] += 1
             root.add_module(f"{kind}_{count[kind]}", module)
     return root
 
 
-def _labels(module: nn.Module, name: str, kept: Collection[Tensor]) -> Iterator[Any]:
+def _labels(
+    module: nn.Module, name: str, kept: Collection[Tensor]
+) -> Iterator[tuple[nn.Module, str]]:
+    """Yield each module with its label, but for those whose parameters are all left out."""
     parameters = list(module.parameters())
     if not parameters or any(parameter in kept for parameter in parameters):
         if compat.unwrapped(module) is module:
@@ -127,8 +180,8 @@ def _labels(module: nn.Module, name: str, kept: Collection[Tensor]) -> Iterator[
             yield from _labels(child, f"{name}.{key}".lstrip("."), kept)
 
 
-def find_trainee(tape: TrainingTape) -> Trainee | None:
-    """None if no optimizer holds a parameter of this pass."""
+def find_trained_model(tape: TrainingTape) -> TrainedModel | None:
+    """Return the model of a pass, or None if no optimizer holds any of its parameters."""
     behind = (tape.parameter_behind(value.tensor) for op in tape.ops for value in op.inputs)
     run = list(dict.fromkeys(parameter for parameter in behind if parameter is not None))
     if not run:
@@ -151,8 +204,8 @@ def find_trainee(tape: TrainingTape) -> Trainee | None:
     held = set(parameters.values())
     outside = [parameter for parameter in trained if parameter not in held]
     parameters |= {f"parameter_{index}": p for index, p in enumerate(outside, 1)}
-    weights = WatchedWeights(root, parameters)
-    weights.engine = next((e for e in engines if set(e.parameters()) & set(trained)), None)
-    if getattr(weights.engine, "num_stages", 1) > 1:
+    engine = next((e for e in engines if set(e.parameters()) & set(trained)), None)
+    if getattr(engine, "num_stages", 1) > 1:
         raise MupkitError("No rank of a pipeline sees the whole model. Check with one stage.")
-    return Trainee(weights, dict(reversed(list(_labels(root, "", kept)))))
+    labels = dict(reversed(list(_labels(root, "", kept))))  # a shared module keeps its first name
+    return TrainedModel(root, parameters, labels, engine)

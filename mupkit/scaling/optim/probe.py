@@ -14,18 +14,23 @@ from torch import Tensor, nn
 
 from mupkit.scaling.optim.construct import Group, OptimizerClass, construct
 from mupkit.scaling.plan.rules import Shape, matrix_shape
+from mupkit.trace import dry_run
 from mupkit.trace.state import forked_rng
-from mupkit.util import compat
 
 Kind = Literal["sign-like", "proportional", "relative", "orthogonalized", "rotated", "normalized"]
 EPS_KEYS = ("eps", "epsilon")
 
 _SIDE = 32
 _STEPS = 4  # Dion's power iteration needs a few, and SOAP skips its first
-_SETTLED = 8  # RAdam steps as SGD does five times, and as Adam does afterwards
 _LATE = 64  # by when a preconditioner that starts as the identity shows
 _LEAST_LR = 1e-2  # a smaller step would be lost in rounding
 _MAX_GROWTH = 20.0  # momentum or a warm-up gives 8 over as many steps
+# By the powers of the gradient and of the weight that a step goes as.
+_ENTRYWISE: dict[tuple[float, float], Kind] = {
+    (0, 0): "sign-like",
+    (1, 0): "proportional",
+    (0, 1): "relative",
+}
 
 
 class NoRuleError(Exception):
@@ -46,7 +51,7 @@ class Stimulus(NamedTuple):
 
 
 class Response(NamedTuple):
-    """Of the last step, for a learning rate of 1."""
+    """What the last step did, for a learning rate of 1."""
 
     size: float
     """Its mean along the spike."""
@@ -58,6 +63,8 @@ class Response(NamedTuple):
 
 
 class Decay(NamedTuple):
+    """How an optimizer applies weight decay."""
+
     coupled: bool = False
     """It is added to the gradient."""
     follows_lr: bool = True
@@ -66,19 +73,20 @@ class Decay(NamedTuple):
 
 
 def exponent(ratio: float, span: float) -> float:
-    """To the nearest half."""
+    """Return the power of `span` that `ratio` is, to the nearest half."""
     if not 0 < ratio < math.inf:
         raise NoRuleError("its step does not follow the gradient")
     return round(2 * math.log(ratio, span)) / 2
 
 
 def _noise_beside(spike: Tensor, stacked: bool) -> Tensor:
-    """Of RMS 1, with no part in the spike's singular vectors, which therefore stay exact."""
+    """Return noise of RMS 1 with no part in the spike's singular vectors, which so stay exact."""
     matrices = spike.view(matrix_shape(spike.shape, stacked))
     _, rows, columns = matrices.shape
     if min(rows, columns) == 1:
         return torch.zeros_like(spike)
-    left, right, noise = matrices[:, :, :1], matrices[:, :1], torch.randn_like(matrices)
+    left, right = matrices[:, :, :1], matrices[:, :1]
+    noise = torch.randn_like(matrices)
     noise -= left * (left * noise).mean(1, keepdim=True)
     noise -= right * (right * noise).mean(2, keepdim=True)
     return (noise / noise.square().mean((1, 2), keepdim=True).sqrt()).view_as(spike)
@@ -121,46 +129,42 @@ class Probe:
         group = next(group for group in optimizer.param_groups if group["params"])
         if group.get("lr") is None:
             raise NoRuleError("it finds its own learning rate")
-        # Written after the build, as mupkit and schedulers do.
         lr = max(float(group["lr"]), _LEAST_LR) * stimulus.lr_factor
-        group["lr"] = group["lr"] * 0 + lr
         group |= {key: stimulus.eps for key in EPS_KEYS if isinstance(group.get(key), float)}
         if "weight_decay" in group:
             group["weight_decay"] = stimulus.decay
-        compat.set_optimizer_mode(optimizer, training=True)
+        dry_run.prepare(optimizer, lr)
         sizes = []
         for _ in range(stimulus.steps):
             gradient = spike + stimulus.noise * _noise_beside(spike, self.stacked)
-            parameter.grad = (gradient * stimulus.gradient).to(self.device)
             before = parameter.detach().clone()
-            optimizer.step()
+            dry_run.take_step(
+                optimizer, {parameter: (gradient * stimulus.gradient).to(self.device)}
+            )
             fall = (before - parameter.detach()).cpu() / lr
             sizes.append(float((fall * spike).mean()))
         shrinkage = float((fall * start).mean()) / (stimulus.weight or 1.0)
-        growth = sizes[:_SETTLED][-1] / next(filter(None, sizes), 1.0)
+        first_move = next(filter(None, sizes), 1.0)
+        growth = sizes[: dry_run.SETTLED_STEPS][-1] / first_move
         return Response(sizes[-1], float(fall.square().mean().sqrt()), shrinkage, growth)
 
     def respond(self, stimulus: Stimulus) -> Response:
+        """Return what a new optimizer does to a made-up tensor. Each stimulus runs once."""
         if stimulus not in self._responses:
-            with (
-                forked_rng(0),
-                torch.inference_mode(False),
-                torch.autocast(self.device.type, enabled=False),
-                torch.compiler.set_stance("force_eager"),
-                compat.without_global_step_hooks(),
-            ):
+            with dry_run.isolated([self.device], seed=0):
                 self._responses[stimulus] = self._run(stimulus)
         return self._responses[stimulus]
 
     def _exponent(self, usual: Stimulus, span: float, **change: Any) -> float:
+        """Return the power of `span` by which the step grows, when one input changes by `span`."""
         return exponent(
             self.respond(usual._replace(**change)).size / self.respond(usual).size, span
         )
 
     @cached_property
     def kind(self) -> Kind:
-        """Raises `NoRuleError`, or whatever the class does."""
-        usual = Stimulus(self.shape(), steps=_SETTLED)
+        """The kind of step. Raises `NoRuleError` if it is of none, or whatever the class raises."""
+        usual = Stimulus(self.shape(), steps=dry_run.SETTLED_STEPS)
         response = self.respond(usual)
         if not 0 < response.size < math.inf:
             raise NoRuleError("its step does not follow the gradient")
@@ -198,7 +202,7 @@ class Probe:
         )
 
     def decay_rate(self, stimulus: Stimulus) -> float:
-        """The fraction of the weight that a step takes away, over lr times decay."""
+        """Return the fraction of the weight that a step takes away, over lr times decay."""
         with_decay, without = (self.respond(stimulus._replace(decay=d)) for d in (0.25, 0.0))
         return (with_decay.shrinkage - without.shrinkage) / 0.25
 
@@ -217,10 +221,3 @@ class Probe:
             return Decay(coupled=True)
         follows_step = self.kind == "relative" and changes(weight=usual.weight * 4)
         return Decay(follows_lr=not changes(lr_factor=1 / 4), follows_step=follows_step)
-
-
-_ENTRYWISE: dict[tuple[float, float], Kind] = {
-    (0, 0): "sign-like",
-    (1, 0): "proportional",
-    (0, 1): "relative",
-}

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from mupkit.check.observe.activations import Recorder, why_skipped
+from mupkit.check.observe.activations import OutputMeter, why_skipped
 from mupkit.trace.tensor_utils import leaves
 from tests.helpers import TOKENS, seeded
 from zoo.plain import NanoGPT
@@ -27,10 +27,10 @@ class Noisy(nn.Module):
 
 
 def record(model, *inputs, attention=()):
-    recorder = Recorder()
-    with recorder.attached(model, attention):
+    meter = OutputMeter()
+    with meter.attached(model, attention):
         model(*inputs)
-    return {k: total / count for k, (total, count) in recorder.collect().items()}, recorder.skipped
+    return {k: total / count for k, (total, count) in meter.collect().items()}, meter.skipped
 
 
 def test_any_output_is_recorded_or_listed():

@@ -8,8 +8,7 @@ import safetensors.torch
 import torch
 from torch.distributed import checkpoint
 
-from mupkit.check.script.script_watcher import _signs
-from mupkit.check.script.weight_search import find_loaded
+from mupkit.check.script.weight_search import find_loaded, signs_of
 
 
 def arrays(weights):
@@ -41,7 +40,7 @@ def test_matrix_is_found_in_any_format_and_a_fresh_one_is_not(saver, here):
     np.random.default_rng(0).normal(size=100_000).tofile("data.bin")
     Path("broken.gz").write_text("no gzip")
     paths = [str(path) for path in here.rglob("*")]
-    signs = {name: _signs(w) for name, w in (saved | {"fresh": torch.randn(32, 24)}).items()}
+    signs = {name: signs_of(w) for name, w in (saved | {"fresh": torch.randn(32, 24)}).items()}
     sources = find_loaded(signs, paths, weights=10_000)
     assert (sources.keys(), sources["fresh"]) == ({"loaded", "fresh"}, None)
     assert sources["loaded"].startswith(str(here / "saved"))

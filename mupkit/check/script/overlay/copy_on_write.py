@@ -6,7 +6,21 @@ import errno
 import os
 import stat
 
-from .journal import EARLIER, FOLDER, OUTPUT, TEMPORARY, Journal, fate_of, is_within
+from .journal import (
+    DIVERTED,
+    EARLIER,
+    FOLDER,
+    HELD_BACK,
+    MADE,
+    OUTPUT,
+    READ,
+    REMOVED,
+    RESTORED,
+    TEMPORARY,
+    Journal,
+    fate_of,
+    is_within,
+)
 
 LARGEST_COPY = 1 << 30
 """In bytes, of an old file that is opened for an update in place."""
@@ -49,12 +63,16 @@ class Place:
 
 
 class FileView:
-    """Its methods run under the journal's lock, and with the system's own file functions."""
+    """The files as the script sees them.
+
+    Its methods run under the journal's lock, and with the system's own file functions.
+    """
 
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
 
     def _as_seen(self, actual: str) -> str:
+        """Return the name by which the script knows an actual path."""
         is_own_name = _translate(actual, self.journal.diverted) == actual
         if is_own_name and not self._is_scratch(actual):
             return actual
@@ -63,7 +81,9 @@ class FileView:
     def find(self, path: str, start: str, follow: bool) -> Place:
         """Resolve a path from the actual folder `start`. `follow` is for a link at its end."""
         seen = "" if path.startswith("/") else self._as_seen(start).rstrip("/")
-        pending, links, is_detour = _parts(path), 0, False
+        pending = _parts(path)
+        links = 0
+        is_detour = False
         while True:
             actual = _translate(seen, self.journal.diverted)
             is_detour |= actual != seen
@@ -98,7 +118,7 @@ class FileView:
         return not (os.path.dirname(actual) in made and status.st_mtime_ns > self.journal.started)
 
     def names_in(self, place: Place) -> list[str] | None:
-        """A folder's listing, or None if the system's own is right."""
+        """Return a folder's listing, or None if the system's own is right."""
         diverted = self.journal.diverted
         children = self.journal.children.get(place.seen, ())
         changed = {os.path.basename(seen): diverted[seen] for seen in children if seen in diverted}
@@ -109,23 +129,25 @@ class FileView:
 
     def _require_empty(self, place: Place) -> None:
         names = self.names_in(place)
-        if os.listdir(place.actual) if names is None else names:
+        if names is None:
+            names = os.listdir(place.actual)
+        if names:
             raise _error(errno.ENOTEMPTY, place.seen)
 
     def _divert(self, place: Place, actual: str | None = None) -> Place:
-        """From now on, the path leads to `actual`, or else to a stand-in that is yet to be made."""
+        """Make the path lead to `actual`, or else to a stand-in that is yet to be made."""
         if self.is_old(place.actual):
-            self.journal.add("held back", place.actual)
+            self.journal.add(HELD_BACK, place.actual)
         if actual is None:
             slot = os.path.join(self.journal.folder, "stand-ins", str(self.journal.length))
             os.makedirs(slot, exist_ok=True)
             actual = os.path.join(slot, os.path.basename(place.seen))
-        self.journal.add("diverted", place.seen, actual)
+        self.journal.add(DIVERTED, place.seen, actual)
         return Place(place.seen, actual, True)
 
     def _note_made(self, actual: str, fate: str) -> None:
         if not (self._is_scratch(actual) or is_exempt(actual)):
-            self.journal.add("made", actual, fate)
+            self.journal.add(MADE, actual, fate)
 
     def create(self, place: Place, flags: int = 0, is_folder: bool = False) -> Place:
         """Put a file, link or folder on record before it is made, so that a kill misses none."""
@@ -135,6 +157,7 @@ class FileView:
         return place
 
     def _copy_up(self, place: Place, keeps_content: bool) -> Place:
+        """Divert an old file to a stand-in, which is a copy of it or empty."""
         if keeps_content and os.path.getsize(place.actual) > LARGEST_COPY:
             raise PermissionError(
                 f"mupkit check lets a script update only a copy of {place.seen}, which is too "
@@ -149,10 +172,12 @@ class FileView:
 
     def open(self, place: Place, flags: int) -> Place:
         """Return what to open in its place, with these flags of `os.open`."""
-        journal, actual = self.journal, place.actual
+        journal = self.journal
+        actual = place.actual
         if flags & os.O_EXCL or not os.path.isfile(actual):
             return self.create(place, flags) if flags & os.O_CREAT else place
-        is_old, fate = self.is_old(actual), journal.made.get(actual)
+        is_old = self.is_old(actual)
+        fate = journal.made.get(actual)
         if flags & os.O_TRUNC:
             if is_old:
                 return self._copy_up(place, keeps_content=False)
@@ -160,7 +185,7 @@ class FileView:
                 self._note_made(actual, fate_of(actual, flags, journal.folder))
             return place
         if (is_old or fate == EARLIER) and not flags & os.O_WRONLY and actual not in journal.read:
-            journal.add("read", actual)
+            journal.add(READ, actual)
         if is_old and flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND:
             return self._copy_up(place, keeps_content=True)
         return place
@@ -176,7 +201,7 @@ class FileView:
             self._divert(place)
             return
         (os.rmdir if is_folder else os.remove)(place.actual)
-        self.journal.add("removed", place.actual)
+        self.journal.add(REMOVED, place.actual)
         if place.seen in self.journal.diverted:
             self._divert(place)  # the actual path may have another use
 
@@ -194,6 +219,7 @@ class FileView:
                 self._require_empty(target)
 
     def _may_really_move(self, source: Place, target: Place) -> bool:
+        """Whether the system's own rename would touch no old file and no diverted path."""
         journal = self.journal
         if self.is_old(source.actual) or self.is_old(target.actual):
             return False
@@ -218,7 +244,7 @@ class FileView:
             self._note_made(new, fate)
         os.replace(source.actual, target.actual)
         for path in moved:
-            self.journal.add("removed", path)
+            self.journal.add(REMOVED, path)
 
     def rename(self, source: Place, target: Place) -> None:
         if source.seen == target.seen:
@@ -235,15 +261,15 @@ class FileView:
         before = dict(self.journal.diverted)
         for seen in before:
             if is_within(seen, source.seen) or is_within(seen, target.seen):
-                self.journal.add("restored", seen)
+                self.journal.add(RESTORED, seen)
         for seen, actual in before.items():
             if is_within(seen, source.seen):
-                self.journal.add("diverted", target.seen + seen[len(source.seen) :], actual)
+                self.journal.add(DIVERTED, target.seen + seen[len(source.seen) :], actual)
         self._divert(target, source.actual)
         self._divert(source)
 
     def link(self, source: Place, target: Place) -> None:
-        """A real hard link would let a write to the new name reach the old file."""
+        """Link a file. An old one gets no real link, through which a write would reach it."""
         if os.path.lexists(target.actual):
             raise _error(errno.EEXIST, target.seen)
         self._require_room(source, target)

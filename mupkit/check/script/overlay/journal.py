@@ -1,12 +1,12 @@
-"""What a run has done to the files, in one log that all its processes share."""
+"""What a run has done to the files, and which new ones may stay: one log for all its processes."""
 
 from __future__ import annotations
 
 import fcntl
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 WEIGHTS = "weights"
 """A file in the run's folder, made once any process has built a parameter."""
@@ -19,8 +19,45 @@ TEMPORARY = "temporary"  # removed, since it may be a lock
 FOLDER = "folder"  # removed if it is empty
 
 
+# The kinds of entry, each with its detail.
+STARTED = "started"  # when the check began
+DIVERTED = "diverted"  # where the path leads from now on
+RESTORED = "restored"  # none: the path leads to itself again
+MADE = "made"  # the new file's fate
+REMOVED = "removed"  # none
+HELD_BACK = "held back"  # none: the script tried to change this old file
+READ = "read"  # none
+
+_CACHE_VARIABLES = ("HF_HOME", "TORCH_HOME", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR")
+_CACHE_WORDS = ("cache", ".triton", "torchinductor")
+_CHECKPOINT_WORDS = ("checkpoint", "ckpt")
+
+
 def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder + "/")
+
+
+def _is_cache(path: str) -> bool:
+    """Whether a path's name says that it is a cache. The working folder's name does not count."""
+    name = os.path.relpath(path).lower()
+    if any(word in name for word in _CHECKPOINT_WORDS):
+        return False
+    folders = filter(None, map(os.environ.get, _CACHE_VARIABLES))
+    if any(is_within(path, os.path.realpath(folder)) for folder in folders):
+        return True
+    return any(word in name for word in _CACHE_WORDS)
+
+
+def fate_of(path: str, flags: int, run_folder: str) -> str:
+    """Return the fate of a file that is being written with these flags of `os.open`.
+
+    What is written before there are any weights cannot be a checkpoint.
+    """
+    if flags & os.O_EXCL:
+        return TEMPORARY
+    if flags & os.O_APPEND or not os.path.exists(os.path.join(run_folder, WEIGHTS)):
+        return KEPT
+    return KEPT if _is_cache(path) else OUTPUT
 
 
 class Journal:
@@ -43,6 +80,33 @@ class Journal:
         """Files that were opened for reading, and that this run did not write."""
         self.length = 0
         self._descriptor = -1
+
+    @classmethod
+    def begin(cls, folder: str, started: int, earlier: Iterable[str]) -> None:
+        """Start a run's journal. What `earlier` runs of the check made is no file of the user's."""
+        journal = cls(folder)
+        with journal.locked():
+            journal.add(STARTED, detail=str(started))
+            for path in earlier:
+                journal.add(MADE, path, FOLDER if os.path.isdir(path) else EARLIER)
+
+    @classmethod
+    def load(cls, folder: str) -> Journal:
+        journal = cls(folder)
+        with journal.locked():
+            return journal
+
+    def remove_outputs(self) -> set[str]:
+        """Delete, one by one, the new files that the next run must not see. Return their paths."""
+        removed = set()
+        for path in sorted(self.made, reverse=True):  # a folder's files come before the folder
+            with suppress(OSError):
+                if self.made[path] == FOLDER:
+                    os.rmdir(path)
+                elif self.made[path] in (OUTPUT, TEMPORARY):
+                    os.remove(path)
+                    removed.add(path)
+        return removed
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -67,6 +131,7 @@ class Journal:
         self._catch_up()
 
     def _catch_up(self) -> None:
+        """Apply the whole entries that were written since the last look."""
         unread = os.fstat(self._descriptor).st_size - self.length
         fields = os.pread(self._descriptor, unread, self.length).split(b"\0")[:-1]
         for start in range(0, len(fields) - 2, 3):
@@ -75,46 +140,19 @@ class Journal:
             self.length += sum(map(len, entry)) + 3
 
     def _apply(self, kind: str, path: str, detail: str) -> None:
-        if kind == "started":
+        if kind == STARTED:
             self.started = int(detail)
-        elif kind == "diverted":
-            self.diverted[path], self.origins[detail] = detail, path
+        elif kind == DIVERTED:
+            self.diverted[path] = detail
+            self.origins[detail] = path
             self.children.setdefault(os.path.dirname(path), set()).add(path)
-        elif kind == "restored":
+        elif kind == RESTORED:
             self.diverted.pop(path, None)
-        elif kind == "made":
+        elif kind == MADE:
             self.made[path] = detail
-        elif kind == "removed":
+        elif kind == REMOVED:
             self.made.pop(path, None)
-        elif kind == "held back":
+        elif kind == HELD_BACK:
             self.held_back.add(path)
-        elif kind == "read":
+        elif kind == READ:
             self.read.add(path)
-
-
-_CACHE_VARIABLES = ("HF_HOME", "TORCH_HOME", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR")
-_CACHE_WORDS = ("cache", ".triton", "torchinductor")
-_CHECKPOINT_WORDS = ("checkpoint", "ckpt")
-
-
-def _is_cache(path: str) -> bool:
-    """Whether a path's name says so. That of the working folder, and above it, does not count."""
-    name = os.path.relpath(path).lower()
-    if any(word in name for word in _CHECKPOINT_WORDS):
-        return False
-    folders = filter(None, map(os.environ.get, _CACHE_VARIABLES))
-    if any(is_within(path, os.path.realpath(folder)) for folder in folders):
-        return True
-    return any(word in name for word in _CACHE_WORDS)
-
-
-def fate_of(path: str, flags: int, run_folder: str) -> str:
-    """For a file that is being written with these flags of `os.open`.
-
-    What is written before there are any weights cannot be a checkpoint.
-    """
-    if flags & os.O_EXCL:
-        return TEMPORARY
-    if flags & os.O_APPEND or not os.path.exists(os.path.join(run_folder, WEIGHTS)):
-        return KEPT
-    return KEPT if _is_cache(path) else OUTPUT

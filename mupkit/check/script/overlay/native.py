@@ -35,7 +35,7 @@ def _replaced(
 
 
 def _by_mode(position: int) -> Callable[..., int]:
-    """The flags of a call that has its mode at this position."""
+    """Return a function that gives the flags of a call with its mode at this position."""
     return lambda *args, **kw: _MODES.get(_given(args, kw, position, "mode") or "r", _UPDATE)
 
 
@@ -83,7 +83,7 @@ def _routed(router: Router, function: Function, position: int, keyword: str, how
 
 
 def _as_class(routed: Function, original: type) -> type:
-    """A compiled class cannot be changed. Its stand-in must still serve in `isinstance`."""
+    """Return a stand-in that serves in `isinstance`, for a compiled class that cannot change."""
 
     class StandIn(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -113,7 +113,7 @@ def _route_openers(router: Router, module: ModuleType) -> None:
 
 
 def _route_memmap(router: Router, numpy: ModuleType) -> None:
-    """A corpus is often mapped in the default mode, r+. One too large to copy is mapped as c."""
+    """Map an old file that is too large to copy in mode c. A corpus often has the default, r+."""
     new = numpy.memmap.__new__
 
     @wraps(new)
@@ -128,6 +128,6 @@ def _route_memmap(router: Router, numpy: ModuleType) -> None:
 
 
 def after_imports(router: Router) -> dict[str, list[Function]]:
-    """By module, what to do once it is imported."""
+    """Return, by module, what to do once it is imported."""
     routes = {**dict.fromkeys(_OPENERS, _route_openers), "numpy": _route_memmap}
     return {name: [partial(route, router)] for name, route in routes.items()}

@@ -36,6 +36,7 @@ _thread = _Thread()
 
 @contextmanager
 def _inside(state: bool = True) -> Iterator[None]:
+    """Give this thread the system's own file functions for the block, or the routed ones."""
     before, _thread.is_inside = _thread.is_inside, state
     try:
         yield
@@ -44,7 +45,7 @@ def _inside(state: bool = True) -> Iterator[None]:
 
 
 class _Routed:
-    """Like the built-in that it replaces, it binds to no class and is pickled by its name."""
+    """A routed function. Like the built-in, it binds to no class and is pickled by its name."""
 
     def __init__(self, original: Function, route: Function, module: str) -> None:
         update_wrapper(self, original)
@@ -61,7 +62,7 @@ class _Routed:
 
 
 def _is_path(path: Any) -> bool:
-    """False for a descriptor, a buffer, and whatever the system will refuse by itself."""
+    """Whether it is a path: no descriptor, no buffer, and nothing that the system will refuse."""
     if not isinstance(path, (str, bytes, os.PathLike)):
         return False
     return os.fsdecode(path) != "" and "\0" not in os.fsdecode(path)
@@ -74,17 +75,18 @@ def _path_of(descriptor: int) -> str:
 
 
 def _like(path: Any, text: str) -> Any:
+    """Return `text` as bytes if `path` is given so."""
     is_bytes = _is_path(path) and isinstance(os.fspath(path), bytes)
     return os.fsencode(text) if is_bytes else text
 
 
 def _argument(path: Any, place: Place) -> Any:
-    """What to give the system: the script's own path wherever that leads to the right place."""
+    """Return what to give the system: the script's own path, if that leads to the right place."""
     return _like(path, place.actual) if place.is_detour else path
 
 
 class Router:
-    """Its routes take the system's function, and then that function's own arguments."""
+    """Routes the file functions. A route takes the system's function, and then its arguments."""
 
     def __init__(self, folder: str) -> None:
         self.journal = Journal(folder)
@@ -93,13 +95,14 @@ class Router:
     def _find(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Place:
         if isinstance(path, int):
             return self.view.find("", _path_of(path), follow)
-        text, start = os.fsdecode(path), "/"
+        text = os.fsdecode(path)
+        start = "/"
         if not text.startswith("/"):
             start = os.getcwd() if dir_fd is None else _path_of(dir_fd)
         return self.view.find(text, start, follow)
 
     def to_open(self, path: Any, flags: int, dir_fd: int | None = None) -> Any:
-        """The path to open in place of this one, with these flags of `os.open`."""
+        """Return the path to open in place of this one, with these flags of `os.open`."""
         if not _is_path(path):
             return path
         with _inside(), self.journal.locked():
@@ -107,7 +110,7 @@ class Router:
             return _argument(path, self.view.open(place, flags))
 
     def _to_look_at(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Any:
-        """Like `to_open`, but quick while nothing is diverted, and it puts nothing on record."""
+        """Return where a path leads, with nothing put on record. Quick while none is diverted."""
         if not _is_path(path):
             return path
         with _inside(), self.journal.locked():
@@ -163,12 +166,13 @@ class Router:
         return call(self._to_look_at(path, kwargs.get("dir_fd"), follow), *args, **kwargs)
 
     def _set_attribute(self, call: Function, path: Any, *args: Any, **kwargs: Any) -> None:
-        """An old file keeps its mode, owner and times."""
+        """Set a mode, an owner or a time, unless the file is an old one."""
         if not self.is_old(path, kwargs.get("dir_fd"), kwargs.get("follow_symlinks", True)):
             self._look(call, path, *args, **kwargs)
 
     def _list(self, call: Function, path: Any = None) -> Any:
-        folder, names = "." if path is None else path, None
+        folder = "." if path is None else path
+        names = None
         with self.journal.locked():
             if self.journal.diverted and (_is_path(folder) or isinstance(folder, int)):
                 place = self._find(folder)
@@ -184,7 +188,7 @@ class Router:
         )
 
     def _to_create(self, path: Any, dir_fd: int | None, is_folder: bool) -> Any:
-        """The path to make in place of this one. The caller holds the journal's lock."""
+        """Return the path to make in place of this one. The caller holds the journal's lock."""
         if not _is_path(path):
             return path
         place = self._find(path, dir_fd, follow=False)
@@ -214,7 +218,7 @@ class Router:
             (self.view.link if is_link else self.view.rename)(source, target)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        """A hook cannot divert a call, so it refuses one that would have been diverted."""
+        """Refuse a call that went around the routes and needed one: a hook cannot divert it."""
         if event not in _AUDITED or _thread.is_inside:
             return
         path = args[0]
@@ -237,7 +241,7 @@ class Router:
             )
 
     def _route_imports(self) -> None:
-        """Python must not import the old text, or the bytecode, of a module that was rewritten."""
+        """Keep Python from importing the old text or bytecode of a module that was rewritten."""
         loader: Any = importlib.machinery.SourceFileLoader
         get_code = loader.get_code
 
@@ -277,7 +281,7 @@ class Router:
 
 
 def _truncate_stream(descriptor: int, size: int | None = None) -> int:
-    """`FileIO.truncate`, which no hook sees, by way of `os`."""
+    """Do what `FileIO.truncate` does, which no hook sees, by way of `os`."""
     size = os.lseek(descriptor, 0, os.SEEK_CUR) if size is None else size
     os.ftruncate(descriptor, size)
     return size

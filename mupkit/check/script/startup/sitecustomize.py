@@ -52,7 +52,7 @@ def _start_watcher(torch: ModuleType) -> None:
 
 
 class _AfterImport:
-    """An import finder. The script imports torch when it likes, after its own settings."""
+    """An import finder that acts on a module once the script has imported it, in its own time."""
 
     def __init__(self, actions: dict[str, list[Callable[[ModuleType], None]]]) -> None:
         self.actions = actions
@@ -93,7 +93,7 @@ def _start_overlay() -> None:
 
 
 def _run_hidden_sitecustomize() -> None:
-    """The environment may have one of its own, which this file stands in front of."""
+    """Run the environment's own `sitecustomize`, which this file stands in front of."""
     others = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     if spec := importlib.machinery.PathFinder.find_spec("sitecustomize", others):
         _run(spec)

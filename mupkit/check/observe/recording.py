@@ -1,0 +1,83 @@
+"""Assemble the record of one run, in mupkit's own loop or in the user's."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from mupkit.check.observe.activations import Totals, add_up, means
+from mupkit.check.observe.groups import Member, SteppedSettings
+from mupkit.check.observe.updates import UpdateMeter
+from mupkit.check.records import Behaviour, GroupReading, RunRecord
+from mupkit.engines.local import Weights
+
+
+def _alone(item: Any) -> list[Any]:
+    return [item]
+
+
+class Recording:
+    """What has been measured of a run so far.
+
+    A loop calls `add_pass` for each training pass, `meter.before` ahead of each update and
+    `after_update` behind it. `groups` and `behaviours` may grow until a tensor's first update.
+    `gather` returns every rank's item; by default this rank's measurements stand for all.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        groups: dict[str, GroupReading],
+        behaviours: dict[str, Behaviour],
+        gather: Callable[[Any], list[Any]] = _alone,
+    ) -> None:
+        self.groups, self.behaviours = groups, behaviours
+        self.meter = UpdateMeter(weights, groups, behaviours)
+        self.losses: list[float] = []
+        self.activations: list[dict[str, float]] = []
+        self.pass_losses: list[float] = []
+        """Of the passes whose gradients the next update will take."""
+        self.totals: Totals = {}
+        """Of the outputs in the passes since the last update."""
+        self._decays: dict[str, float] = {}
+        self._gather = gather
+
+    def add_pass(self, totals: Totals, loss: float) -> None:
+        self.totals = add_up([self.totals, totals])
+        self.pass_losses.append(loss)
+
+    def end_step(self) -> None:
+        """Turn the passes since the last update, if there were any, into one step of the record."""
+        if self.pass_losses:
+            self.activations.append(means(add_up(self._gather(self.totals))))
+            self.losses.append(sum(self.pass_losses))
+            self.totals, self.pass_losses = {}, []
+
+    def after_update(self, members: Iterable[Member], settings: SteppedSettings) -> None:
+        """End the step, and measure the update of the tensors that `meter.before` was given.
+
+        Each tensor's group gets the eps and decay of this update. Its first lr times decay is kept.
+        """
+        self.end_step()
+        for member in members:
+            stepped = settings.of(member)
+            if stepped and member.name in self.groups:
+                changes = stepped.model_dump(include={"eps", "weight_decay"})
+                self.groups[member.name] = self.groups[member.name].model_copy(update=changes)
+                if decay := stepped.lr * stepped.weight_decay:
+                    self._decays.setdefault(member.name, decay)
+        self.meter.after(len(self.losses))
+
+    def _of_all_ranks(self, items: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: item for rank in self._gather(items) for name, item in rank.items()}
+
+    def record(self, start: RunRecord, skipped: Mapping[str, str]) -> RunRecord:
+        """Return `start`, which describes the run, with all that its training has shown."""
+        measured = {
+            "groups": self.groups,
+            "behaviours": self.behaviours,
+            "losses": tuple(self.losses),
+            "activations": tuple(self.activations),
+            "skipped": self._of_all_ranks(skipped),
+            "updates": self._of_all_ranks(self.meter.updates),
+            "decays": self._of_all_ranks(self._decays),
+        }
+        return start.model_copy(update=measured)
