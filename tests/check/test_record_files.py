@@ -20,11 +20,17 @@ def record(folder, name, width, **options):
         script.train(*script.set_up(name, "MLP", width))
 
 
-@pytest.fixture
-def jobs(here):
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("jobs")
     for width in (32, 256):
-        record(f"jobs/{width}", "one matrix left out", width)
-    return Path("jobs")
+        record(folder / str(width), "one matrix left out", width)
+    return folder
+
+
+@pytest.fixture
+def jobs(recorded, here):
+    return shutil.copytree(recorded, Path("jobs"))
 
 
 def test_records_of_separate_jobs_are_judged_without_torch(jobs):

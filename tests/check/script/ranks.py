@@ -9,12 +9,9 @@ import torch
 
 import mupkit
 from tests.check.script import trainers
-from tests.helpers import ALL_TESTS
 from zoo.plain import NanoGPT
 
-SHARDINGS = ["ddp", "fsdp2", "zero2", "zero3", "zero1-bf16"]
-if ALL_TESTS:
-    SHARDINGS += ["zero0", "zero1"]
+SHARDINGS = ["ddp", "fsdp2", "zero2", "zero3", "zero1-bf16", "zero0", "zero1"]
 CASES = ["tied", "Adam's rule under SGD"]
 WIDTHS = [32, 128]
 

@@ -71,20 +71,21 @@ def alive(pids):
     return [p for p in processes if p.info["status"] != psutil.STATUS_ZOMBIE]
 
 
-def test_shell_script_is_stopped_whole_and_its_warm_up_skipped(here, capsys):
+@pytest.mark.parametrize("seeds", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_shell_script_is_stopped_whole_and_its_warm_up_skipped(seeds, here, capsys):
     helper = "subprocess.Popen(['sh', '-c', 'setsid sleep 600 & echo 0 $! >> calls'])"
     command = shlex.join(write(before=helper)[:2])
     Path("run.sh").write_text(f'echo "$2" > argument\n{command} "$1"\ntouch went_on\n')
     hostile = "$(touch pwned); `touch pwned`"
-    status, out, _ = check(capsys, ["sh", "run.sh", "{width}", hostile], "--seeds", 2)
+    status, out, _ = check(capsys, ["sh", "run.sh", "{width}", hostile], "--seeds", seeds)
     assert status == 0, out
     assert Path("argument").read_text() == hostile + "\n"
     assert not {"went_on", "checkpoint.pt", "pwned"} & {path.name for path in here.iterdir()}
-    assert (len(calls()), alive([pid for _, pid in calls()])) == (8, [])
-    assert "has no {seed}, so seeds were varied by" in out
+    assert (len(calls()), alive([pid for _, pid in calls()])) == (4 * seeds, [])
+    assert ("has no {seed}, so seeds were varied by" in out) == (seeds > 1)
     assert "To skip the warm-up" in out
     report = mupkit.Report.load("out")
-    assert report.frame.query("module == '0' and t == 1")["l1"].nunique() == 4
+    assert report.frame.query("module == '0' and t == 1")["l1"].nunique() == 2 * seeds
     assert run(capsys, "check", "--records", "out/records", "--out", "again")[0] == 0
     assert mupkit.Report.load("again").shares == report.shares
 
@@ -123,6 +124,7 @@ def starting_weights(width, seed):
     return nn.Sequential(*layers).state_dict()
 
 
+@pytest.mark.slow
 def test_run_that_takes_a_growing_matrix_from_a_checkpoint_is_an_error(here, capsys):
     np.save("32.npy", starting_weights(32, seed=1)["2.weight"])
     load = "model[2].weight.data.copy_(torch.tensor(numpy.load('32.npy')))"
@@ -131,6 +133,7 @@ def test_run_that_takes_a_growing_matrix_from_a_checkpoint_is_an_error(here, cap
     assert re.search(r"resumed a run: 2.weight starts as it is in 32\.npy.*\{out\}", error), error
 
 
+@pytest.mark.slow
 def test_run_that_resumes_its_optimizer_is_an_error(here, capsys):
     built = """
 for p in model.parameters():
@@ -140,6 +143,7 @@ for p in model.parameters():
     assert (status, "resumed a run: its optimizer" in error, len(calls())) == (2, True, 1), error
 
 
+@pytest.mark.slow
 def test_pretrained_table_and_a_checkpoint_that_is_only_read_are_no_resume(here, capsys):
     torch.save(starting_weights(32, seed=1337), "same-seed.pt")
     torch.save(torch.randn(64, 8), "table.pt")
@@ -158,10 +162,22 @@ model.register_forward_pre_hook(lambda model, x: x[0] + model.table.mean(0))
     ("before", "after", "message"),
     [
         ("1 / 0", "", "crashed with exit status 1.*ZeroDivisionError"),
-        ("", "step == 2 and 1 / 0", "crashed with exit status 1.*ZeroDivisionError"),
+        pytest.param(
+            "",
+            "step == 2 and 1 / 0",
+            "crashed with exit status 1.*ZeroDivisionError",
+            marks=pytest.mark.slow,
+        ),
         ("os.kill(os.getpid(), 9)", "", "killed by signal 9"),
-        ("import torch; sys.exit()", "", "never stepped a torch optimizer"),
-        ("width = 32", "", "ignores {width}.* at 32 and at 256"),
+        pytest.param(
+            "import torch; sys.exit()",
+            "",
+            "never stepped a torch optimizer",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "width = 32", "", "ignores {width}.* at 32 and at 256", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_script_that_gives_no_record_is_explained(before, after, message, here, capsys):
@@ -184,6 +200,7 @@ def test_script_that_escapes_the_watcher_is_stopped_before_it_trains(here, capsy
     assert "PYTHONPATH=src:$PYTHONPATH" in error
 
 
+@pytest.mark.slow
 def test_script_that_imports_torch_while_mupkit_is_held_up_counts_as_watched(
     here, capsys, monkeypatch
 ):
@@ -207,7 +224,9 @@ def test_environments_own_sitecustomize_still_runs(here, capsys, monkeypatch):
     assert "the site has a say" in check(capsys, write("1 / 0"))[2]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGTERM]
+)
 def test_interrupt_keeps_the_finished_sizes_and_no_lock_and_resume_repeats_none(
     number, here, capsys
 ):
@@ -265,6 +284,7 @@ def test_bad_input_is_named(words, message, here, capsys):
     assert (status, message in error) == (2, True), error
 
 
+@pytest.mark.slow
 def test_depths_go_to_the_command(here, capsys, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     command = [sys.executable, "-m", "zoo.script", "decay grows in the blocks", "flat"]
@@ -274,6 +294,7 @@ def test_depths_go_to_the_command(here, capsys, monkeypatch):
     assert json.loads(Path("out/report.json").read_text())["settings"]["depths"] == [2, 16]
 
 
+@pytest.mark.slow
 def test_widths_and_depths_go_to_one_command(here, capsys):
     Path("train.py").write_text(
         "import sys, torch\n"
@@ -290,6 +311,7 @@ def test_widths_and_depths_go_to_one_command(here, capsys):
     assert mupkit.Report.load("out").settings["embedding_lr_exponent"] == -0.5
 
 
+@pytest.mark.slow
 def test_quick_check_of_a_command_leaves_out_the_widest_size_and_the_seeds(here, capsys):
     command = write()
     flags = "--quick", "--widths", 32, 64, 128, 4096, "--seeds", 3

@@ -11,7 +11,9 @@ from tests.check.script import ranks, trainers
 from tests.check.watch.helpers import judge_folder
 from tests.cli.helpers import run
 from tests.engines.launch import ENVIRONMENT, free_port, launch, launcher_command
-from tests.helpers import causes, every
+from tests.helpers import causes
+
+pytestmark = pytest.mark.slow
 
 
 def alone(folder, case):
@@ -60,15 +62,12 @@ def command_for(launcher):
 
 @pytest.mark.parametrize(
     ("launcher", "framework"),
-    every(
-        3,
-        [
-            ("deepspeed", "zero3"),
-            ("torchrun", "accelerate"),
-            ("accelerate", "trainer"),
-            ("", "lightning"),
-        ],
-    ),
+    [
+        ("deepspeed", "zero3"),
+        ("torchrun", "accelerate"),
+        ("accelerate", "trainer"),
+        ("", "lightning"),
+    ],
 )
 def test_command_is_checked_through(launcher, framework, here, capsys, monkeypatch):
     for key, value in ENVIRONMENT.items():

@@ -33,13 +33,13 @@ def architecture_of(case):
     return "Transformer" if case.attention else "MLP"
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", every(4, FAULTS))
 def test_fault_is_named_as_in_mupkits_own_loop(name, tmp_path):
     report = observed(tmp_path, zoo_loop(name, architecture_of(FAULTS[name])), (32, 128), seeds=1)
     assert cases.leads_rightly(report, FAULTS[name], None), report
 
 
-@pytest.mark.parametrize("name", every(5, CORRECT))
+@pytest.mark.parametrize("name", every(10, CORRECT))
 def test_correct_model_passes(name, tmp_path):
     report = observed(tmp_path, zoo_loop(name, architecture_of(cases.CORRECT[name])))
     assert report.verdict == "pass", report
@@ -237,6 +237,23 @@ def test_training_and_the_process_are_left_as_they_were(name, tmp_path):
         seeded(script.train, *watched, script.USUAL)
         assert hooks() == before  # as soon as the record is written
     assert distance(plain[0], watched[0]) < 1e-6
+
+
+class RefusesStandIns(torch.optim.AdamW):
+    def step(self):
+        assert any(64 in p.shape for p in self.param_groups[0]["params"])
+        super().step()
+
+
+def test_optimizer_that_cannot_be_probed_still_has_its_first_step_seen(tmp_path):
+    for kind in (torch.optim.AdamW, RefusesStandIns):
+        model = seeded(mlp, 64)
+        with mupkit.observe(tmp_path / kind.__name__, width=64):
+            train(model, kind(model.parameters()), seeded(labelled, 64, 12))
+    (plain,), (refusing,) = (load_records(tmp_path / k) for k in ("AdamW", "RefusesStandIns"))
+    assert "A copy of RefusesStandIns could not take a step" in refusing.probe_error
+    assert refusing.losses == pytest.approx(plain.losses)
+    assert refusing.updates["0.weight"].lr == pytest.approx(1e-3, rel=0.01)
 
 
 def test_record_holds_statistics_only(tmp_path):
