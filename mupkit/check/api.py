@@ -17,7 +17,7 @@ from mupkit.check.arguments import (
 )
 from mupkit.check.budget import Effort, until_clear
 from mupkit.check.defaults import SEEDS, STEPS, Default
-from mupkit.check.judge import INTERRUPTED, Judgement, judge
+from mupkit.check.judge import Judgement, judge
 from mupkit.check.loop import Loop
 from mupkit.check.observe.schedule_audit import MakeScheduler
 from mupkit.check.report import Report
@@ -31,6 +31,7 @@ from mupkit.util import limits
 
 
 def _sizes(values: Any, what: str, least: int) -> list[int]:
+    """Return the different sizes in rising order, or raise if there are under `least`."""
     return sorted(positive(size, f"Each of {what}") for size in distinct(values, what, least))
 
 
@@ -123,8 +124,6 @@ def coord_check(
         records, too_big, interrupted = loop.run(effort.grid, seeds, effort.steps)
         names = (size.describe(grid.axes).capitalize() for size in too_big)
         unfinished = [f"{name} ran out of memory. Leave it out." for name in names]
-        if interrupted:
-            unfinished.append(INTERRUPTED)
         settings = {
             "widths": list(effort.grid.widths),
             "depths": list(effort.grid.depths) or None,

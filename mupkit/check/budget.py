@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from mupkit.check.defaults import MOST_SEEDS, MOST_STEPS, QUICK_SIZES, QUICK_STEPS, SEEDS, Default
-from mupkit.check.diagnose.early import is_clear
+from mupkit.check.diagnose.verdict import is_clear
 from mupkit.check.judge import Judgement
 from mupkit.check.report import Report
 from mupkit.check.sizes import Grid, ladders
@@ -16,11 +16,11 @@ class Effort(NamedTuple):
     steps: int
 
 
-Check = Callable[[Effort], Judgement]
+RunCheck = Callable[[Effort], Judgement]
 
 
 def _leading_grids(grid: Grid) -> Iterator[Grid]:
-    """The smallest sizes, and then one more along each axis at a time."""
+    """Yield the smallest sizes, and then one more along each axis at a time."""
     most = max(len(grid.widths), len(grid.depths))
     for count in range(min(QUICK_SIZES, most), most + 1):
         yield Grid(grid.widths[:count], grid.depths[:count])
@@ -28,34 +28,37 @@ def _leading_grids(grid: Grid) -> Iterator[Grid]:
 
 def _holds_for(full: Grid, judgement: Judgement) -> bool:
     """Whether the full check can be expected to give the same verdict and first cause."""
-    report, largest = judgement.report, {"width": full.widths, "depth": full.depths}
+    report = judgement.report
     if report.verdict == "inconclusive" or judgement.remedies:
         return False
-    series = {axis: (ladders(judgement.records, axis)[0], largest[axis]) for axis in full.axes}
+    sizes = {"width": full.widths, "depth": full.depths}
+    series = {axis: (ladders(judgement.records, axis)[0], sizes[axis]) for axis in full.axes}
     return is_clear(series, report.findings, report.settings["embedding_lr_exponent"])
 
 
 def _saved_note(effort: Effort, full: Effort) -> str:
+    """Return the note that says what a quick check left out."""
     left_out = [size for size in full.grid.sizes if size not in effort.grid.sizes]
     sizes = "; ".join(size.describe(full.grid.axes) for size in left_out)
     note = (
         f"The verdict was clear, so the quick check stopped at 1 seed of {full.seeds} and "
         f"{effort.steps} steps of {full.steps}."
     )
-    return (
-        f"{note} Not run, so a fault that shows only there is missed: {sizes}." if sizes else note
-    )
+    if sizes:
+        note += f" Not run, so a fault that shows only there is missed: {sizes}."
+    return note
 
 
-def _quickly(check: Check, full: Effort) -> Report | None:
-    """The first clear report from one seed, if there is one short of the full check."""
+def _quickly(check: RunCheck, full: Effort) -> Report | None:
+    """Return the first clear report from one seed, if there is one short of the full check."""
     steps = min(QUICK_STEPS, full.steps)
     for grid in _leading_grids(full.grid):
         effort = Effort(grid, 1, steps)
         judgement = check(effort)
         if "steps" in judgement.remedies and steps < full.steps:
             steps = int(full.steps)
-            judgement = check(effort := Effort(grid, 1, steps))
+            effort = Effort(grid, 1, steps)
+            judgement = check(effort)
         if judgement.report.settings["interrupted"]:
             return judgement.report
         if effort != full and _holds_for(full.grid, judgement):
@@ -64,8 +67,11 @@ def _quickly(check: Check, full: Effort) -> Report | None:
     return None
 
 
-def _thoroughly(check: Check, full: Effort) -> Report:
-    """Only a `Default` is ever raised."""
+def _thoroughly(check: RunCheck, full: Effort) -> Report:
+    """Return the full check's report, with more steps or seeds while its evidence is thin.
+
+    Only a `Default` is ever raised.
+    """
     most_seeds = MOST_SEEDS if isinstance(full.seeds, Default) else full.seeds
     most_steps = MOST_STEPS if isinstance(full.steps, Default) else full.steps
     effort = Effort(full.grid, int(full.seeds), int(full.steps))
@@ -94,7 +100,7 @@ def _thoroughly(check: Check, full: Effort) -> Report:
     return judgement.report
 
 
-def until_clear(check: Check, full: Effort, *, quick: bool = False) -> Report:
+def until_clear(check: RunCheck, full: Effort, *, quick: bool = False) -> Report:
     """Run `check` with the effort that was asked for, or with less or more."""
     report = _quickly(check, full) if quick else None
     return report or _thoroughly(check, full)

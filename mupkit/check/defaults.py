@@ -5,8 +5,10 @@ class Default(int):
     """A number that the user left alone, and that the check may therefore raise."""
 
 
-SEEDS, MOST_SEEDS = Default(3), 9
-STEPS, MOST_STEPS = Default(4), 8
+SEEDS = Default(3)
+MOST_SEEDS = 9
+STEPS = Default(4)
+MOST_STEPS = 8
 QUICK_SIZES = 3
 """The fewest that show a constant to be no pure power."""
 QUICK_STEPS = 3

@@ -10,7 +10,7 @@ from torch import nn
 
 from mupkit.check.arguments import Batches, new_model, one_optimizer
 from mupkit.check.diagnose.coverage import coverage
-from mupkit.check.diagnose.health import stale_graph, wrong_gradients
+from mupkit.check.diagnose.training_faults import stale_graph, wrong_gradients
 from mupkit.check.findings import Finding
 from mupkit.check.observe.finite_differences import check_gradients
 from mupkit.check.observe.stale_graphs import GraphWatch, StaleGraphError
@@ -28,7 +28,10 @@ from mupkit.util import limits, names
 
 
 def _guessing(model: nn.Module, batch: Any, loss: Loss) -> tuple[float | None, str | None]:
-    """For cross-entropy: the loss of a uniform guess, and any module that applies softmax first."""
+    """Return the cross-entropy of a uniform guess, and any module that applies softmax first.
+
+    Both are None for another loss.
+    """
     try:
         tape = record(model, lambda: loss(model, place(batch, next(model.parameters()).device)))
     except Exception:  # the first loss then stands for guessing; a real fault will recur
@@ -46,7 +49,8 @@ def _memorize(
 ) -> Report:
     """Train on one batch until it is learned."""
     guess, softmax = _guessing(model, batch, loss)
-    session, watch = Engine().start(model, optimizer, loss), GraphWatch(model)
+    session = Engine().start(model, optimizer, loss)
+    watch = GraphWatch(model)
     session.before_backward = watch.check
     losses: list[float] = []
     for _ in range(steps):
@@ -108,16 +112,20 @@ def doctor(
         raise MupkitError(f"steps must be at least 4, not {steps}.")
     limits.at_most(limits.STEPS, steps, "steps")
     optimizer = one_optimizer(optimizer or (lambda m: torch.optim.Adam(m.parameters(), lr=3e-3)))
+    loss = loss or default_loss
     with preserve_environment(), diagnosing(), forked_rng(0), torch.enable_grad():
-        (batch,), loss = Batches(data).first(1), loss or default_loss
+        (batch,) = Batches(data).first(1)
         report = _memorize(new_model(lambda: build(width)), batch, loss, optimizer, steps)
-        gradients = check_gradients(model := build(width), batch, loss, each=True)
+        model = build(width)
+        gradients = check_gradients(model, batch, loss, each=True)
     if gradients.wrong:
         report.findings.insert(0, wrong_gradients(gradients, dict(model.named_parameters())))
-    if gradients.error:
-        report.doubts.append(f"Gradients could not be checked in float64 ({gradients.error}).")
     examined = ["a stale graph", "whether one batch can be learned"]
     lacking = ["scaling with width or depth", "the learning-rate schedule"]
-    (lacking if gradients.error else examined).append("the backward pass")
+    if gradients.error:
+        report.doubts.append(f"Gradients could not be checked in float64 ({gradients.error}).")
+        lacking.append("the backward pass")
+    else:
+        examined.append("the backward pass")
     report.notes += coverage(examined, lacking)
     return replace(report, settings={"width": int(width), "steps": int(steps)}, **provenance())

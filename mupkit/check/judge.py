@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import pandas as pd
+
 from mupkit.check.diagnose.coverage import coverage
-from mupkit.check.diagnose.doubts import Remedy
+from mupkit.check.diagnose.inconclusive import Remedy
 from mupkit.check.diagnose.verdict import Diagnosis, diagnose, in_order
-from mupkit.check.records import Axis, RunRecord
-from mupkit.check.render.table import curves
+from mupkit.check.records import LOGITS, Axis, RunRecord, Structure, module_of
 from mupkit.check.report import Report, provenance
 from mupkit.check.sizes import OTHER_AXIS, count_sizes, ladders
-
-INTERRUPTED = "Interrupted: only the sizes that finished are shown."
 
 
 class Judgement(NamedTuple):
@@ -22,10 +21,45 @@ class Judgement(NamedTuple):
     records: Sequence[RunRecord]
 
 
+def _module_kinds(smallest: Structure, largest: Structure, axis: Axis) -> dict[str, str]:
+    """Return what each module is, for the figure's colours."""
+    attention = tuple(f"{site.module}." for site in largest.attention.values())
+    narrower = smallest if axis == "width" and smallest != largest else None
+    kinds = {}
+    for name, tensor in largest.tensors.items():
+        for use in tensor.uses:
+            if use.kind == "matmul":
+                inner = "attention" if f"{use.module}.".startswith(attention) else "hidden"
+                kinds[use.module] = "readout" if use.is_last(name, narrower) else inner
+            elif use.kind in ("lookup", "gain"):
+                kinds[use.module] = "embedding" if use.kind == "lookup" else "norm"
+    return kinds
+
+
+def _frame(records: Sequence[RunRecord], axes: Sequence[Axis]) -> pd.DataFrame:
+    """Return a row for each run, step and output. The records are in order of size."""
+    kinds: dict[str, str] = {}
+    for axis in reversed(axes):
+        if runs := ladders(records, axis)[0]:
+            kinds |= _module_kinds(runs[0].structure, runs[-1].structure, axis)
+
+    def kind(label: str) -> str:
+        return "attention logits" if LOGITS in label else kinds.get(module_of(label), "other")
+
+    rows = [
+        (run.width, run.depth, run.seed, t, label, l1, kind(label))
+        for run in records
+        for t, values in enumerate(run.activations, 1)
+        for label, l1 in values.items()
+    ]
+    frame = pd.DataFrame(rows, columns=["width", "depth", "seed", "t", "module", "l1", "kind"])
+    return frame if "depth" in axes else frame.drop(columns="depth")
+
+
 def _both_at_once(
     records: Sequence[RunRecord], axes: Sequence[Axis], embedding_lr: float
 ) -> Diagnosis | None:
-    """The first fault that shows only where the model has grown the other way too."""
+    """Return the first fault that shows only where the model has grown the other way too."""
     for axis in axes:
         for runs in ladders(records, axis)[1:]:
             diagnosis = diagnose(runs, axis, embedding_lr)
@@ -39,11 +73,11 @@ def _both_at_once(
 def _coverage(
     records: Sequence[RunRecord], axes: Sequence[Axis], diagnoses: Sequence[Diagnosis]
 ) -> list[str]:
+    """Return the lines that say what was examined along every axis, and what was not."""
     subjects: dict[str, bool] = {}
     for diagnosis in diagnoses:
-        subjects |= {
-            key: done and subjects.get(key, True) for key, done in diagnosis.subjects.items()
-        }
+        for subject, done in diagnosis.subjects.items():
+            subjects[subject] = done and subjects.get(subject, True)
     if len(axes) == 1:
         subjects[f"scaling with {OTHER_AXIS[axes[0]]}"] = False
     else:
@@ -55,38 +89,45 @@ def _coverage(
     return coverage(examined, [*lacking, f"training after step {steps}"])
 
 
+def _remedies(diagnoses: Sequence[Diagnosis]) -> set[Remedy]:
+    """Return what to add, if that could settle every diagnosis that decides the verdict."""
+    deciding = [d for d in diagnoses if d.findings] or [d for d in diagnoses if d.doubts]
+    if not all(diagnosis.remedies for diagnosis in deciding):
+        return set()
+    return {remedy for diagnosis in deciding or diagnoses for remedy in diagnosis.remedies}
+
+
 def judge(
     records: Sequence[RunRecord],
     axes: Sequence[Axis],
     settings: dict[str, Any],
-    unfinished: Sequence[str],
+    unfinished: Sequence[str] = (),
 ) -> Judgement:
-    """`unfinished` says why runs are missing."""
+    """Return the report of some records. `unfinished` says why runs are missing."""
+    if settings["interrupted"]:
+        unfinished = [*unfinished, "Interrupted: only the sizes that finished are shown."]
     embedding_lr = settings["embedding_lr_exponent"]
     diagnoses = [diagnose(ladders(records, axis)[0], axis, embedding_lr) for axis in axes]
     summary = diagnoses[0].summary
     if len(axes) > 1:
         summary = summary.model_copy(update={"across_depths": diagnoses[1].summary})
-        if not any(diagnosis.findings for diagnosis in diagnoses):
-            diagnoses += filter(None, [_both_at_once(records, axes, embedding_lr)])
+        is_sound = not any(diagnosis.findings for diagnosis in diagnoses)
+        if is_sound and (both := _both_at_once(records, axes, embedding_lr)):
+            diagnoses.append(both)
     notes = dict.fromkeys(note for diagnosis in diagnoses for note in diagnosis.notes)
     doubts = dict.fromkeys(doubt.text for diagnosis in diagnoses for doubt in diagnosis.doubts)
     report = Report(
         findings=in_order([finding for diagnosis in diagnoses for finding in diagnosis.findings]),
         doubts=[*unfinished, *doubts],
         notes=[*notes, *_coverage(records, axes, diagnoses[: len(axes)])],
-        frame=curves(records, axes),
+        frame=_frame(records, axes),
         shares=[share for diagnosis in diagnoses for share in diagnosis.shares],
         skipped={label: reason for record in records for label, reason in record.skipped.items()},
         settings={"axis": " and ".join(axes)} | settings,
         evidence=summary,
         **provenance(),
     )
-    deciding = [d for d in diagnoses if d.findings] or [d for d in diagnoses if d.doubts]
-    if unfinished or not all(diagnosis.remedies for diagnosis in deciding):
-        return Judgement(report, set(), records)
-    remedies = {remedy for diagnosis in deciding or diagnoses for remedy in diagnosis.remedies}
-    return Judgement(report, remedies, records)
+    return Judgement(report, set() if unfinished else _remedies(diagnoses), records)
 
 
 def judge_watched(
@@ -95,23 +136,22 @@ def judge_watched(
     embedding_lr_exponent: float = 0.0,
     interrupted: bool = False,
 ) -> Judgement:
-    """For runs of the user's own loop. A copy of a run is no evidence, and is left out."""
+    """Judge runs of the user's own loop. A copy of a run is no evidence, and is left out."""
     distinct: list[RunRecord] = []
     for record in sorted(records, key=lambda record: (record.width, record.depth or 0)):
         if not any(map(record.repeats, distinct)):
             distinct.append(record)
+    depths = sorted({record.size("depth") for record in distinct}) if "depth" in axes else None
     settings = {
         "widths": sorted({record.width for record in distinct}),
-        "depths": sorted({record.size("depth") for record in distinct})
-        if "depth" in axes
-        else None,
+        "depths": depths,
         "steps": max(len(record.activations) for record in distinct),
         "seeds": sorted({record.seed for record in distinct}),
         "engine": "; ".join(dict.fromkeys(r.watched.setup for r in distinct if r.watched)),
         "interrupted": interrupted,
         "embedding_lr_exponent": embedding_lr_exponent,
     }
-    judgement = judge(distinct, axes, settings, [INTERRUPTED] if interrupted else [])
+    judgement = judge(distinct, axes, settings)
     if len(distinct) < len(records):
         note = "Seeds were not varied: runs that came out the same count once."
         judgement.report.notes.insert(0, note)

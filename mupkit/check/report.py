@@ -2,7 +2,7 @@
 
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,9 +10,10 @@ import pandas as pd
 from pydantic import ConfigDict, SerializerFunctionWrapHandler, field_serializer
 
 from mupkit import __version__
-from mupkit.check.diagnose.bands import Share
-from mupkit.check.diagnose.summary import Summary
+from mupkit.check.diagnose.fit_summary import Summary
+from mupkit.check.diagnose.shares import Share
 from mupkit.check.findings import Finding, Verdict
+from mupkit.check.report_data import ReportData, reasons
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.errors import MupkitError, MupkitWarning, describe
 from mupkit.util import files, folders
@@ -21,7 +22,9 @@ from mupkit.util.stored import Data, Versioned
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_REPORT, _TABLE, _PICTURE = "report.json", "coords.csv", "coord_check.png"
+_REPORT = "report.json"
+_TABLE = "coords.csv"
+_PICTURE = "coord_check.png"
 PAGE = "coord_check.html"
 _BESIDE = (_TABLE, _PICTURE, PAGE)
 _SAVE_WAIT = 60
@@ -29,6 +32,8 @@ _SAVE_WAIT = 60
 
 
 class _Content(Data):
+    """The stored form of a report, or of its control."""
+
     model_config = ConfigDict(extra="ignore", from_attributes=True)
 
     verdict: Verdict
@@ -60,6 +65,7 @@ class _ReportFile(Versioned, _Content):
 
     @property
     def record(self) -> folders.Record:
+        """The files that this report wrote, each with any checksum."""
         if self.checksums is None:
             return {name: [] for name in (_REPORT, _TABLE, _PICTURE)}
         return {name: [value] for name, value in self.checksums.items()} | {_REPORT: []}
@@ -74,7 +80,7 @@ def require_room(folder: files.PathLike) -> None:
 
 
 def _warn_of_damage(folder: Path, name: str, record: folders.Record) -> None:
-    """The picture and the page follow from the other files, so their damage stops nothing."""
+    """Warn if the picture or the page is damaged. Both follow from the other files."""
     try:
         fault = folders.obstacle(folder, name, record) if name in record else None
     except MupkitError:
@@ -84,12 +90,12 @@ def _warn_of_damage(folder: Path, name: str, record: folders.Record) -> None:
 
 
 def provenance() -> dict[str, Any]:
-    """The fields that say what reached a new report's verdict."""
+    """Return the fields that say what reached a new report's verdict."""
     return {"thresholds": THRESHOLDS.to_dict(), "mupkit_version": __version__}
 
 
 @dataclass(repr=False, eq=False)
-class Report:
+class Report(ReportData):
     """What `coord_check` or `doctor` found. Printing it gives the verdict and the reasons.
 
     A notebook shows it as tables, and `save` writes it as a page for a browser.
@@ -123,28 +129,9 @@ class Report:
         ('fail', -0.5)
     """
 
-    findings: list[Finding]
-    doubts: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    frame: pd.DataFrame = field(default_factory=pd.DataFrame)
-    shares: list[Share] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)
-    settings: dict[str, Any] = field(default_factory=dict)
-    control: "Report | None" = None
-    evidence: Summary | None = None
-    thresholds: dict[str, Any] | None = None
-    mupkit_version: str | None = None
-
-    @property
-    def verdict(self) -> Verdict:
-        """Whether the check passed, failed or was inconclusive."""
-        return "fail" if self.findings else "inconclusive" if self.doubts else "pass"
-
     def __repr__(self) -> str:
-        reasons = [finding.message for finding in self.findings] or self.doubts
-        return "\n".join(
-            [f"Verdict: {self.verdict}", *(f"- {line}" for line in reasons + self.notes)]
-        )
+        lines = [f"- {line}" for line in reasons(self) + self.notes]
+        return "\n".join([f"Verdict: {self.verdict}", *lines])
 
     def _repr_html_(self) -> str:
         from mupkit.check.render.page import as_cell
@@ -163,7 +150,9 @@ class Report:
         """Write `report.json`, `coords.csv`, `coord_check.html` and `.png`: all, or none."""
         from mupkit.check.render.page import as_page
 
-        parts = {"mup": self.frame} | ({"sp": self.control.frame} if self.control else {})
+        parts = {"mup": self.frame}
+        if self.control:
+            parts["sp"] = self.control.frame
         table = pd.concat(parts, names=["parametrization"]).reset_index(level=0)
         contents = {_TABLE: files.to_csv(table), PAGE: as_page(self)}
         if not self.frame.empty:

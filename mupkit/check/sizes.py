@@ -19,7 +19,7 @@ class Size(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """Both in rising order. `depths` is empty if the build takes none."""
+    """The widths and depths of a check, rising. `depths` is empty if the build takes none."""
 
     widths: Sequence[int]
     depths: Sequence[int]
@@ -42,6 +42,7 @@ class Grid(NamedTuple):
         return list(dict.fromkeys([*sizes, Size(self.widths[-1], depths[-1])]))
 
     def is_corner(self, size: Size) -> bool:
+        """Whether it is the least or the greatest size along each axis."""
         depths: Sequence[int | None] = self.depths or [None]
         at_an_end = size.depth in (depths[0], depths[-1])
         return at_an_end and size.width in (self.widths[0], self.widths[-1])
@@ -53,7 +54,7 @@ class Grid(NamedTuple):
 
 
 def ladders(records: Sequence[RunRecord], axis: Axis) -> list[list[RunRecord]]:
-    """The sets of runs that differ along the axis alone, the one with most sizes first."""
+    """Return the sets of runs that differ along the axis alone, the one with most sizes first."""
     groups = defaultdict(list)
     for record in sorted(records, key=lambda record: (record.width, record.depth or 0)):
         groups[getattr(record, OTHER_AXIS[axis])].append(record)
@@ -65,8 +66,9 @@ def count_sizes(records: Sequence[RunRecord], axis: Axis) -> int:
 
 
 def axes_of(records: Sequence[RunRecord]) -> list[Axis]:
-    """For records that came with no grid."""
-    widths, depths = {r.width for r in records}, {r.depth for r in records}
+    """Return the axes along which records differ, or raise if the two cannot be told apart."""
+    widths = {record.width for record in records}
+    depths = {record.depth for record in records}
     if len(depths) == 1:
         return ["width"]
     axes: list[Axis] = ["width", "depth"] if len(widths) > 1 else ["depth"]

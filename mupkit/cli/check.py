@@ -14,7 +14,8 @@ def run(args: Namespace) -> int:
     for flag in ("timeout", "resume"):
         if vars(args)[flag]:
             raise MupkitError(f"--{flag} is for a training command, which goes after --.")
-    config, code = options.run_config(args), options.own_code(args)
+    config = options.run_config(args)
+    code = options.own_code(args)
     check = Check(
         config, code, args.widths, args.depths, args.steps, options.engine_options(args), args.out
     )

@@ -23,6 +23,7 @@ _COMMON_FLAGS = ("out", "embedding_lr_exponent")
 
 
 def _refuse_other_flags(args: Namespace, allowed: tuple[str, ...], reason: str) -> None:
+    """Raise if a flag was given that this kind of check does not use."""
     for key, default in vars(build_parser().parse_args(["check"])).items():
         if key not in allowed + _COMMON_FLAGS and vars(args)[key] != default:
             raise MupkitError(f"--{key.replace('_', '-')} has no effect {reason}.")
@@ -30,7 +31,10 @@ def _refuse_other_flags(args: Namespace, allowed: tuple[str, ...], reason: str) 
 
 @contextmanager
 def _ending_as_on_ctrl_c() -> Iterator[None]:
-    """Or a closed terminal, or a queue's time limit, would leave the script running."""
+    """Treat SIGTERM and SIGHUP as Ctrl-C.
+
+    Otherwise a closed terminal, or a queue's time limit, would leave the script running.
+    """
     with ExitStack() as stack:
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) is signal.SIG_DFL:
@@ -40,6 +44,7 @@ def _ending_as_on_ctrl_c() -> Iterator[None]:
 
 
 def _conclude(report: Report, folder: Path) -> int:
+    """Show and save a report, and return the exit status."""
     terminal.show_check(report)
     report.save(folder)
     terminal.show_saved(folder)
@@ -47,7 +52,8 @@ def _conclude(report: Report, folder: Path) -> int:
 
 
 def run(args: Namespace) -> int:
-    folder, accepted = Path(args.out or folders.RUNS / "check"), args.embedding_lr_exponent
+    folder = Path(args.out or folders.RUNS / "check")
+    accepted = args.embedding_lr_exponent
     if args.script is None:
         _refuse_other_flags(args, ("records",), "with --records, which judges them all")
         records = load_records(args.records)

@@ -11,8 +11,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from mupkit.check.records import Axis
-from mupkit.check.render.table import axes_in, steepest_slopes
+from mupkit.check.render.along_axis import axes_in, steepest_slopes
 from mupkit.check.report import PAGE, Report
+from mupkit.check.report_data import reasons
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
 
@@ -45,7 +46,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], title: str | Non
 
 @contextmanager
 def progress(total: int, done: int) -> Iterator[Callable[[str], None]]:
-    """A bar on a terminal; in a log, a line for each tenth."""
+    """Show a bar on a terminal, or in a log a line for each tenth. Yields what advances it."""
     console = _console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
     with Progress(*columns, TimeElapsedColumn(), console=console, transient=True) as bar:
@@ -63,14 +64,14 @@ def progress(total: int, done: int) -> Iterator[Callable[[str], None]]:
 
 def show_verdict(report: Report) -> None:
     notes(report.notes)
-    say(*(f"- {reason}" for reason in [f.message for f in report.findings] or report.doubts))
+    say(*(f"- {reason}" for reason in reasons(report)))
     say(f"Verdict: {report.verdict}", style=_STYLES[report.verdict])
 
 
 def _show_slopes(report: Report, axis: Axis) -> None:
     steps = report.settings["steps"]
     reports = {"muP": report, "control": report.control} if report.control else {"model": report}
-    steepest = {name: steepest_slopes(shown.frame, axis) for name, shown in reports.items()}
+    steepest = {name: steepest_slopes(shown, axis) for name, shown in reports.items()}
     columns = [(name, t) for name in reports for t in sorted({1, steps})]
     rows = []
     for kind in report.frame["kind"].unique():
@@ -81,11 +82,11 @@ def _show_slopes(report: Report, axis: Axis) -> None:
 
 
 def show_check(report: Report) -> None:
-    for axis in axes_in(report.settings):
+    for axis in axes_in(report):
         _show_slopes(report, axis)
     if report.skipped:
-        reasons = ", ".join(sorted(set(report.skipped.values())))
-        notes([f"Skipped {len(report.skipped)} outputs ({reasons}); see report.json."])
+        why = ", ".join(sorted(set(report.skipped.values())))
+        notes([f"Skipped {len(report.skipped)} outputs ({why}); see report.json."])
     if report.control:
         causes = ", ".join(finding.cause for finding in report.control.findings)
         say(f"Control: {report.control.verdict}" + (f" ({causes})" if causes else ""))

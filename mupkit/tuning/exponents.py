@@ -10,14 +10,19 @@ from mupkit.tuning.design import Design
 from mupkit.tuning.fits import COVERAGE
 from mupkit.tuning.trials import Settings, Size
 from mupkit.tuning.tuned import Exponent, Ratio
+from mupkit.util.power_law import slope, slope_error
 
 LR_FACTOR = 2.0
 _DECAY_FACTOR = 4.0  # its optimum is much flatter
 
 
 def varied_sizes(design: Design) -> dict[Ratio, dict[Size, float]]:
-    """Each with its ratio to the proxy. The batch varies at fixed tokens, and the reverse."""
-    grid, batch, steps = design.grid, design.batch_size, design.steps
+    """Return the sizes to try, each with its ratio to the proxy.
+
+    The batch varies at fixed tokens, and the tokens at a fixed batch.
+    """
+    grid = design.grid
+    batch, steps = design.batch_size, design.steps
     base = grid.sizes[0]
     sizes: dict[Ratio, dict[Size, float]] = {"batch": {}, "tokens": {}}
     for other in sorted({*grid.vary_batch} - {batch}):
@@ -31,7 +36,7 @@ def varied_sizes(design: Design) -> dict[Ratio, dict[Size, float]]:
 
 
 def follow_sizes(design: Design, winner: Settings, measure: Measure) -> list[Curve]:
-    """The learning rate's curves, and then the decay's at each size's best learning rate."""
+    """Return the learning rate's curves, and then the decay's at each size's best lr."""
     starts = {size: winner for sizes in varied_sizes(design).values() for size in sizes}
     lr, seeds = design.lr_name, design.grid.fresh_seeds
     if not (starts and lr):
@@ -44,15 +49,15 @@ def follow_sizes(design: Design, winner: Settings, measure: Measure) -> list[Cur
     return curves
 
 
-def _slope(ratios: Sequence[float], curves: Sequence[Curve]) -> Exponent:
-    """Least squares in logs: sum(w y), with w = (x - mean x) / sum((x - mean x)^2)."""
+def _fit_exponent(ratios: Sequence[float], curves: Sequence[Curve]) -> Exponent:
+    """Fit a power law to the curves' optima. Its error follows from their intervals."""
     optima = [curve.optimum for curve in curves]
-    values, lows, highs = np.log(np.array([[o.value, o.low, o.high] for o in optima], float)).T
-    errors = (highs - lows) / (2 * NormalDist().inv_cdf((1 + COVERAGE) / 2))
-    offsets = np.log(ratios) - np.log(ratios).mean()
-    weights = offsets / np.square(offsets).sum()
-    error = float(np.linalg.norm(weights * errors))
-    return Exponent(value=weights @ values, error=error, measured=(min(ratios), max(ratios)))
+    values, lows, highs = np.array([[o.value, o.low, o.high] for o in optima], float).T
+    value = slope(zip(ratios, values, strict=True))
+    assert value is not None
+    errors = np.log(highs / lows) / (2 * NormalDist().inv_cdf((1 + COVERAGE) / 2))
+    error = slope_error(ratios, errors.tolist())
+    return Exponent(value=value, error=error, measured=(min(ratios), max(ratios)))
 
 
 def fit_exponents(
@@ -67,7 +72,7 @@ def fit_exponents(
             usable = [curve for curve in tried if curve.is_bracketed]
             if len(usable) > 1:
                 ratios = [sizes[curve.size] for curve in usable]
-                exponents.setdefault(name, {})[ratio] = _slope(ratios, usable)
+                exponents.setdefault(name, {})[ratio] = _fit_exponent(ratios, usable)
             if len(usable) < len(tried):
                 lost = ", ".join(f"{sizes[c.size]:g}" for c in tried if not c.is_bracketed)
                 outcome = "leaves that out" if len(usable) > 1 else "is not fitted"

@@ -58,7 +58,7 @@ class Chart(TypedDict):
 
 
 def numbers(values: ArrayLike, digits: int = 3) -> Any:
-    """Nested lists for JSON: rounded to keep the page small, and None where not finite."""
+    """Return nested lists for JSON: rounded to keep the page small, and None where not finite."""
     array = np.asarray(values, dtype=float)
     finite = np.isfinite(array)
     rounded = np.full(array.shape, None)

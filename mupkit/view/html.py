@@ -27,11 +27,13 @@ def _environment() -> Environment:
 
 
 def _asset(*names: str) -> Markup:
+    """Return the text of some style sheets or scripts, joined."""
     folder = resources.files("mupkit.view") / "templates"
     return Markup("\n".join((folder / name).read_text("utf-8") for name in names))
 
 
 def _hash_source(text: str) -> str:
+    """Return the entry of a content security policy that allows this text."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 

@@ -16,7 +16,7 @@ DPI = 110
 
 @contextmanager
 def plain_text() -> Iterator[None]:
-    """For making a figure: a dollar sign in a name is not mathematics."""
+    """Turn off matplotlib's mathematics, so that a dollar sign in a name stays text."""
     with rc_context({"text.parse_math": False, "text.usetex": False}):
         yield
 
@@ -31,7 +31,7 @@ def _code_points(font_file: str) -> frozenset[int]:
 
 @cache
 def _family_with(character: str) -> str | None:
-    """An installed font that has the character. Last Resort has only a box for each."""
+    """Return an installed font that has the character. Last Resort has only a box for each."""
     for font in font_manager.fontManager.ttflist:
         is_regular = font.style == "normal" and font.weight == 400
         is_real = "Last Resort" not in font.name
@@ -61,5 +61,6 @@ def as_png(figure: Figure) -> bytes:
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     image = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba())
-    image.convert("RGB").save(picture := io.BytesIO(), "png", compress_level=2, dpi=(DPI, DPI))
+    picture = io.BytesIO()
+    image.convert("RGB").save(picture, "png", compress_level=2, dpi=(DPI, DPI))
     return picture.getvalue()

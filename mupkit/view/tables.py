@@ -22,7 +22,7 @@ class Table:
     omitted: int = 0
 
     def shortened(self) -> Self:
-        """For a notebook, where blocks whose names have no numbers would fill the screen."""
+        """Return the first rows only, so that a long table does not fill a notebook's screen."""
         omitted = max(0, len(self.rows) - _NOTEBOOK_ROWS)
         return replace(self, rows=self.rows[:_NOTEBOOK_ROWS], omitted=omitted)
 
@@ -61,6 +61,6 @@ def counted(name: str, count: int) -> str:
 
 
 def span(values: Iterable[float], show: Callable[[float], str]) -> str:
-    """The least and the greatest, or one number if they read the same."""
+    """Write the least and the greatest value, or one number if they read the same."""
     ordered = sorted(values)
     return " to ".join(dict.fromkeys(map(show, ordered[:1] + ordered[-1:])))

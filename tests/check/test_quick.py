@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import mupkit
-from mupkit.check.diagnose.early import is_clear
-from mupkit.check.diagnose.verdict import diagnose
+from mupkit.check.diagnose.verdict import diagnose, is_clear
 from mupkit.testing import assert_mup
 from tests.check.diagnose.synthetic import ladder, record
 from tests.cli.helpers import run

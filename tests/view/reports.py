@@ -12,8 +12,8 @@ WRONG_LR = {"lr": {"hidden": 0.0}}
 
 
 def report_of(records=None, **options):
-    settings = {"embedding_lr_exponent": 0.0, "steps": 2}
-    return judge(records or synthetic.ladder(**options), ["width"], settings, []).report
+    settings = {"embedding_lr_exponent": 0.0, "steps": 2, "interrupted": False}
+    return judge(records or synthetic.ladder(**options), ["width"], settings).report
 
 
 def growing_report():

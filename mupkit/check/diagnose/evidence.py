@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import geometric_mean, median
 
-from mupkit.check.diagnose.fit import Fit, fit, slope
 from mupkit.check.records import (
     Axis,
     Behaviour,
@@ -20,6 +19,12 @@ from mupkit.check.records import (
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.trace.identity import Pairing, TensorId
 from mupkit.util import names
+from mupkit.util.power_law import Points, PowerLaw, fit_power_law, slope
+
+
+def fit(points: Points) -> PowerLaw | None:
+    """Fit a power law to measurements by size."""
+    return fit_power_law(points, THRESHOLDS.two_point_scatter)
 
 
 @dataclass(eq=False)
@@ -37,7 +42,7 @@ class TensorEvidence:
     groups: dict[int, GroupReading] = field(default_factory=dict)
     updates: list[tuple[int, Update]] = field(default_factory=list)
     decays: dict[int, float] = field(default_factory=dict)
-    share: Fit | None = None
+    share: PowerLaw | None = None
     experts: float = 0.0
     """The exponent of the count of experts that it is one of, or that it holds."""
     is_fused: bool = False
@@ -74,6 +79,7 @@ class TensorEvidence:
 
     @property
     def is_hidden(self) -> bool:
+        """Whether it is an inner matmul's weight, and its fan-in grows or its size is fixed."""
         uses = zip(self.largest.uses, self.last, strict=True)
         inner = any(use.kind == "matmul" and not last for use, last in uses)
         fan_ins = {u.fan_in for r in self.readings.values() for u in r.uses if u.kind == "matmul"}
@@ -90,7 +96,7 @@ class TensorEvidence:
 
     @property
     def is_stack(self) -> bool:
-        """Its first axis numbers matrices, as of fused experts."""
+        """Whether its first axis numbers matrices, as that of fused experts does."""
         shape, uses = self.largest.shape, self.largest.uses
         multiplies = any(use.kind == "matmul" and use.fan_in in shape[1:] for use in uses)
         return len(shape) == 3 and min(shape) > 1 and multiplies
@@ -112,28 +118,29 @@ class TensorEvidence:
 
     @property
     def moved(self) -> list[tuple[int, Update]]:
+        """The updates that stand clear of rounding, each with its size."""
         return [(size, u) for size, u in self.updates if u.resolved and u.lr * u.damping > 0]
 
     @property
     def late(self) -> bool:
-        """A zero readout or query held its first gradient back."""
+        """Whether a zero readout or query held its first gradient back."""
         return any(update.step > 1 for _, update in self.moved)
 
-    def fit(self, quantity: Callable[[TensorReading], float]) -> Fit | None:
+    def fit(self, quantity: Callable[[TensorReading], float]) -> PowerLaw | None:
         return fit((size, quantity(reading)) for size, reading in self.readings.items())
 
     def exponent(self, quantity: Callable[[TensorReading], float]) -> float | None:
-        return line.exponent if (line := self.fit(quantity)) else None
+        return slope((size, quantity(reading)) for size, reading in self.readings.items())
 
     @property
     def usual_updates(self) -> list[tuple[int, Update]]:
-        # A later step carries momentum from other batches, so only like steps are compared.
+        """The updates of the commonest step. Later ones carry momentum from other batches."""
         steps = [update.step for _, update in self.moved]
         usual = max(set(steps), key=steps.count, default=0)
         return [(size, update) for size, update in self.moved if update.step == usual]
 
     @cached_property
-    def lr_fit(self) -> Fit | None:
+    def lr_fit(self) -> PowerLaw | None:
         return fit((size, update.lr) for size, update in self.usual_updates)
 
     @property
@@ -146,6 +153,7 @@ class TensorEvidence:
         return self.lr_fit.exponent if self.lr_fit else None
 
     def mean_at(self, size: int, quantity: Callable[[Update], float]) -> float:
+        """Return a quantity's geometric mean over the updates at one size, or 0 if it has none."""
         values = [quantity(update) for at, update in self.updates if at == size]
         return geometric_mean(values) if values and min(values) > 0 else 0.0
 
@@ -160,7 +168,8 @@ class Evidence:
         embedding_lr_exponent: float = 0.0,
         as_if_up_to: int | None = None,
     ) -> None:
-        self.axis, self.embedding_lr_exponent = axis, embedding_lr_exponent
+        self.axis = axis
+        self.embedding_lr_exponent = embedding_lr_exponent
         records = sorted(records, key=lambda record: record.size(axis))
         self.runs = [r for r in records if r.activations and not r.first_non_finite]
         self.structures = {r.size(axis): r.structure for r in self.runs}
@@ -199,12 +208,14 @@ class Evidence:
         return woken and any(not (tensor.updates or tensor.only_rounding) for tensor in used)
 
     def _pairing(self, record: RunRecord) -> Pairing:
-        """From the largest model to a record's."""
+        """Pair the largest model's tensors with a record's."""
         added_depth = self.sizes[-1] - record.size("depth") if self.axis == "depth" else 0
         return Pairing(self.runs[-1].structure.shapes, record.structure.shapes, added_depth)
 
     def _follow(self, records: Sequence[RunRecord]) -> dict[str, TensorEvidence]:
-        smallest, largest, by_depth = self.runs[0], self.runs[-1], self.axis == "depth"
+        """Return the evidence on each tensor of the largest model that some other size has too."""
+        smallest, largest = self.runs[0], self.runs[-1]
+        by_depth = self.axis == "depth"
         ids = self._pairing(smallest).ids if by_depth else {}
         narrower = None if by_depth else smallest.structure
         tensors = {}
@@ -213,7 +224,8 @@ class Evidence:
             tensors[name] = TensorEvidence(name, largest.behaviour(name), last, ids.get(name))
             tensors[name].is_probed = name in (largest.behaviours or {})
         for record in records:
-            size, claimed = record.size(self.axis), set()
+            size = record.size(self.axis)
+            claimed = set()
             usable = any(record is run for run in self.runs)
             for name, counterpart in self._pairing(record).counterparts.items():
                 if counterpart in claimed and not by_depth:
@@ -236,20 +248,22 @@ class Evidence:
         return followed
 
     def _count_experts(self) -> None:
+        """Set each tensor's `experts` and `is_fused`."""
         smallest, largest = self.runs[0].structure.shapes, self.runs[-1].structure.shapes
         ids = Pairing(largest, smallest).ids
         stacks = [tensor for tensor in self.tensors.values() if tensor.is_stack]
         for name, tensor in self.tensors.items():
             if name in ids:
                 prefix = f"{ids[name].stack}."
-                counts = (sum(n.startswith(prefix) for n in side) for side in (smallest, largest))
-                tensor.experts = (
-                    slope(zip((self.sizes[0], self.sizes[-1]), counts, strict=True)) or 0.0
-                )
+                fewest = sum(other.startswith(prefix) for other in smallest)
+                most = sum(other.startswith(prefix) for other in largest)
+                tensor.experts = slope([(self.sizes[0], fewest), (self.sizes[-1], most)]) or 0.0
             elif tensor.is_stack or (tensor.is_gain_or_bias and any(map(tensor.is_beside, stacks))):
-                tensor.experts, tensor.is_fused = tensor.exponent(lambda r: r.shape[0]) or 0.0, True
+                tensor.experts = tensor.exponent(lambda r: r.shape[0]) or 0.0
+                tensor.is_fused = True
 
     def _drop_rounding_noise(self) -> None:
+        """Drop the updates of tensors whose gradient at the smallest size is only rounding."""
         # Behind a zero init all gradients are small, so only those of one step are compared.
         first = [
             (t, u) for t in self.tensors.values() for at, u in t.updates if at == self.sizes[0]
@@ -261,9 +275,11 @@ class Evidence:
             if tensor.is_vector:
                 floor = THRESHOLDS.vector_gradient_floor
             if update.gradient < floor * typical[update.step]:
-                tensor.updates, tensor.only_rounding = [], True
+                tensor.updates = []
+                tensor.only_rounding = True
 
     def _compare_backward(self) -> None:
+        """Set each tensor's `backward` and `rescaled` from the checks of its gradient."""
         checks = {r.size(self.axis): r.gradients for r in self.runs if r.gradients}
         for tensor in self.tensors.values():
             ratios = {}
@@ -276,7 +292,7 @@ class Evidence:
             tensor.backward = exponent if abs(exponent) > THRESHOLDS.exponent_tolerance else 0.0
 
     def _fit_shares(self) -> None:
-        """share = |true gradient . undamped update|, times the number of blocks that have it."""
+        """Fit each share: |true gradient . undamped update|, times the blocks that have it."""
         by_label = defaultdict(list)
         for tensor in self.tensors.values():
             by_label[tensor.label].append(tensor)

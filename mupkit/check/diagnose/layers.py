@@ -5,18 +5,20 @@ of a layer's output, and a + r (2a + r under SGD), the size of its change. How t
 divided is free. When both sums are off together, the multiplier is to blame.
 """
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from mupkit.check.diagnose.evidence import TensorEvidence
-from mupkit.check.diagnose.tolerance import curvature, lr_tolerance, sampling_noise, tolerance
+from mupkit.check.diagnose.evidence import TensorEvidence, fit
 from mupkit.check.findings import Finding
 from mupkit.check.records import UseReading
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.check.update_models import ROTATED
+from mupkit.util.power_law import PowerLaw
 
 
-class Error(NamedTuple):
+class Deviation(NamedTuple):
     """How far an exponent is from muP's, and how far it may be."""
 
     value: float
@@ -28,6 +30,8 @@ class Error(NamedTuple):
 
 @dataclass(frozen=True)
 class Fault:
+    """One exponent of one tensor that is off by `excess`."""
+
     cause: Literal["multiplier", "init", "learning-rate"]
     tensor: TensorEvidence
     module: str
@@ -42,7 +46,7 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Constants:
+class ConstantFaults:
     """What the multipliers, the inits and the learning rates show."""
 
     forward: list[Finding]
@@ -63,8 +67,8 @@ class Layer:
     a: float
     usual_a: float
     b: float | None
-    init_error: Error | None
-    lr_error: Error | None
+    init_error: Deviation | None
+    lr_error: Deviation | None
 
     @property
     def use(self) -> UseReading:
@@ -79,15 +83,15 @@ class Layer:
         return self.tensor.behaviour.model.power
 
     def exponent(self, field: str) -> float:
-        """Of one of the use's figures."""
+        """Return the exponent of one field of the use's readings."""
         return self.tensor.exponent(lambda r: getattr(r.uses[self.at], field) or 0.0) or 0.0
 
     @property
-    def errors(self) -> list[Error]:
-        """Those that were measured, each as the error of a multiplier that would cause it."""
+    def errors(self) -> list[Deviation]:
+        """The errors that were measured, each as the error of a multiplier that would cause it."""
         errors = [self.init_error] if self.init_error else []
         if self.lr_error:
-            errors.append(Error(self.lr_error.value / self.power, self.lr_error.tolerance))
+            errors.append(Deviation(self.lr_error.value / self.power, self.lr_error.tolerance))
         return errors
 
     def carries(self, exponent: float) -> bool:
@@ -108,7 +112,9 @@ class Layer:
         return len(self.errors) == 2 and not (self.carries(0.0) or self.common_error)
 
     def _multiplier_error(self) -> float:
-        unusual, errors = self.a - self.usual_a, self.errors
+        """Return the part of the errors that is the multiplier's fault."""
+        unusual = self.a - self.usual_a
+        errors = self.errors
         if self.carries(0.0) or abs(unusual) < min(error.tolerance for error in errors):
             return 0.0
         if any(error.is_about(0.0) and not error.is_about(unusual) for error in errors):
@@ -116,7 +122,10 @@ class Layer:
         return unusual if any(error.is_about(unusual) for error in errors) else self.common_error
 
     def faults(self) -> list[Fault]:
-        shift, place, faults = self._multiplier_error(), (self.tensor, self.module), []
+        """Return the multiplier's fault, and those of the init and the lr that it leaves."""
+        shift = self._multiplier_error()
+        place = self.tensor, self.module
+        faults = []
         if shift:
             sharpest = min(error.tolerance for error in self.errors)
             is_tied = bool(self.usual_a) and len(self.tensor.largest.uses) > 1
@@ -131,27 +140,33 @@ class Layer:
 
 
 def _unevenness(exponent: float) -> float:
-    """A size that is rounded, or has a fixed part, keeps pace with the width only in the end."""
+    """Return how far a size's exponent is from a whole number, if it is near one.
+
+    A size that is rounded, or has a fixed part, keeps pace with the width only in the end.
+    """
     gap = abs(exponent - round(exponent))
     return gap if gap < THRESHOLDS.exponent_tolerance else 0.0
 
 
 def _init_error(
     tensor: TensorEvidence, use: UseReading, error: float, allowed: float
-) -> Error | None:
+) -> Deviation | None:
+    """Return an init's error with its sampling noise allowed for, or None if it is no fault."""
     line = tensor.fit(lambda reading: reading.rms)
     assert line
     limit = THRESHOLDS.max_tolerance
     # A bias may start as small as it likes, and a vector in an opaque kernel may be one.
     if use.kind in ("bias", "opaque") and (error < limit or tensor.is_tiny):
         return None
-    return Error(error, max(allowed, min(limit * tensor.leverage, sampling_noise(tensor, line))))
+    return Deviation(
+        error, max(allowed, min(limit * tensor.leverage, sampling_noise(tensor, line)))
+    )
 
 
 def _open_range(
     tensor: TensorEvidence, at: int, fan_in: float, fan_out: float
 ) -> tuple[float, float]:
-    """The errors of a learning rate that its model of the optimizer's step cannot vouch for."""
+    """Return the range of lr errors that the model of the optimizer's step cannot vouch for."""
     if not tensor.is_probed:
         # An orthogonalized step, taken for Adam's, reads too high.
         return 0.0, fan_in / 2
@@ -172,7 +187,9 @@ def _open_range(
 
 
 def _layer(tensor: TensorEvidence, at: int, embedding_lr: float) -> Layer:
-    use, last, model = tensor.largest.uses[at], tensor.last[at], tensor.behaviour.model
+    """Measure the errors of one use of a tensor."""
+    use = tensor.largest.uses[at]
+    model = tensor.behaviour.model
     dense_fan_in = tensor.exponent(lambda r: r.uses[at].fan_in) or 0.0
     fan_out = (tensor.exponent(lambda r: r.size) or 0.0) - dense_fan_in
     fan_in = dense_fan_in
@@ -180,8 +197,10 @@ def _layer(tensor: TensorEvidence, at: int, embedding_lr: float) -> Layer:
         fan_in += tensor.exponent(lambda r: r.uses[at].density) or 0.0
     a = tensor.exponent(lambda r: r.uses[at].multiplier) or 0.0
     a_error = curvature((size, r.uses[at].multiplier) for size, r in tensor.readings.items())
-    b, lr = tensor.exponent(lambda r: r.rms), tensor.lr
+    b = tensor.exponent(lambda r: r.rms)
+    lr = tensor.lr
     narrows = fan_in > THRESHOLDS.exponent_tolerance > fan_out
+    is_readout = narrows and tensor.last[at]
     slack = max(_unevenness(fan_in), _unevenness(fan_out)) * tensor.span
 
     # Before its first power iteration, a spectral norm divides by a random number.
@@ -191,7 +210,7 @@ def _layer(tensor: TensorEvidence, at: int, embedding_lr: float) -> Layer:
     if b is not None and is_read and (use.direct or use.computed):
         # An inner layer of fixed output size may start like a hidden layer or like a readout.
         lowest = -fan_in if narrows else -fan_in / 2
-        highest = -fan_in if narrows and last else -fan_in / 2
+        highest = -fan_in if is_readout else -fan_in / 2
         b_error = curvature((size, r.rms) for size, r in tensor.readings.items())
         error = a + b - min(max(a + b, lowest), highest)
         allowed = tolerance(tensor.span, a_error + b_error, slack)
@@ -206,16 +225,69 @@ def _layer(tensor: TensorEvidence, at: int, embedding_lr: float) -> Layer:
         error -= min(max(error, low), high)
         if use.kind == "lookup" and abs(error - embedding_lr) < abs(error):
             error -= embedding_lr
-        lr_error = Error(error, lr_tolerance(tensor, model.power * a_error, slack))
-    return Layer(tensor, at, a, -fan_in if narrows and last else 0.0, b, init_error, lr_error)
+        lr_error = Deviation(error, lr_tolerance(tensor, model.power * a_error, slack))
+    usual_a = -fan_in if is_readout else 0.0
+    return Layer(tensor, at, a, usual_a, b, init_error, lr_error)
 
 
 def read_layers(tensor: TensorEvidence, embedding_lr: float = 0.0) -> list[Layer]:
-    """Empty for a matrix whose use the trace could not follow; its share alone speaks for it."""
+    """Return a layer for each use of a tensor.
+
+    A matrix whose use the trace could not follow has none, and its share alone speaks for it.
+    """
     kinds = {tuple(use.kind for use in reading.uses) for reading in tensor.readings.values()}
-    uses = tensor.largest.uses if len(kinds) == 1 else ()
+    if len(kinds) > 1:
+        return []
+    uses = tensor.largest.uses
     return [
         _layer(tensor, at, embedding_lr)
         for at, use in enumerate(uses)
         if use.kind != "opaque" or (tensor.is_vector and len(uses) == 1)
     ]
+
+
+def curvature(points: Iterable[tuple[int, float]]) -> float:
+    """Return the standard error of a constant that is no pure power. Two points show none."""
+    points = list(points)
+    line = fit(points)
+    return line.error if line and len(points) > 2 else 0.0
+
+
+def tolerance(span: float, error: float = 0.0, drift: float = 0.0) -> float:
+    """Return how far an exponent that is read almost exactly may be off.
+
+    `span` is the logarithm of the range of sizes, `error` the exponent's standard error, and
+    `drift` a known bias in the logarithm of one reading.
+    """
+    least = max(THRESHOLDS.min_tolerance, math.log1p(THRESHOLDS.max_drift) / span)
+    by_fit = min(THRESHOLDS.exponent_tolerance, least + THRESHOLDS.constant_errors * error)
+    return min(THRESHOLDS.max_tolerance, by_fit + drift / span)
+
+
+def sampling_noise(tensor: TensorEvidence, line: PowerLaw) -> float:
+    """Return how far chance may move an init's exponent.
+
+    The RMS of n random entries has a relative error of (2n)^-1/2.
+    """
+    entries = min(reading.size for reading in tensor.readings.values())
+    leverage = line.leverage / tensor.stretch
+    return THRESHOLDS.init_noise_errors * leverage / math.sqrt(2 * max(entries, 1))
+
+
+def lr_tolerance(tensor: TensorEvidence, error: float = 0.0, drift: float = 0.0) -> float:
+    """Return how far a learning rate's exponent may be off.
+
+    `error` and `drift` are those of the constants that the learning rate is held to.
+    """
+    # Newton-Schulz leaves singular values between 0.7 and 1.2. An uneven step reads by how the
+    # gradient's entries are distributed.
+    if tensor.lr_fit is None or tensor.behaviour.model.spectral or tensor.behaviour.uneven:
+        return THRESHOLDS.exponent_tolerance * tensor.leverage
+    updates = [update for _, update in tensor.moved]
+    if any(update.has_momentum for update in updates):
+        return THRESHOLDS.max_tolerance
+    damped = max(1 / update.damping - 1 for update in updates)
+    drift += max(update.rounding for update in updates)
+    drift += math.log1p(THRESHOLDS.eps_uncertainty * max(damped, 0.0))
+    own = curvature((size, update.lr) for size, update in tensor.usual_updates)
+    return tolerance(tensor.span, error + own, drift)

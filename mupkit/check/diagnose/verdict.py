@@ -1,28 +1,36 @@
 """Reach a verdict along one axis. docs/method.md explains the reasoning."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
-from mupkit.check.diagnose import backward, doubts, health, optimizer, watching
-from mupkit.check.diagnose.bands import Share, judge_shares
-from mupkit.check.diagnose.coverage import subjects
-from mupkit.check.diagnose.depth import depth_faults
-from mupkit.check.diagnose.doubts import Doubt, Remedy
+from mupkit.check.diagnose import inconclusive, optimizer_faults, training_faults
+from mupkit.check.diagnose.between_layers import growing_output
+from mupkit.check.diagnose.coverage import notes, subjects
+from mupkit.check.diagnose.depth_faults import find_depth_faults
 from mupkit.check.diagnose.evidence import Evidence
-from mupkit.check.diagnose.growth import growing_output
-from mupkit.check.diagnose.known import describe_lr_faults, name_parametrization
-from mupkit.check.diagnose.layers import Constants, read_layers
-from mupkit.check.diagnose.shares import Weighing
-from mupkit.check.diagnose.summary import Summary, notes, summarize
-from mupkit.check.diagnose.width import width_faults
+from mupkit.check.diagnose.fit_summary import Summary, summarize
+from mupkit.check.diagnose.inconclusive import Doubt, Remedy
+from mupkit.check.diagnose.layers import ConstantFaults, Fault, read_layers
+from mupkit.check.diagnose.shares import Share, ShareWeighing, judge_shares
+from mupkit.check.diagnose.width_faults import find_width_faults, name_parametrization
+from mupkit.check.diagnose.wording import describe_lr_faults
 from mupkit.check.findings import Cause, Finding
 from mupkit.check.records import Axis, RunRecord
+from mupkit.check.thresholds import THRESHOLDS
 from mupkit.util import names
+
+RunsSoFar = tuple[Sequence[RunRecord], Sequence[int]]
+"""The runs along one axis so far, and all the sizes that were asked for."""
+
+# Which tensors these name, and their fixes, depend on the largest size and on the last step.
+_UNSTEADY = ("not-learning", "epsilon", "non-finite")
 
 
 @dataclass
 class Diagnosis:
+    """What the records show along one axis."""
+
     summary: Summary
     subjects: dict[str, bool]
     """What a check can examine, and whether this one did."""
@@ -45,43 +53,56 @@ class Diagnosis:
         remedies = {doubt.remedy for doubt in self.doubts}
         if self.waking:
             remedies.add("steps")
-        return set() if None in remedies else {remedy for remedy in remedies if remedy}
+        if None in remedies:
+            return set()  # some doubt would stay
+        return {remedy for remedy in remedies if remedy}
 
 
 def in_order(findings: Sequence[Finding]) -> list[Finding]:
+    """Sort findings so that root causes come first."""
     return sorted(findings, key=lambda finding: get_args(Cause).index(finding.cause))
 
 
 def _broken_runs(records: Sequence[RunRecord], axis: Axis) -> list[Finding]:
-    """Faults that need no comparison between sizes."""
-    stale = [health.stale_graph(r.stale_graphs) for r in records if r.stale_graphs]
-    return [*stale[:1], *filter(None, [health.non_finite(records, axis)])]
+    """Return the faults that need no comparison between sizes."""
+    findings = []
+    if holders := next((record.stale_graphs for record in records if record.stale_graphs), None):
+        findings.append(training_faults.stale_graph(holders))
+    if overflow := training_faults.non_finite(records, axis):
+        findings.append(overflow)
+    return findings
 
 
-def _wrong_constants(evidence: Evidence, constants: Constants) -> list[Finding]:
-    """Faults of the multipliers, the init, the backward pass, the optimizer and its schedule."""
-    gradient = backward.misscaled_steps(evidence, constants.lr_faults)
-    faults = [
-        f for f in constants.lr_faults if not (gradient and f.tensor.name in gradient.tensors)
-    ]
-    schedule = optimizer.scheduler(evidence, faults)
-    in_groups = [f for f in faults if not (schedule and f.tensor.name in schedule.tensors)]
-    damped = optimizer.epsilon(evidence, forward_is_wrong=bool(constants.forward))
+def _unexplained_by(finding: Finding | None, faults: list[Fault]) -> list[Fault]:
+    """Return the faults of the tensors that a finding does not name."""
+    if finding is None:
+        return faults
+    return [fault for fault in faults if fault.tensor.name not in finding.tensors]
+
+
+def _wrong_constants(evidence: Evidence, constants: ConstantFaults) -> list[Finding]:
+    """Return the faults of multipliers, inits, gradients, the optimizer and its schedule."""
+    gradient = training_faults.misscaled_steps(evidence, constants.lr_faults)
+    faults = _unexplained_by(gradient, constants.lr_faults)
+    schedule = optimizer_faults.scheduler(evidence, faults)
+    in_groups = _unexplained_by(schedule, faults)
+    damped = optimizer_faults.epsilon(evidence, forward_is_wrong=bool(constants.forward))
     trained = all(len(run.losses) > 1 or (run.losses and run.updates) for run in evidence.runs)
+    wrong_lrs = {fault.tensor.name for fault in constants.lr_faults}
     findings = [
         gradient,
         *constants.forward,
         schedule,
         describe_lr_faults(in_groups, evidence) if in_groups else None,
-        optimizer.weight_decay(evidence, {fault.tensor.name for fault in constants.lr_faults}),
-        damped or (health.not_learning(evidence) if trained else None),
+        optimizer_faults.weight_decay(evidence, wrong_lrs),
+        damped or (training_faults.not_learning(evidence) if trained else None),
     ]
     return [finding for finding in findings if finding]
 
 
 def _weigh_symptoms(evidence: Evidence, settled: set[str], diagnosis: Diagnosis) -> None:
     """Judge outputs and shares, once no constant was found wrong."""
-    weighing = Weighing(evidence, diagnosis.shares, settled)
+    weighing = ShareWeighing(evidence, diagnosis.shares, settled)
     growing = growing_output(evidence) if evidence.axis == "width" else None
     diagnosis.has_symptoms = bool(growing or weighing.outside)
     if symptom := growing or weighing.unexplained():
@@ -89,39 +110,40 @@ def _weigh_symptoms(evidence: Evidence, settled: set[str], diagnosis: Diagnosis)
         diagnosis.unconfirmed = not growing and weighing.is_thin
         return
     diagnosis.doubts += [
-        *doubts.may_grow(evidence),
-        *doubts.noisy(evidence, weighing.too_noisy()),
+        *inconclusive.may_grow(evidence),
+        *inconclusive.noisy(evidence, weighing.too_noisy()),
         *map(Doubt, weighing.doubts()),
     ]
     diagnosis.notes += weighing.notes()
 
 
 def _compare_sizes(evidence: Evidence, diagnosis: Diagnosis) -> None:
-    diagnosis.shares = shares = judge_shares(evidence)
+    """Add to the diagnosis all that takes two sizes or more."""
+    diagnosis.shares = judge_shares(evidence)
     diagnosis.waking = evidence.is_waking
     if evidence.axis == "width":
-        tensors, accepted = evidence.tensors.values(), evidence.embedding_lr_exponent
-        layers = [layer for tensor in tensors for layer in read_layers(tensor, accepted)]
-        constants = width_faults(evidence, layers, shares)
+        accepted = evidence.embedding_lr_exponent
+        layers = [x for tensor in evidence.tensors.values() for x in read_layers(tensor, accepted)]
+        constants = find_width_faults(evidence, layers, diagnosis.shares)
         is_wrong = constants.forward or constants.lr_faults
         if is_wrong and (name := name_parametrization(layers)):
             diagnosis.notes.append(name)
     else:
-        constants = depth_faults(evidence)
+        constants = find_depth_faults(evidence)
     if constants.made_up_for:
         diagnosis.notes.append(
             f"The constants of {names.summarize(constants.made_up_for)} read as off, but outputs "
             "and shares are right, so a factor elsewhere is taken to make up for them."
         )
     diagnosis.findings += _wrong_constants(evidence, constants)
-    unread = list(doubts.unread_attention(evidence))
-    diagnosis.doubts += [*doubts.untested(evidence), *unread]
+    unread = list(inconclusive.unread_attention(evidence))
+    diagnosis.doubts += [*inconclusive.untested(evidence), *unread]
     # Shares and outputs that inherit a fault say nothing new. An overflow explains none.
     explained = any(finding.cause != "non-finite" for finding in diagnosis.findings)
     # Without its attention's scale, a share has no known band.
     if not (explained or unread):
         _weigh_symptoms(evidence, constants.read, diagnosis)
-    diagnosis.doubts += [*doubts.unmeasured(evidence), *map(Doubt, watching.doubts(evidence))]
+    diagnosis.doubts += [*inconclusive.unmeasured(evidence), *inconclusive.own_loop(evidence)]
 
 
 def diagnose(
@@ -139,14 +161,42 @@ def diagnose(
         summary=summarize(evidence),
         subjects=dict(subjects(records, evidence)),
         findings=_broken_runs(records, axis),
-        doubts=list(doubts.too_few_sizes(evidence)),
+        doubts=list(inconclusive.too_few_sizes(evidence)),
     )
     if not diagnosis.doubts:
         _compare_sizes(evidence, diagnosis)
     diagnosis.findings = in_order(diagnosis.findings)
-    diagnosis.notes += [
-        *backward.notes(evidence, diagnosis.findings),
-        *watching.notes(evidence),
-        *notes(records, evidence),
-    ]
+    diagnosis.notes += notes(records, evidence, diagnosis.findings)
     return diagnosis
+
+
+def _is_gross(finding: Finding) -> bool:
+    """Whether a finding is too large to be a term that fades as the sizes grow."""
+    if finding.measured is None or finding.expected is None:
+        return True
+    return abs(finding.measured - finding.expected) > THRESHOLDS.max_tolerance
+
+
+def is_clear(
+    series: Mapping[Axis, RunsSoFar], findings: Sequence[Finding], embedding_lr_exponent: float
+) -> bool:
+    """Whether the `findings` of one seed and the smallest sizes will stand in the full check.
+
+    A short span of sizes is given loose tolerances. So the runs are judged again by those of the
+    full span, and must lead to the same first cause, from exact readings alone.
+    """
+    causes = [finding.cause for finding in findings]
+    if "stale-graph" in causes:
+        return True
+    if any(cause in _UNSTEADY for cause in causes):
+        return False
+    if findings and not _is_gross(findings[0]):
+        return False
+    strict = [
+        diagnose(runs, axis, embedding_lr_exponent, as_if_up_to=sizes[-1])
+        for axis, (runs, sizes) in series.items()
+    ]
+    if any(diagnosis.has_symptoms for diagnosis in strict):
+        return False
+    strict_findings = in_order([finding for diagnosis in strict for finding in diagnosis.findings])
+    return [finding.cause for finding in strict_findings[:1]] == causes[:1]

@@ -1,6 +1,7 @@
 """Put faults into words."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
 from mupkit.check.diagnose.layers import Fault
@@ -9,21 +10,28 @@ from mupkit.util import names
 
 _SUBJECT = {"multiplier": "multiplier", "init": "initial std", "learning-rate": "learning rate"}
 _CLAUSES = 3
+_PUBLISHED_EMBEDDING_LR = -0.5
 _SURELY = 0.75  # of a tolerance: what a correction may leave, so that the next check passes
 
 
 def snapped(exponent: float, error: float = 0.03) -> float:
-    """The nearest half, if the error allows it. Advice that is rounded further would not work."""
+    """Return the nearest half if the error allows it, and else the nearest hundredth.
+
+    Advice that is rounded further would not work.
+    """
     half = round(2 * exponent) / 2
     return half if half and abs(exponent - half) < error else round(exponent, 2)
 
 
 def power(axis: str, exponent: float, error: float = 0.03) -> str:
+    """Write a power of the size, as in "width^-0.5"."""
     value = 0.0 if abs(exponent) < error else snapped(exponent, error)
-    return f"{axis}^{value:+.{1 if value == round(value, 1) else 2}f}"
+    digits = 1 if value == round(value, 1) else 2
+    return f"{axis}^{value:+.{digits}f}"
 
 
 def correction(axis: str, excess: float, error: float = 0.03) -> str:
+    """Write the advice that removes an excess, as in "divide it by width / base width"."""
     size = abs(snapped(excess, error))
     ratio = f"{axis} / base {axis}" if size == 1 else f"({axis} / base {axis})^{size:g}"
     return f"{'divide' if excess > 0 else 'multiply'} it by {ratio}"
@@ -37,7 +45,7 @@ def about(
     measured: float | None = None,
     expected: float | None = None,
 ) -> Finding:
-    """A finding whose symptom names the tensors at `{}`."""
+    """Return a finding whose symptom names the tensors at `{}`."""
     listed = tuple(tensor.name for tensor in tensors)
     modules = tuple(dict.fromkeys(tensor.module for tensor in tensors))
     return Finding(
@@ -52,7 +60,7 @@ def about(
 
 
 def _alike(faults: Sequence[Fault]) -> list[list[Fault]]:
-    """Faults that one correction fixes. The first of each group was read most sharply."""
+    """Group the faults that one correction fixes. The first of each was read most sharply."""
     groups: list[list[Fault]] = []
     for fault in sorted(faults, key=lambda fault: fault.tolerance):
         for group in groups:
@@ -70,7 +78,7 @@ def _excess(fault: Fault) -> float:
 
 
 def _subject(fault: Fault) -> str:
-    """A tied table's multiplier is named by the module that uses it."""
+    """Return the name to show: a tied table's multiplier goes by the module that uses it."""
     is_tied = fault.cause == "multiplier" and fault.module != fault.tensor.module
     return fault.module if is_tied else fault.tensor.name
 
@@ -78,16 +86,21 @@ def _subject(fault: Fault) -> str:
 def describe_faults(
     faults: Sequence[Fault], evidence: Evidence, last: Collection[Fault] = ()
 ) -> Finding:
-    """One finding, with a clause for each distinct error: the largest first, and `last` last."""
+    """Return one finding, with a clause for each distinct error: largest first, and `last` last."""
     axis, cause = evidence.axis, faults[0].cause
     order = {fault: index for index, fault in enumerate(faults)}
-    groups = _alike(faults)
-    groups.sort(key=lambda g: (g[0] in last, -abs(_excess(g[0])), min(map(order.__getitem__, g))))
+
+    def rank(group: list[Fault]) -> tuple[bool, float, int]:
+        return group[0] in last, -abs(_excess(group[0])), min(order[fault] for fault in group)
+
+    groups = sorted(_alike(faults), key=rank)
     symptoms, fixes, ordered = [], [], []
     corrections: dict[str, float] = {}
     for group in groups:
-        lead, members = group[0], sorted(group, key=order.__getitem__)
-        shown, excess = list(map(_subject, members)), _excess(lead)
+        lead = group[0]
+        members = sorted(group, key=lambda fault: order[fault])
+        shown = [_subject(fault) for fault in members]
+        excess = _excess(lead)
         measured = lead.expected + excess
         where = names.summarize(shown, evidence.tensors)
         if cause == "multiplier" and all(fault.is_tied_readout for fault in members):
@@ -105,12 +118,14 @@ def describe_faults(
         more = f"{sum(map(len, groups[_CLAUSES:]))} more tensors"
         symptoms[_CLAUSES:] = [f"{more} are off too"]
         fixes[_CLAUSES:] = ["the finding's corrections list them all"]
-    lead, fix = groups[0][0], "; ".join(fixes)
+    lead = groups[0][0]
+    fix = "; ".join(fixes)
     measured, expected = lead.measured, lead.expected
     if cause == "learning-rate":
         # Equivalent forms of muP have different learning rates, but the same effect.
         measured, expected = lead.excess, 0.0
-        verb, effect = "grow" if measured > 0 else "shrink", power(axis, _excess(lead))
+        verb = "grow" if measured > 0 else "shrink"
+        effect = power(axis, _excess(lead))
         symptoms[0] = f"updates {verb} in effect as {effect}, and should not: {symptoms[0]}"
     return Finding(
         cause,
@@ -122,3 +137,24 @@ def describe_faults(
         expected,
         tuple(corrections.items()),
     )
+
+
+def _is_published_embedding_lr(fault: Fault) -> bool:
+    kinds = {use.kind for use in fault.tensor.largest.uses}
+    return kinds == {"lookup"} and abs(fault.excess - _PUBLISHED_EMBEDDING_LR) < fault.tolerance
+
+
+def describe_lr_faults(faults: list[Fault], evidence: Evidence) -> Finding:
+    """Return the finding on learning rates, with what else it takes to fix or accept them."""
+    may_accept = evidence.axis == "width" and not evidence.embedding_lr_exponent
+    published = [fault for fault in faults if may_accept and _is_published_embedding_lr(fault)]
+    finding = describe_faults(faults, evidence, last=published)
+    fix = finding.mend
+    if key := next((s.key for s in evidence.schedules.values() if s.key), None):
+        fix += f" The scheduler is sound, and takes each group's lr from its {key!r}: do it there."
+    if published:
+        fix += (
+            " For embeddings, width^-0.5 is a published choice, as in u-muP and nanochat. To "
+            "accept it, give embedding_lr_exponent=-0.5, or --embedding-lr-exponent -0.5."
+        )
+    return replace(finding, mend=fix)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mupkit.check.diagnose.summary import Summary
+from mupkit.check.diagnose.fit_summary import Summary
 from mupkit.check.records import Axis
 from mupkit.check.render.curves import COLOURS, Curves, step_title
 from mupkit.util import names
@@ -20,11 +20,13 @@ _GROUP_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e0
 
 
 def _curves_at(model: Curves, step: int, series: Sequence[int]) -> list[Curve]:
+    """Return one panel's curves. `series` gives each output's index in the chart's legend."""
     means, slopes = numbers(model.mean[:, step]), numbers(model.slopes[:, step].round(2))
     has_band = np.asarray((model.low[:, step] < model.high[:, step]).any(-1))
     if len(model.names) > _MOST_BANDS:
         has_band &= model.shows_fault[:, step] & (model.shows_fault[:, step].sum() <= _MOST_BANDS)
-    broken, curves = model.broken[:, step], []
+    broken = model.broken[:, step]
+    curves = []
     for output in model.drawing_order():
         curve = Curve(series=series[output], y=means[output])
         if slopes[output] is not None:
@@ -40,16 +42,18 @@ def _curves_at(model: Curves, step: int, series: Sequence[int]) -> list[Curve]:
 
 
 def curves_chart(models: Sequence[Curves], axis: Axis) -> Chart:
-    """A row for each model, with a panel for each step."""
+    """Return a chart with a row for each model, and a panel for each step."""
     series: list[Series] = []
     places: dict[tuple[str, str], int] = {}
     rows = []
     for model in models:
         keys = list(zip(model.names, model.kinds, strict=True))
         for output, (name, kind) in enumerate(keys):
-            if places.setdefault((name, kind), len(series)) == len(series):
-                colour, blamed = COLOURS.get(kind, COLOURS["other"]), output in model.blamed
-                series.append(Series(name=name, colour=colour, kind=kind, fault=blamed))
+            if (name, kind) not in places:
+                places[name, kind] = len(series)
+                colour = COLOURS.get(kind, COLOURS["other"])
+                is_blamed = output in model.blamed
+                series.append(Series(name=name, colour=colour, kind=kind, fault=is_blamed))
         ticks = [(float(size), str(size)) for size in model.sizes]
         rows.append(
             [
@@ -68,13 +72,13 @@ def curves_chart(models: Sequence[Curves], axis: Axis) -> Chart:
 
 
 def undrawn(model: Curves) -> str:
-    """The outputs that a logarithmic axis has no place for, in some step."""
+    """Name the outputs that are zero in some step, which a logarithmic axis cannot show."""
     is_zero = (model.mean == 0).all(-1).any(-1)
     return names.summarize(np.array(model.names, dtype=object)[is_zero], model.names)
 
 
 def _groups(summary: Summary) -> dict[str, dict[int, list[float]]]:
-    """By the tensors that share a schedule, their learning rates at each size."""
+    """Return the learning rates at each size, by the tensors that share a schedule."""
     columns = {
         (size, index): tuple(lrs)
         for size, steps in summary.schedule.items()
@@ -99,7 +103,7 @@ def _groups(summary: Summary) -> dict[str, dict[int, list[float]]]:
 
 
 def schedule_chart(summary: Summary | None, axis: Axis) -> tuple[Chart | None, Table | None]:
-    """A panel for each size, and the same in figures. None if no schedule was recorded."""
+    """Return a chart with a panel for each size, and its table, if a schedule was recorded."""
     if not (summary and (groups := _groups(summary))):
         return None, None
     series = [

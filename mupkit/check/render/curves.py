@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -11,11 +10,10 @@ from numpy.typing import NDArray
 
 from mupkit.check.findings import Finding
 from mupkit.check.records import ROOT, Axis
-from mupkit.check.render.table import along
+from mupkit.check.render.along_axis import frame_along, over_blocks
+from mupkit.check.report_data import ReportData
 from mupkit.check.thresholds import THRESHOLDS
-
-if TYPE_CHECKING:
-    from mupkit.check.report import Report
+from mupkit.util.power_law import slope
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -37,7 +35,7 @@ _START_SMALL = ("readout", "attention logits")
 
 @dataclass(frozen=True)
 class Curves:
-    """One model's. The arrays' axes are output, step and size, as far as they have them."""
+    """One model's curves. The arrays' axes are output, step and size, as far as they have them."""
 
     title: str
     names: list[str]
@@ -57,7 +55,7 @@ class Curves:
     """It is blamed, and its slope at that step is not muP's."""
 
     def drawing_order(self) -> list[int]:
-        """The outputs from bottom to top. A container's curve must not hide its last layer's."""
+        """Return the outputs from bottom to top. A container must not hide its last layer."""
         ranks = {kind: rank for rank, kind in enumerate(COLOURS)}
         return sorted(range(len(self.kinds)), key=lambda output: ranks.get(self.kinds[output], 0))
 
@@ -66,48 +64,42 @@ def step_title(t: int) -> str:
     return "t = 1 (initialization)" if t == 1 else f"t = {t}"
 
 
-def over_blocks(report: "Report", axis: Axis) -> Callable[[str], str]:
-    """Across depths no one block exists at every size, so `*` takes a block's place in names."""
-    parts = (share.tensor.partition("*") for share in report.shares)
-    stacks = dict.fromkeys(stack for stack, star, _ in parts if star and axis == "depth")
-
-    def rename(name: str) -> str:
-        for stack in stacks:
-            if name.startswith(stack) and not name.startswith(ROOT):
-                return stack + re.sub(r"^[^.\[#:]+", "*", name.removeprefix(stack))
-        return name
-
-    return rename
-
-
 def _is_output_of(label: str, modules: set[str]) -> bool:
-    """A module's own name may hold the characters that open a label's suffix."""
+    """Whether a label is one of these modules' names, with or without a suffix.
+
+    A module's own name may hold the characters that open a suffix.
+    """
     cuts = (suffix.start() for suffix in re.finditer(r"[\[#:]|$", label))
     return any(label[:cut] in modules for cut in cuts)
 
 
 def _slopes(sizes: Sequence[int], values: Floats) -> Floats:
-    """Least squares of log value on log size, over the positive values. NaN with under two."""
-    usable = values > 0
-    with np.errstate(invalid="ignore", divide="ignore"):
-        x = np.log(sizes) * usable
-        x = (x - x.sum(-1, keepdims=True) / usable.sum(-1, keepdims=True)) * usable
-        slopes: Floats = (x * np.log(np.where(usable, values, 1))).sum(-1) / (x * x).sum(-1)
-    return slopes
+    """Return the log-log slopes by output and step. NaN where under two values are positive."""
+    slopes = [
+        [slope(zip(sizes, curve, strict=True)) for curve in by_step] for by_step in values.tolist()
+    ]
+    return np.array(slopes, dtype=float)
 
 
 def _least_slope(name: str, kind: str, axis: Axis) -> float:
-    """Under muP, logits start as width^-1/2, and a branch's output falls as 1/depth."""
+    """Return the lowest slope that is right.
+
+    Under muP, logits start as width^-1/2, and a branch's output falls as 1/depth.
+    """
     if axis == "depth":
         return -1.0
     return -0.5 if kind in _START_SMALL or name.startswith(ROOT) else 0.0
 
 
 def _by_seed(rows: pd.DataFrame, axis: Axis, outputs: NDArray[np.intp]) -> tuple[Floats, Flags]:
-    """Values by output, step, size and seed, and where any was not finite. Blocks are averaged."""
+    """Return the values by output, step, size and seed, and where any seed was not finite.
+
+    Outputs that share an index, as those of like blocks do, are averaged.
+    """
     places = outputs, *(pd.factorize(rows[key], sort=True)[0] for key in ("t", axis, "seed"))
     shape = tuple(place.max() + 1 for place in places)
-    totals, counts = np.zeros(shape), np.zeros(shape)
+    totals = np.zeros(shape)
+    counts = np.zeros(shape)
     np.add.at(totals, places, rows["l1"].to_numpy(float))
     np.add.at(counts, places, 1)
     finite = np.isfinite(totals)
@@ -122,6 +114,7 @@ def _read(
     findings: Sequence[Finding],
     rename: Callable[[str], str],
 ) -> Curves:
+    """Return one model's curves from its rows of the frame."""
     steps, sizes = (sorted(map(int, rows[key].unique())) for key in ("t", axis))
     renamed = rows["module"].map({label: rename(label) for label in rows["module"].unique()})
     outputs, keys = pd.MultiIndex.from_arrays([renamed, rows["kind"]]).factorize()
@@ -148,16 +141,17 @@ def _read(
     )
 
 
-def read_curves(report: "Report", axis: Axis, most_steps: int) -> list[Curves]:
-    """The model's curves, and then its control's. Empty if the report has none."""
+def read_curves(report: ReportData, axis: Axis, most_steps: int) -> list[Curves]:
+    """Return the model's curves, and then its control's. Empty if the report has none."""
     if report.frame.empty:
         return []
-    rename, control = over_blocks(report, axis), report.control
-    steps = np.unique(along(report.frame, axis)["t"])
+    rename = over_blocks(report, axis)
+    control = report.control
+    steps = np.unique(frame_along(report, axis)["t"])
     steps = steps[np.linspace(0, len(steps) - 1, most_steps).astype(int)]
 
-    def read(name: str, shown: "Report", findings: Sequence[Finding]) -> Curves:
-        rows = along(shown.frame, axis)
+    def read(name: str, shown: ReportData, findings: Sequence[Finding]) -> Curves:
+        rows = frame_along(shown, axis)
         return _read(
             f"{name}: {shown.verdict}", rows[rows["t"].isin(steps)], axis, findings, rename
         )

@@ -8,7 +8,7 @@ import math
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -17,16 +17,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
-from mupkit.check.diagnose.bands import Share
+from mupkit.check.diagnose.shares import Share
 from mupkit.check.records import Axis
-from mupkit.check.render.curves import COLOURS, Curves, over_blocks, read_curves, step_title
-from mupkit.check.render.exponents import shares_along
-from mupkit.check.render.table import axes_in
+from mupkit.check.render.along_axis import axes_in, over_blocks, shares_along
+from mupkit.check.render.curves import COLOURS, Curves, read_curves, step_title
+from mupkit.check.report_data import ReportData
 from mupkit.view.pictures import DPI, add_fallback_fonts, legible, plain_text
 from mupkit.view.tables import common_name, counted, group_repeats
-
-if TYPE_CHECKING:
-    from mupkit.check.report import Report
 
 FAULT_COLOUR = "#d7191c"
 _MOST_COLUMNS, _MOST_BANDS, _MOST_NAMED, _LONGEST_NAME = 6, 150, 6, 48
@@ -37,7 +34,7 @@ _ABOVE, _BELOW = 0.35, 0.85
 
 
 @dataclass(frozen=True)
-class _Named:
+class _KeyEntry:
     """Like outputs that a finding names, under one number."""
 
     outputs: list[int]
@@ -48,12 +45,12 @@ class _Named:
 
 
 @dataclass(frozen=True)
-class _Part:
-    """What one axis gave."""
+class _FigurePart:
+    """What is drawn for one axis."""
 
     axis: Axis
     models: list[Curves]
-    named: list[_Named]
+    named: list[_KeyEntry]
     blamed_tensors: set[str]
     shares: list[tuple[str, list[Share]]]
     """The rows of the panel of exponents, with their labels."""
@@ -64,18 +61,20 @@ class _Part:
 
     @property
     def height(self) -> float:
-        lines = min(len(self.named), _MOST_NAMED + 1) + bool(self.named)
+        lines = min(len(self.named), _MOST_NAMED + 1)
+        if self.named:
+            lines += 1  # their heading
         return _ABOVE + self.plots_height + _BELOW + _LINE * lines
 
 
 def _shortened(name: str, length: int) -> str:
-    """A name's end tells most."""
+    """Cut a name to a length, keeping its end, which tells most."""
     text = legible(name)
     return text if len(text) <= length else f"...{text[3 - length :]}"
 
 
 def _symptom(model: Curves, outputs: list[int]) -> str | None:
-    """What the curves of like outputs show of a fault, if anything."""
+    """Say what the curves of like outputs show of a fault, if anything."""
     if (steps := np.flatnonzero(model.shows_fault[outputs].any(0))).size:
         slopes = model.slopes[outputs, steps[-1]][model.shows_fault[outputs, steps[-1]]]
         return f"slope {np.median(slopes):+.2f} at t = {model.steps[steps[-1]]}"
@@ -84,22 +83,24 @@ def _symptom(model: Curves, outputs: list[int]) -> str | None:
     return None
 
 
-def _name_blamed(model: Curves) -> list[_Named]:
-    """In the order of the findings, and within one, those that show the fault first."""
-    groups, named = [[output] for output in model.blamed], []
+def _name_blamed(model: Curves) -> list[_KeyEntry]:
+    """Name the blamed outputs, by finding, and within one those that show the fault first."""
+    groups = [[output] for output in model.blamed]
     if len(groups) > _MOST_NAMED:
         groups = group_repeats(model.blamed, lambda i: model.names[i], lambda i: model.kinds[i])
+    named = []
     for group in groups:
         name = counted(common_name([model.names[output] for output in group]), len(group))
         symptom = _symptom(model, group)
         text = f"{_shortened(name, 80)}: {symptom or 'at fault, but its curve does not show it'}"
         steep = [output for output in group if model.shows_fault[output].any()]
-        named.append(_Named(steep or group, len(group), text, bool(symptom)))
+        named.append(_KeyEntry(steep or group, len(group), text, bool(symptom)))
     return sorted(named, key=lambda entry: (model.blamed[entry.outputs[0]], not entry.shows_fault))
 
 
-def _part(report: "Report", axis: Axis) -> _Part:
-    models, rename = read_curves(report, axis, _MOST_COLUMNS), over_blocks(report, axis)
+def _part(report: ReportData, axis: Axis) -> _FigurePart:
+    models = read_curves(report, axis, _MOST_COLUMNS)
+    rename = over_blocks(report, axis)
     blamed = {rename(tensor) for finding in report.findings for tensor in finding.tensors}
     rows = [[share] for share in shares_along(report, axis)]
     if len(rows) > _FEW_TENSORS:
@@ -115,7 +116,7 @@ def _part(report: "Report", axis: Axis) -> _Part:
         for row in rows
         if row[0].tensor in shown
     ]
-    return _Part(axis, models, _name_blamed(models[0]), blamed, shares)
+    return _FigurePart(axis, models, _name_blamed(models[0]), blamed, shares)
 
 
 def _write(figure: Figure, x: float, y: float, text: str, **style: Any) -> None:
@@ -134,7 +135,7 @@ def _add_axes(figure: Figure, x: float, y: float, width: float, height: float) -
 
 
 def _decades(models: Sequence[Curves]) -> tuple[float, float]:
-    """The limits of log10 y. At least one decade, so that a flat curve looks flat."""
+    """Return the limits of log10 y: at least a decade, so that a flat curve looks flat."""
     values = np.concatenate([model.mean[model.mean > 0] for model in models])
     low, high = np.log10([values.min(), values.max()]) if values.size else (0.0, 0.0)
     margin = max(0.05 * (high - low), (1.1 - (high - low)) / 2)
@@ -148,7 +149,7 @@ def _y_ticks(low: float, high: float) -> list[float]:
 
 
 def _thinning(count: int) -> float:
-    """The factor on a line's width that keeps so many curves apart."""
+    """Return the factor on a line's width that keeps so many curves apart."""
     return min(1.0, (40 / max(count, 1)) ** 0.4)
 
 
@@ -182,7 +183,9 @@ def _draw_curves(axes: Axes, model: Curves, step: int) -> None:
         axes.plot(broken, [0.97] * broken.size, "x", color=FAULT_COLOUR, transform=top)
 
 
-def _draw_row(figure: Figure, part: _Part, model: Curves, y: float, height: float) -> list[Axes]:
+def _draw_row(
+    figure: Figure, part: _FigurePart, model: Curves, y: float, height: float
+) -> list[Axes]:
     low, high = _decades(part.models)
     sizes = sorted({size for shown in part.models for size in shown.sizes})
     ticks, row = _y_ticks(low, high), []
@@ -209,7 +212,7 @@ def _draw_row(figure: Figure, part: _Part, model: Curves, y: float, height: floa
     return row
 
 
-def _number_curves(axes: Axes, model: Curves, named: Sequence[_Named]) -> None:
+def _number_curves(axes: Axes, model: Curves, named: Sequence[_KeyEntry]) -> None:
     """Put each number beside the end of its curves in the last panel, clear of the others."""
     low, high = np.log(axes.get_ylim())
     ends = []
@@ -230,8 +233,8 @@ def _number_curves(axes: Axes, model: Curves, named: Sequence[_Named]) -> None:
         )
 
 
-def _draw_key(figure: Figure, part: _Part, y: float) -> None:
-    """The colours, and below them the names of the curves at fault."""
+def _draw_key(figure: Figure, part: _FigurePart, y: float) -> None:
+    """Draw the colours, and below them the names of the curves at fault."""
     present, x = {kind for model in part.models for kind in model.kinds}, _LEFT
     for kind, colour in COLOURS.items():
         if kind in present:
@@ -253,7 +256,7 @@ def _draw_key(figure: Figure, part: _Part, y: float) -> None:
         _write(figure, _LEFT, y - 0.26 - _LINE * index, text, size=9, color=colour, va="center")
 
 
-def _draw_shares(axes: Axes, part: _Part) -> None:
+def _draw_shares(axes: Axes, part: _FigurePart) -> None:
     bands, bars, colours = [], [], []
     for y, (_, shares) in enumerate(part.shares):
         low, high = shares[0].low, shares[0].high
@@ -285,7 +288,7 @@ def _draw_shares(axes: Axes, part: _Part) -> None:
         add_fallback_fonts(axes.text(-0.02, y, label, transform=beside, **style))
 
 
-def _draw_part(figure: Figure, part: _Part, top: float) -> None:
+def _draw_part(figure: Figure, part: _FigurePart, top: float) -> None:
     bottom, count = top - _ABOVE - part.plots_height, len(part.models)
     height = (part.plots_height - _GAP * (count - 1)) / count
     rows = [
@@ -298,8 +301,8 @@ def _draw_part(figure: Figure, part: _Part, top: float) -> None:
     _draw_shares(_add_axes(figure, left, bottom, _SHARES, part.plots_height), part)
 
 
-def _reasons(report: "Report", width: float) -> list[str]:
-    """The lines under the verdict: the first finding and its fix, or the first doubt."""
+def _reasons(report: ReportData, width: float) -> list[str]:
+    """Return the lines under the verdict: the first finding and its fix, or the first doubt."""
     texts = report.doubts[:1]
     if report.findings:
         first = report.findings[0]
@@ -309,8 +312,8 @@ def _reasons(report: "Report", width: float) -> list[str]:
     return [line for text in texts for line in wrap(legible(text))]
 
 
-def draw(report: "Report") -> Figure:
-    parts = [_part(report, axis) for axis in axes_in(report.settings)]
+def draw(report: ReportData) -> Figure:
+    parts = [_part(report, axis) for axis in axes_in(report)]
     columns = max(len(model.steps) for part in parts for model in part.models)
     longest = max((len(label) for part in parts for label, _ in part.shares), default=0)
     width = max(9.0, _LEFT + columns * (_PANEL + _GAP) + 0.6 + _CHARACTER * longest + _SHARES)

@@ -2,26 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mupkit.check.diagnose.coverage import EXAMINED, NOT_EXAMINED
 from mupkit.check.records import Axis
-from mupkit.check.render import exponents
+from mupkit.check.render import exponent_table
+from mupkit.check.render.along_axis import axes_in, summary_along
 from mupkit.check.render.charts import MOST_STEPS, curves_chart, schedule_chart, undrawn
 from mupkit.check.render.curves import read_curves
-from mupkit.check.render.exponents import Reading, Row
-from mupkit.check.render.table import axes_in
+from mupkit.check.render.exponent_table import Reading, Row
+from mupkit.check.report_data import ReportData
 from mupkit.view import html
 from mupkit.view.charts import Chart
 from mupkit.view.tables import Table, common_name, counted, group_repeats
 
-if TYPE_CHECKING:
-    from mupkit.check.report import Report
-
 
 @dataclass(frozen=True)
-class _Part:
-    """What one axis gave."""
+class _PagePart:
+    """What the page shows for one axis."""
 
     axis: Axis
     curves: Chart | None
@@ -33,28 +31,28 @@ class _Part:
     schedule_table: Table | None
 
 
-def _part(report: "Report", axis: Axis) -> _Part:
+def _part(report: ReportData, axis: Axis) -> _PagePart:
     models = read_curves(report, axis, MOST_STEPS)
-    schedule, table = schedule_chart(exponents.summary_along(report, axis), axis)
-    return _Part(
+    schedule, table = schedule_chart(summary_along(report, axis), axis)
+    return _PagePart(
         axis=axis,
         curves=curves_chart(models, axis) if models else None,
         shows_fault=any(m.shows_fault.any() or m.broken.any() for m in models[:1]),
         undrawn=undrawn(models[0]) if models else "",
-        tensors=exponents.grouped(exponents.tensor_rows(report, axis)),
-        scales=exponents.grouped(exponents.scale_rows(report, axis)),
+        tensors=exponent_table.grouped(exponent_table.tensor_rows(report, axis)),
+        scales=exponent_table.grouped(exponent_table.scale_rows(report, axis)),
         schedule=schedule,
         schedule_table=table,
     )
 
 
 def _subjects(notes: Sequence[str], opening: str) -> list[str]:
-    """The items of one of the two notes that end a report."""
+    """Return the items of one of the two notes that end a report."""
     lists = (n.removeprefix(opening).removesuffix(".") for n in notes if n.startswith(opening))
     return [subject for text in lists for subject in text.split("; ")]
 
 
-def _settings(report: "Report") -> Table:
+def _settings(report: ReportData) -> Table:
     def text(value: Any) -> str:
         return ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
@@ -62,18 +60,18 @@ def _settings(report: "Report") -> Table:
     return Table("", ("setting", "value"), rows)
 
 
-def _skipped(report: "Report") -> Table:
+def _skipped(report: ReportData) -> Table:
     groups = group_repeats(report.skipped, str, report.skipped.get)
     rows = [(counted(common_name(group), len(group)), report.skipped[group[0]]) for group in groups]
     return Table("Outputs that were not measured", ("output", "reason"), rows)
 
 
-def as_page(report: "Report") -> bytes:
+def as_page(report: ReportData) -> bytes:
     return html.page(
         "check.html",
         report=report,
-        parts=[_part(report, axis) for axis in axes_in(report.settings)],
-        columns=exponents.COLUMNS,
+        parts=[_part(report, axis) for axis in axes_in(report)],
+        columns=exponent_table.COLUMNS,
         most_steps=MOST_STEPS,
         examined=_subjects(report.notes, EXAMINED),
         not_examined=_subjects(report.notes, NOT_EXAMINED),
@@ -91,18 +89,20 @@ def _cell_text(readings: Sequence[Reading]) -> str:
 def _as_table(caption: str, columns: Sequence[str], rows: Sequence[Row]) -> Table:
     cells = [
         (counted(row.name, len(row.members)), *map(_cell_text, row.cells), ", ".join(row.causes))
-        for row in exponents.grouped(rows)
+        for row in exponent_table.grouped(rows)
     ]
     return Table(caption, (*columns, "finding"), cells)
 
 
-def as_cell(report: "Report") -> str:
+def as_cell(report: ReportData) -> str:
     findings = [(finding.cause, finding.symptom, finding.mend) for finding in report.findings]
     tables = [Table("", ("cause", "symptom", "fix"), findings)]
-    for axis in axes_in(report.settings):
+    for axis in axes_in(report):
         caption = f"Exponents against {axis}: measured (expected)"
-        tensors = exponents.tensor_rows(report, axis)
-        tables.append(_as_table(caption, ("tensor", *exponents.COLUMNS), tensors))
-        tables.append(_as_table("", ("constant", "exponent"), exponents.scale_rows(report, axis)))
+        tensors = exponent_table.tensor_rows(report, axis)
+        tables.append(_as_table(caption, ("tensor", *exponent_table.COLUMNS), tensors))
+        tables.append(
+            _as_table("", ("constant", "exponent"), exponent_table.scale_rows(report, axis))
+        )
     doubts = [] if report.findings else report.doubts
     return html.cell(f"Verdict: {report.verdict}", doubts, tables, report.notes)

@@ -3,7 +3,7 @@
 import pytest
 
 import mupkit
-from mupkit.check.render.exponents import COLUMNS, scale_rows, tensor_rows
+from mupkit.check.render.exponent_table import COLUMNS, scale_rows, tensor_rows
 from mupkit.check.render.page import as_page
 from tests.view.reports import report_of
 from zoo import deep

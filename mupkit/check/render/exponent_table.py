@@ -2,21 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from mupkit.check.diagnose.bands import Share
-from mupkit.check.diagnose.expected import Expected
-from mupkit.check.diagnose.fit import Fit
-from mupkit.check.diagnose.summary import Summary, TensorFits
+from mupkit.check.diagnose.fit_summary import Expected, TensorFits
+from mupkit.check.diagnose.shares import Share
 from mupkit.check.records import ROOT, Axis
-from mupkit.check.render.curves import over_blocks
-from mupkit.check.render.table import axes_in
+from mupkit.check.render.along_axis import axes_in, over_blocks, shares_along, summary_along
+from mupkit.check.report_data import ReportData
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.check.update_models import UPDATE_MODELS
+from mupkit.util.power_law import PowerLaw
 from mupkit.view.tables import FEW_ROWS, common_name, group_repeats, span
-
-if TYPE_CHECKING:
-    from mupkit.check.report import Report
 
 COLUMNS = ("multiplier", "init std", "learning rate", "share")
 State = Literal["right", "wrong", "unblamed", "unjudged"]
@@ -56,7 +52,8 @@ class Row:
     members: tuple["Row", ...] = ()
 
 
-def _reading(fit: Fit | None, expected: float | None, blamed: bool) -> tuple[Reading, ...]:
+def _reading(fit: PowerLaw | None, expected: float | None, blamed: bool) -> tuple[Reading, ...]:
+    """Return the cell for one fit: a reading with its state, or nothing if it is unmeasured."""
     if fit is None:
         return ()
     if expected is None:
@@ -72,8 +69,13 @@ def _is_wrong(cell: Sequence[Reading]) -> bool:
     return any(reading.state == "wrong" for reading in cell)
 
 
-def _corrected(fit: Fit | None, expected: float | None, correction: float | None) -> float | None:
-    """A finding weighs the other layers too, so its correction has the last word."""
+def _corrected(
+    fit: PowerLaw | None, expected: float | None, correction: float | None
+) -> float | None:
+    """Return the exponent to show as expected.
+
+    A finding weighs the other layers too, so its correction has the last word.
+    """
     if fit is None or correction is None:
         return expected
     advised = fit.exponent + correction
@@ -85,11 +87,12 @@ def _corrected(fit: Fit | None, expected: float | None, correction: float | None
 def _constants(
     name: str, fits: TensorFits, causes: Sequence[str], corrections: Corrections
 ) -> list[tuple[Reading, ...]]:
-    """The cells of the multiplier, the init and the learning rate."""
+    """Return the cells of the multiplier, the init and the learning rate."""
     multipliers: tuple[Reading, ...] = ()
     inits, lrs = [], []
     for module in fits.multiplier | (fits.expected or {}):
-        fit, wanted = fits.multiplier.get(module), (fits.expected or {}).get(module, _UNKNOWN)
+        fit = fits.multiplier.get(module)
+        wanted = (fits.expected or {}).get(module, _UNKNOWN)
         # A tied table's second use is corrected under its module's name.
         key = name if len(fits.multiplier) == 1 or name.startswith(f"{module}.") else module
         correction = corrections.get(("multiplier", key))
@@ -115,6 +118,7 @@ def _constants(
 
 
 def _share(share: Share | None, blamed: bool) -> tuple[Reading, ...]:
+    """Return the cell for a share and its band."""
     if share is None:
         return ()
     state: State = "unblamed" if share.excess > share.error else "right"
@@ -123,24 +127,17 @@ def _share(share: Share | None, blamed: bool) -> tuple[Reading, ...]:
     return (Reading((share.exponent,), span([share.low, share.high], signed), state),)
 
 
-def shares_along(report: "Report", axis: Axis) -> list[Share]:
-    return [share for share in report.shares if share.axis in (axis, None)]
-
-
-def summary_along(report: "Report", axis: Axis) -> Summary | None:
-    if report.evidence and axis != axes_in(report.settings)[0]:
-        return report.evidence.across_depths
-    return report.evidence
-
-
-def tensor_rows(report: "Report", axis: Axis) -> list[Row]:
-    """One for each tensor. A report of version 1 has only their shares."""
-    summary, findings = summary_along(report, axis), report.findings
+def tensor_rows(report: ReportData, axis: Axis) -> list[Row]:
+    """Return a row for each tensor. A report of version 1 has only their shares."""
+    summary = summary_along(report, axis)
+    findings = report.findings
     advice: Corrections = {(f.cause, name): x for f in findings for name, x in f.corrections}
     named = [(finding.cause, set(finding.tensors)) for finding in findings]
-    shares, rename = {s.tensor: s for s in shares_along(report, axis)}, over_blocks(report, axis)
+    shares = {share.tensor: share for share in shares_along(report, axis)}
+    rename = over_blocks(report, axis)
     # A finding does not say along which axis it lies, so with two the exponents must show that.
-    if has_both_axes := len(axes_in(report.settings)) > 1:
+    has_both_axes = len(axes_in(report)) > 1
+    if has_both_axes:
         advice = {}
     rows = []
     for name in summary.tensors if summary else shares:
@@ -156,12 +153,14 @@ def tensor_rows(report: "Report", axis: Axis) -> list[Row]:
     return rows
 
 
-def scale_rows(report: "Report", axis: Axis) -> list[Row]:
-    """The constants that belong to no tensor: attention scales, or the branches' multiplier."""
+def scale_rows(report: ReportData, axis: Axis) -> list[Row]:
+    """Return rows for the constants of no tensor: attention scales, or the branches' multiplier."""
     if not (summary := summary_along(report, axis)):
         return []
 
-    def row(name: str, fit: Fit | None, expected: float | None, cause: str, blamed: bool) -> Row:
+    def row(
+        name: str, fit: PowerLaw | None, expected: float | None, cause: str, blamed: bool
+    ) -> Row:
         cell = _reading(fit, expected, blamed)
         return Row(name, (cell,), (cause,) if _is_wrong(cell) else ())
 
@@ -178,6 +177,8 @@ def scale_rows(report: "Report", axis: Axis) -> list[Row]:
 
 
 def _merged(rows: Sequence[Row]) -> Row:
+    """Return one row that stands for like rows, and holds them as its members."""
+
     def merge(readings: Sequence[Reading]) -> Reading:
         values = tuple(value for reading in readings for value in reading.values)
         return replace(readings[0], values=values)
@@ -188,12 +189,11 @@ def _merged(rows: Sequence[Row]) -> Row:
 
 
 def grouped(rows: Sequence[Row]) -> list[Row]:
-    """Those at fault first, with one row for like tensors of repeated blocks."""
+    """Put the rows at fault first, and merge those of like tensors in repeated blocks."""
 
     def facts(row: Row) -> tuple[object, ...]:
-        return row.causes, *(
-            tuple((r.expected, r.state, r.module) for r in cell) for cell in row.cells
-        )
+        cells = (tuple((r.expected, r.state, r.module) for r in cell) for cell in row.cells)
+        return row.causes, *cells
 
     if len(rows) > FEW_ROWS:
         groups = group_repeats(rows, lambda row: row.name, facts)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from mupkit.check.diagnose.between_layers import first_growing
 from mupkit.check.diagnose.evidence import Evidence
-from mupkit.check.diagnose.growth import first_growing
+from mupkit.check.diagnose.training_faults import progress
 from mupkit.check.records import ROOT, Schedule
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.trace.identity import stand_ins
@@ -20,7 +21,9 @@ class Doubt(NamedTuple):
 
 
 def too_few_sizes(evidence: Evidence) -> Iterator[Doubt]:
-    axis, sizes, span = evidence.axis, evidence.sizes, THRESHOLDS.min_span
+    """Yield a doubt if the sizes that finished are too few, or too close, to fit."""
+    axis, sizes = evidence.axis, evidence.sizes
+    span = THRESHOLDS.min_span
     if len(sizes) < 2:
         yield Doubt(f"Fewer than two {axis}s finished, so nothing could be fitted.")
     elif sizes[-1] < span * sizes[0]:
@@ -28,11 +31,13 @@ def too_few_sizes(evidence: Evidence) -> Iterator[Doubt]:
 
 
 def _cut_short(schedule: Schedule) -> bool:
+    """Whether the audit ended before the schedule did, while learning rates still changed."""
     too_long = (schedule.stated_steps or 0) > max(schedule.steps, THRESHOLDS.max_audit_steps)
     return too_long and any(series[-1] != series[-2] for series in schedule.lrs)
 
 
 def untested(evidence: Evidence) -> Iterator[Doubt]:
+    """Yield a doubt for each way in which the set-up leaves the scaling untested."""
     axis, tensors = evidence.axis, evidence.tensors.values()
     largest = evidence.structures[evidence.sizes[-1]]
     if axis == "width" and not any(tensor.grows for tensor in tensors):
@@ -53,7 +58,9 @@ def untested(evidence: Evidence) -> Iterator[Doubt]:
 
 
 def unread_attention(evidence: Evidence) -> Iterator[Doubt]:
-    first, last = (evidence.structures[evidence.sizes[at]] for at in (0, -1))
+    """Yield a doubt for attention whose scale matters and could not be read."""
+    first = evidence.structures[evidence.sizes[0]]
+    last = evidence.structures[evidence.sizes[-1]]
     unread = [site.module for site in last.attention.values() if not site.scale]
     if unread:
         yield Doubt(f"The attention scale of {names.summarize(unread)} could not be read.")
@@ -70,12 +77,14 @@ def unread_attention(evidence: Evidence) -> Iterator[Doubt]:
 
 
 def may_grow(evidence: Evidence) -> Iterator[Doubt]:
+    """Yield a doubt if an output seems to grow, though not beyond chance."""
     if evidence.axis == "width" and (growth := first_growing(evidence, THRESHOLDS.errors_to_doubt)):
         text = f"The output of {growth.label} may grow. Raise seeds, or the largest width."
         yield Doubt(text, "seeds")
 
 
 def noisy(evidence: Evidence, unsure: list[str]) -> Iterator[Doubt]:
+    """Yield a doubt that names the shares in `unsure`, if there are any."""
     if unsure:
         yield Doubt(
             f"The evidence on {names.summarize(unsure)} is too noisy. Raise seeds, the batch size, "
@@ -85,6 +94,7 @@ def noisy(evidence: Evidence, unsure: list[str]) -> Iterator[Doubt]:
 
 
 def unmeasured(evidence: Evidence) -> Iterator[Doubt]:
+    """Yield a doubt if the update of some hidden matrix could not be measured."""
     judged = {name for name, tensor in evidence.tensors.items() if tensor.share}
     alike = stand_ins(evidence.runs[-1].structure.shapes, judged)
     missing = {}
@@ -100,4 +110,42 @@ def unmeasured(evidence: Evidence) -> Iterator[Doubt]:
             f"No update of {names.summarize(missing)} could be measured. Raise steps, the learning "
             "rate or the weights' precision.",
             "steps" if all(missing.values()) else None,
+        )
+
+
+def _unrisen_boost(evidence: Evidence) -> float:
+    """Return the factor that a learning rate was raised by, though it was not seen to warm up."""
+    return max((run.first_boost for run in evidence.watched if not run.warming_up), default=1.0)
+
+
+def own_loop(evidence: Evidence) -> Iterator[Doubt]:
+    """Yield what runs of the user's own loop leave open."""
+    if not evidence.watched:
+        return
+    if any(run.resumed for run in evidence.watched):
+        yield Doubt(
+            "The optimizer had stepped before, so these are later steps. Start from scratch."
+        )
+    if unjudged := max(run.unjudged for run in evidence.watched):
+        yield Doubt(
+            f"The loop also trains {unjudged} matrices that its first pass did not use, and they "
+            "were not judged. Check one model at a time."
+        )
+    untraced = [
+        name
+        for name, tensor in evidence.tensors.items()
+        if tensor.updates and len(tensor.largest.shape) > 1
+        if not any(reading.uses for reading in tensor.readings.values())
+    ]
+    if untraced:
+        yield Doubt(
+            f"{names.summarize(untraced)} is used before any module is called, where constants "
+            "cannot be read. Call model(...), not its forward."
+        )
+    boost = _unrisen_boost(evidence)
+    tensors = list(evidence.tensors.values())
+    if boost > 1 and progress(evidence, tensors) < THRESHOLDS.min_progress * boost:
+        yield Doubt(
+            "At the learning rate that the loop writes, the weights barely move. If that is a "
+            "warm-up, check without it."
         )

@@ -1,10 +1,11 @@
-"""Runs that break, overflow, or in which too little happens to judge."""
+"""Faults of training itself: stale graphs, wrong gradients, overflow, and too little progress."""
 
 import math
 from collections.abc import Collection, Sequence
 
 from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
-from mupkit.check.diagnose.wording import about
+from mupkit.check.diagnose.layers import Fault
+from mupkit.check.diagnose.wording import about, power
 from mupkit.check.findings import Finding
 from mupkit.check.records import Axis, GradientCheck, RunRecord, module_of
 from mupkit.check.thresholds import THRESHOLDS
@@ -14,6 +15,7 @@ _AMPLE = 100  # times the least progress
 
 
 def stale_graph(holders: Sequence[tuple[str, str]]) -> Finding:
+    """Return the finding for the modules and attributes that keep an earlier step's graph."""
     places = [f"{module}.{attribute}".lstrip(".") for module, attribute in holders]
     return Finding(
         "stale-graph",
@@ -25,6 +27,7 @@ def stale_graph(holders: Sequence[tuple[str, str]]) -> Finding:
 
 
 def wrong_gradients(check: GradientCheck, tensors: Collection[str]) -> Finding:
+    """Return the doctor's finding for gradients that disagree with finite differences."""
     first, ratio = next(iter(check.wrong.items()))
     return Finding(
         "gradient",
@@ -39,6 +42,7 @@ def wrong_gradients(check: GradientCheck, tensors: Collection[str]) -> Finding:
 
 
 def non_finite(records: Sequence[RunRecord], axis: Axis) -> Finding | None:
+    """Return a finding if any run gave NaN or infinity."""
     broken = [(run.size(axis), *first) for run in records if (first := run.first_non_finite)]
     if not broken:
         return None
@@ -57,30 +61,32 @@ def non_finite(records: Sequence[RunRecord], axis: Axis) -> Finding | None:
 
 
 def progress(evidence: Evidence, tensors: list[TensorEvidence]) -> float:
-    """The largest first-order fall in the loss, as a fraction of it, that any size gets."""
+    """Return the largest first-order fall in the loss at any size, as a fraction of the loss."""
     falls = []
     for size in evidence.sizes:
         distinct = {tensor.names.get(size): tensor for tensor in tensors}.values()
         falls.append(sum(abs(u.share) for t in distinct for at, u in t.updates if at == size))
     seeds = len(evidence.runs) / len(evidence.sizes)
-    return max(falls) / seeds / max(min(abs(run.losses[0]) for run in evidence.runs), 1e-30)
+    first_loss = min(abs(run.losses[0]) for run in evidence.runs)
+    return max(falls) / seeds / max(first_loss, 1e-30)
 
 
 def _least_part(hidden: list[TensorEvidence], trainable: list[TensorEvidence]) -> float:
-    """Of the progress, for the hidden weights.
+    """Return the least part of the progress that the hidden weights must make.
 
     Under SGD it goes as the gradient squared, so it may be far less at a sound learning rate.
     """
-    ours, largest = (
-        max((t.mean_at(min(t.readings), lambda u: u.lr) for t in tensors), default=0.0)
-        for tensors in (hidden, trainable)
-    )
+
+    def largest_lr(tensors: list[TensorEvidence]) -> float:
+        return max((t.mean_at(min(t.readings), lambda u: u.lr) for t in tensors), default=0.0)
+
     least = THRESHOLDS.min_hidden_progress
-    is_sound = ours > least**0.5 * largest
+    is_sound = largest_lr(hidden) > least**0.5 * largest_lr(trainable)
     return least ** max(t.behaviour.model.power for t in hidden) if is_sound else least
 
 
 def not_learning(evidence: Evidence) -> Finding | None:
+    """Return a finding if the model, or some tensor that should train, barely moves."""
     trainable = [tensor for tensor in evidence.tensors.values() if tensor.largest.trainable]
     hidden = [tensor for tensor in trainable if tensor.is_hidden]
     total = progress(evidence, trainable)
@@ -112,4 +118,37 @@ def not_learning(evidence: Evidence) -> Finding | None:
         f"{{}} should train, but barely moves or not at all. {flat}",
         "Give it the learning rate that muP asks for, or set requires_grad=False if it is frozen "
         "on purpose.",
+    )
+
+
+def misscaled_steps(evidence: Evidence, lr_faults: list[Fault]) -> Finding | None:
+    """Return a finding on the tensors whose steps would be right with the true gradients.
+
+    A backward pass that departs from the forward pass is a fault only if steps scale by it.
+    """
+    faults = {fault.tensor: fault for fault in lr_faults}
+
+    def is_blamed(tensor: TensorEvidence) -> bool:
+        fault = faults.get(tensor)
+        # Adam and Muon ignore a gradient's size.
+        if fault is None or tensor.behaviour.model.power < 2 or not tensor.rescaled:
+            return False
+        return abs(fault.excess - tensor.backward) < fault.tolerance
+
+    # A factor shows in every gradient before it, so the last tensor is the nearest.
+    blamed = [tensor for tensor in reversed(evidence.tensors.values()) if is_blamed(tensor)]
+    return wrong_backward(evidence, blamed) if blamed else None
+
+
+def wrong_backward(evidence: Evidence, blamed: list[TensorEvidence]) -> Finding:
+    """Return the finding for tensors whose steps scale with a wrong gradient, the nearest first."""
+    return about(
+        "gradient",
+        blamed,
+        "the backward pass disagrees with finite differences for {}, by a factor that goes as "
+        f"{power(evidence.axis, blamed[0].backward)}. This optimizer's steps scale with it.",
+        f"Look just after {blamed[0].module} for a multiplier under no_grad or on .data, or a "
+        "wrong custom backward, and apply it where autograd sees it.",
+        blamed[0].backward,
+        0.0,
     )

@@ -7,29 +7,32 @@ branches' sizes must go as depth^-1/2 to depth^-1, and each block's change as 1/
 from dataclasses import replace
 from statistics import geometric_mean, median
 
-from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
-from mupkit.check.diagnose.fit import Fit, fit
-from mupkit.check.diagnose.layers import Constants, Fault
-from mupkit.check.diagnose.tolerance import lr_tolerance, sampling_noise
+from mupkit.check.diagnose.evidence import Evidence, TensorEvidence, fit
+from mupkit.check.diagnose.layers import ConstantFaults, Fault, lr_tolerance, sampling_noise
 from mupkit.check.diagnose.wording import correction, describe_faults, power, snapped
 from mupkit.check.findings import Finding
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.util import names
+from mupkit.util.power_law import PowerLaw
 
 
-def fit_branches(evidence: Evidence) -> Fit | None:
+def fit_branches(evidence: Evidence) -> PowerLaw | None:
+    """Fit the residual branches' multiplier, as a geometric mean over the branches."""
     branches = {size: structure.branches for size, structure in evidence.structures.items()}
     return fit((size, geometric_mean(map(abs, b.values()))) for size, b in branches.items() if b)
 
 
 def _init_exponent(tensor: TensorEvidence) -> float:
-    """0 within the noise."""
+    """Return the exponent of a tensor's initial size, or 0 if that is within the noise."""
     line = tensor.fit(lambda reading: reading.rms)
     return line.exponent if line and abs(line.exponent) > sampling_noise(tensor, line) else 0.0
 
 
 def _wrong_multiplier(evidence: Evidence, a: float, matrices: list[TensorEvidence]) -> Finding:
-    """Of the two published exponents, advise the one that the learning rates are made for."""
+    """Return the finding on the branches' multiplier.
+
+    Of the two published exponents, it advises the one that the learning rates are made for.
+    """
     suited = [(-1 - t.lr) / t.behaviour.model.power for t in matrices if t.lr is not None]
     expected = min((-1.0, -0.5), key=lambda exponent: abs(exponent - median(suited or [-1.0])))
     modules = tuple(evidence.runs[-1].structure.branches)
@@ -46,6 +49,7 @@ def _wrong_multiplier(evidence: Evidence, a: float, matrices: list[TensorEvidenc
 
 
 def _wrong_inits(evidence: Evidence, wrong: dict[TensorEvidence, float]) -> Finding:
+    """Return the finding on inits that change with the depth."""
     limit = THRESHOLDS.exponent_tolerance
     faults = [Fault("init", tensor, tensor.module, b, b, limit) for tensor, b in wrong.items()]
     # Blocks that differ from the shallowest model's do so by any factor, and not by a power.
@@ -54,16 +58,20 @@ def _wrong_inits(evidence: Evidence, wrong: dict[TensorEvidence, float]) -> Find
     return replace(describe_faults(faults, evidence), mend=fix, corrections=())
 
 
-def depth_faults(evidence: Evidence) -> Constants:
-    multiplier, limit = fit_branches(evidence), THRESHOLDS.exponent_tolerance
+def find_depth_faults(evidence: Evidence) -> ConstantFaults:
+    """Return what is wrong with the branches' multiplier, or else the inits, or else the lrs."""
+    multiplier = fit_branches(evidence)
+    limit = THRESHOLDS.exponent_tolerance
     matrices = [t for t in evidence.tensors.values() if t.id and len(t.largest.shape) > 1]
     inits = {tensor: _init_exponent(tensor) for tensor in matrices}
     if multiplier is None or not inits:
-        return Constants([], [], set())
-    a, a_error = multiplier.exponent, multiplier.error if len(evidence.sizes) > 2 else 0.0
+        return ConstantFaults([], [], set())
+    a = multiplier.exponent
+    a_error = multiplier.error if len(evidence.sizes) > 2 else 0.0
     size = a + min(inits.values())
 
-    lr_faults, read = [], set()
+    lr_faults = []
+    read = set()
     for tensor in evidence.tensors.values():
         # Where the init does the multiplier's work, a bias's place in the branch is unknown.
         known = tensor in inits or abs(size - a) < limit or not tensor.id
@@ -75,12 +83,12 @@ def depth_faults(evidence: Evidence) -> Constants:
             # An init's exponent is only as sharp as its sample.
             allowed = limit if tensor.id and any(inits.values()) else lr_tolerance(tensor, a_error)
             if abs(excess) > allowed:
-                place = tensor, tensor.module
-                lr_faults.append(Fault("learning-rate", *place, tensor.lr, excess, allowed))
+                fault = Fault("learning-rate", tensor, tensor.module, tensor.lr, excess, allowed)
+                lr_faults.append(fault)
 
     if a > -0.5 + limit and (lr_faults or size > -0.5 + limit):
-        return Constants([_wrong_multiplier(evidence, a, matrices)], [], read)
+        return ConstantFaults([_wrong_multiplier(evidence, a, matrices)], [], read)
     wrong = {tensor: b for tensor, b in inits.items() if abs(b) > limit}
     if wrong and a < -limit and (lr_faults or size < -1 - limit):
-        return Constants([_wrong_inits(evidence, wrong)], [], read)
-    return Constants([], lr_faults, read)
+        return ConstantFaults([_wrong_inits(evidence, wrong)], [], read)
+    return ConstantFaults([], lr_faults, read)

@@ -8,20 +8,22 @@ from functools import cache
 import numpy as np
 
 from mupkit.check.diagnose.evidence import Evidence, TensorEvidence
-from mupkit.check.diagnose.fit import slope
 from mupkit.check.diagnose.layers import Fault
 from mupkit.check.diagnose.wording import about, correction, power, snapped
 from mupkit.check.findings import Finding
 from mupkit.check.records import Update
 from mupkit.check.thresholds import THRESHOLDS
+from mupkit.util.power_law import slope
 
 
 def _drifting(evidence: Evidence) -> Iterator[tuple[TensorEvidence, np.ndarray, float]]:
-    """Per tensor: the exponent of its group's lr at each step, and before the scheduler came."""
+    """Yield each tensor, its lr's exponent at each step, and that before the scheduler came."""
     if len(evidence.schedules) < 2:
         return
-    (small, first), *_, (large, last) = evidence.schedules.items()
-    span, length = math.log(large / small), 1 + min(first.steps, last.steps)
+    small, large = min(evidence.schedules), max(evidence.schedules)
+    first, last = evidence.schedules[small], evidence.schedules[large]
+    span = math.log(large / small)
+    length = 1 + min(first.steps, last.steps)
 
     @cache
     def exponents(narrow: int, wide: int) -> np.ndarray:
@@ -37,14 +39,14 @@ def _drifting(evidence: Evidence) -> Iterator[tuple[TensorEvidence, np.ndarray, 
 
 
 def scheduler(evidence: Evidence, lr_faults: list[Fault]) -> Finding | None:
-    """The scheduler changes how learning rates scale, for part of the schedule or all of it."""
-    axis, start = evidence.axis, evidence.runs[0].first_step
+    """Return a finding if the scheduler changes how learning rates scale, at any step."""
+    start = evidence.runs[0].first_step
     excess = {fault.tensor.name: fault.excess for fault in lr_faults}
     allowed = {fault.tensor.name: fault.tolerance for fault in lr_faults}
-    schedules, limit = evidence.schedules.values(), THRESHOLDS.exponent_tolerance
-    one_lr = all(schedule.overwrites for schedule in schedules) and all(
-        abs(tensor.lr or 0.0) < limit for tensor in evidence.tensors.values()
-    )
+    schedules = evidence.schedules.values()
+    lrs = (tensor.lr or 0.0 for tensor in evidence.tensors.values())
+    is_flat = all(abs(lr) < THRESHOLDS.exponent_tolerance for lr in lrs)
+    one_lr = is_flat and all(schedule.overwrites for schedule in schedules)
     # One that takes each group's learning rate from another key passes on what the groups say.
     heeds_groups = any(schedule.key for schedule in schedules)
     blamed, errors = [], []
@@ -65,12 +67,12 @@ def scheduler(evidence: Evidence, lr_faults: list[Fault]) -> Finding | None:
     when = (
         f"between steps {steps[0]} and {steps[-1]} of the {len(error) - 1} audited, the scheduler"
     )
-    if not all(schedule.audited for schedule in evidence.schedules.values()):
+    if not all(schedule.audited for schedule in schedules):
         when = "in its first steps, the loop's schedule"
     return about(
         "scheduler",
         blamed,
-        f"{when} leaves the learning rate of {{}} off by up to {power(axis, worst)}.",
+        f"{when} leaves the learning rate of {{}} off by up to {power(evidence.axis, worst)}.",
         "It must multiply each group's own lr, in warm-up and at the minimum lr too, and not "
         "write one value into all groups. If it divides by width_mult, set that key in each group.",
         float(worst),
@@ -79,7 +81,7 @@ def scheduler(evidence: Evidence, lr_faults: list[Fault]) -> Finding | None:
 
 
 def _decay_growth(tensor: TensorEvidence) -> float:
-    """The exponent of lr times decay; 0 if it cannot be told."""
+    """Return the exponent of lr times decay, or 0 if it cannot be told."""
     decay = slope((size, group.weight_decay) for size, group in tensor.groups.items())
     if decay is None or tensor.lr is None:
         return 0.0
@@ -91,6 +93,7 @@ def _decay_growth(tensor: TensorEvidence) -> float:
 
 
 def weight_decay(evidence: Evidence, wrong_lrs: set[str]) -> Finding | None:
+    """Return a finding if decay is L2 under Adam, or if lr times decay grows."""
     tensors = [tensor for tensor in evidence.tensors.values() if tensor.largest.trainable]
     if coupled := [tensor for tensor in tensors if tensor.behaviour.coupled_decay]:
         return about(
@@ -119,12 +122,12 @@ def weight_decay(evidence: Evidence, wrong_lrs: set[str]) -> Finding | None:
 
 
 def _growth(update: Update) -> float:
-    """By how much its gradient will grow with the zero inits that held it back."""
+    """Return the factor by which a gradient will grow with the zero inits that held it back."""
     return THRESHOLDS.late_gradient_growth ** (update.step - 1)
 
 
 def _damping(tensor: TensorEvidence, size: int) -> float:
-    """The part of a step that eps leaves, once any zero init ahead of the tensor has grown."""
+    """Return the part of a step that eps leaves, once any zero init ahead of it has grown."""
 
     def grown(update: Update) -> float:
         growth = _growth(update)
@@ -134,7 +137,10 @@ def _damping(tensor: TensorEvidence, size: int) -> float:
 
 
 def _extrapolated(first: float, last: float, stretch: float) -> float:
-    """The damping d at the end of a longer span. 1 / d - 1 is eps / gradient, a power of size."""
+    """Return the damping d at the end of a longer span.
+
+    1 / d - 1 is eps over the gradient, which is a power of the size.
+    """
     if stretch == 1 or not 0 < last < first < 1:
         return last
     start, end = 1 / first - 1, 1 / last - 1
@@ -142,6 +148,7 @@ def _extrapolated(first: float, last: float, stretch: float) -> float:
 
 
 def epsilon(evidence: Evidence, *, forward_is_wrong: bool) -> Finding | None:
+    """Return a finding if Adam's eps shrinks the steps of larger models."""
     small, large = evidence.sizes[0], evidence.sizes[-1]
     damped = {}
     for tensor in evidence.tensors.values():
