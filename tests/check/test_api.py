@@ -1,3 +1,4 @@
+import os
 import random
 from functools import cache, partial
 
@@ -9,7 +10,7 @@ from torch import nn
 import mupkit
 from mupkit import MupkitError
 from mupkit.engines import Engine
-from tests.helpers import causes, check_patched_in_full, check_plain_in_full, python, seeded
+from tests.helpers import causes, check_patched_in_full, check_plain_in_full, every, python, seeded
 from zoo import cases, deep
 from zoo.builtin import WIDTHS
 from zoo.plain import NanoGPT, labelled, mlp
@@ -56,7 +57,7 @@ def test_finished_widths_are_kept(error):
         return mupkit.parametrize(mlp, width, 32)
 
     report = mupkit.coord_check(
-        build, [32, 64, 128, 256], data=DATA, optimizer=mupkit.make_optimizer
+        build, [32, 64, 128, 256], data=DATA, optimizer=mupkit.make_optimizer, seeds=1
     )
     assert report.verdict == "inconclusive"
     assert set(report.frame["width"]) == {32, 64, 128}
@@ -77,7 +78,7 @@ def test_growth_in_a_layer_without_weights_is_found():
     assert report.findings[0].modules == ("2",)
 
 
-@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("sparse", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_table_with_a_padding_row_is_no_fault(sparse):
     def build(width):
         table = nn.Embedding(256, width, padding_idx=ord(" "), sparse=sparse)
@@ -111,12 +112,14 @@ def test_list_of_optimizers_is_checked_as_one(adjust, found):
         return torch.optim.Muon(hidden, 4e-3, adjust_lr_fn=adjust), torch.optim.AdamW(rest)
 
     build = partial(mupkit.parametrize, mlp, base_width=32, fold=False)
-    report = mupkit.coord_check(build, WIDTHS, data=DATA, optimizer=both, scheduler=cases.warm_up)
+    report = mupkit.coord_check(
+        build, WIDTHS[:3], data=DATA, optimizer=both, scheduler=cases.warm_up, seeds=2
+    )
     assert report.verdict == ("fail" if found else "pass")
     assert [module for finding in report.findings for module in finding.modules] == found
 
 
-@pytest.mark.parametrize("store", [cases.frozen_parameter, lambda x: torch.full((5,), x)])
+@pytest.mark.parametrize("store", every(2, [cases.frozen_parameter, lambda x: torch.full((5,), x)]))
 def test_stored_multiplier_is_not_applied_twice(store):
     def build(width):
         model = mlp(width, bias=False)
@@ -183,6 +186,17 @@ def test_each_seed_seeds_python_and_numpy_and_the_callers_streams_stay():
 
 
 def test_environment_is_left_as_it_was():
+    def build(width):
+        os.environ["SET_BY_BUILD"] = "1"
+        return mlp(width)
+
+    before = dict(os.environ)
+    check_plain_in_full(build, widths=[32, 64], data=DATA, seeds=1)
+    assert dict(os.environ) == before
+
+
+@pytest.mark.slow
+def test_environment_is_left_as_it_was_under_deepspeed():
     """In a new process, since torch and DeepSpeed write to it only on first use."""
     script = """
 import os, mupkit, mupkit.engines

@@ -4,7 +4,7 @@ import pytest
 from torch import nn
 
 import mupkit
-from tests.helpers import causes, hf
+from tests.helpers import causes, every, hf
 from zoo import cases
 from zoo.builtin import neox, text_batches
 from zoo.models import MLP, Dials
@@ -14,7 +14,7 @@ DATA = labelled(32, 12)
 
 
 @pytest.mark.parametrize(
-    "build", [hf("llama"), hf("mixtral"), neox(norm="rmsnorm", init_method_std=1e-3)]
+    "build", every(3, [hf("llama"), hf("mixtral"), neox(norm="rmsnorm", init_method_std=1e-3)])
 )
 def test_doctor_raises_no_false_alarm(build):
     report = mupkit.doctor(build, 32, data=text_batches(2, 16))

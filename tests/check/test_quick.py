@@ -1,15 +1,14 @@
 """The quick check stops early only where the full one would say the same."""
 
 import pytest
-import torch
 
 import mupkit
 from mupkit.check.diagnose.verdict import diagnose, is_clear
 from mupkit.testing import assert_mup
 from tests.check.diagnose.synthetic import ladder, record
 from tests.cli.helpers import run
-from tests.helpers import causes, every, one_each
-from zoo import cases, deep
+from tests.helpers import causes
+from zoo import cases
 from zoo.builtin import WIDTHS
 from zoo.models import MLP, Dials, optimizer_for
 
@@ -18,24 +17,6 @@ def runs_of(dials, **options):
     runs = []
     report = cases.check(MLP, dials, quick=True, progress=lambda *run: runs.append(run), **options)
     return report, runs
-
-
-@pytest.mark.parametrize(("name", "architecture"), one_each(cases.pairs(cases.FAULTS)))
-def test_fault_leads_as_in_the_full_check(name, architecture):
-    report = cases.check(architecture, cases.FAULTS[name].dials, quick=True)
-    assert cases.leads_rightly(report, cases.FAULTS[name], architecture), report
-
-
-@pytest.mark.parametrize(("name", "architecture"), every(2, one_each(cases.pairs(cases.CORRECT))))
-def test_correct_model_passes(name, architecture):
-    report = cases.check(architecture, cases.CORRECT[name].dials, quick=True)
-    assert report.verdict == "pass", report
-
-
-@pytest.mark.parametrize(("name", "layout"), every(2, one_each(deep.pairs(deep.FAULTS))))
-def test_fault_across_depth_leads_as_in_the_full_check(name, layout):
-    report = deep.check(layout, deep.FAULTS[name].dials, quick=True)
-    assert deep.leads_rightly(report, deep.FAULTS[name], layout), report
 
 
 @pytest.mark.parametrize("dials", [Dials(), Dials(one_matrix_rate=0)], ids=["pass", "fail"])
@@ -95,12 +76,12 @@ def test_stale_graph_is_found():
     assert causes(report) == ["stale-graph"]
 
 
-def test_assertion_is_quick_if_asked():
-    options = {"data": cases.batches(MLP), "optimizer": optimizer_for, "quick": True}
-    assert assert_mup(lambda w: MLP(w, Dials()), WIDTHS, **options).settings["seeds"] == [0]
-    options["optimizer"] = lambda model: torch.optim.AdamW(model.parameters())
-    with pytest.raises(AssertionError, match="learning-rate"):
-        assert_mup(lambda width: MLP(width, Dials()), WIDTHS, **options)
+@pytest.mark.parametrize(("quick", "seeds"), [(True, [0]), (False, [0, 1, 2])])
+def test_assertion_fails_with_the_diagnosis_and_is_quick_if_asked(quick, seeds):
+    options = {"data": cases.batches(MLP), "optimizer": optimizer_for, "quick": quick}
+    assert assert_mup(lambda w: MLP(w, Dials()), WIDTHS, **options).settings["seeds"] == seeds
+    with pytest.raises(AssertionError, match=r"learning-rate: .*probe\.weight"):
+        assert_mup(lambda width: MLP(width, Dials(one_matrix_rate=0)), WIDTHS, **options)
 
 
 def test_command_runs_its_control_at_the_same_sizes(here, capsys):

@@ -64,10 +64,16 @@ def test_damaged_report_names_the_place(tmp_path):
         Report.load(tmp_path)
 
 
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    check_plain_in_full(mlp, widths=[32, 64], data=DATA, seeds=1, steps=2).save(folder)
+    return folder
+
+
 @pytest.fixture
-def saved(tmp_path):
-    check_plain_in_full(mlp, widths=[32, 64], data=DATA, seeds=1, steps=2).save(tmp_path)
-    return tmp_path
+def saved(original, tmp_path):
+    return shutil.copytree(original, tmp_path, dirs_exist_ok=True)
 
 
 def test_cut_table_fails_its_checksum_and_a_resaved_one_does_not(saved):

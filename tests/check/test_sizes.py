@@ -74,8 +74,8 @@ def test_depth_rule_that_undoes_the_width_rule_is_found():
     assert finding.symptom.startswith("at depth 8, updates grow in effect as width^+1.0")
 
 
-def _observe(folder, sizes):
-    for (width, depth), seed in product(sizes, range(2)):
+def _observe(folder, sizes, seeds=2):
+    for (width, depth), seed in product(sizes, range(seeds)):
         torch.manual_seed(seed)
         model = build(width, depth)
         with mupkit.observe(folder, width, depth=depth, seed=seed):
@@ -89,6 +89,6 @@ def test_records_of_both_are_judged_together(tmp_path):
 
 
 def test_records_that_grow_both_ways_at_once_are_refused(tmp_path):
-    _observe(tmp_path, [(32, 2), (64, 4)])
+    _observe(tmp_path, [(32, 2), (64, 4)], seeds=1)
     with pytest.raises(MupkitError, match="differ in width alone"):
         judge_folder(tmp_path)

@@ -1,18 +1,46 @@
-"""Diagnosis of muP that mupkit did not build."""
+"""Diagnosis of muP that mupkit did not build.
+
+`make test` takes each fault once: one of each cause by the full check, whose advice it follows, and
+the others by the quick check.
+"""
 
 import pytest
 import torch
 
 import mupkit
-from mupkit.testing import assert_mup
-from tests.helpers import causes, one_each
+from tests.helpers import causes, every
 from zoo import cases, deep, fixes
 from zoo.builtin import WIDTHS, text_batches
 from zoo.megatron import Megatron
-from zoo.models import MLP, Dials, Transformer, optimizer_for
+from zoo.models import MLP, ConvNet, Dials, Transformer, optimizer_for
 
 
-@pytest.mark.parametrize(("name", "architecture"), one_each(cases.pairs(cases.FAULTS)))
+def pairs(suite, table, names):
+    """Each case on each of its models. `make test` runs only `names`, each on one model."""
+    chosen = set()
+    for index, name in enumerate(names):
+        if suite is deep:
+            chosen.add((name, deep.LAYOUTS[index % len(deep.LAYOUTS)]))
+        else:
+            chosen.add((name, Transformer if table[name].attention else MLP))
+    assert chosen <= set(suite.pairs(table))
+    return [
+        pytest.param(*pair, marks=[] if pair in chosen else [pytest.mark.slow])
+        for pair in suite.pairs(table)
+    ]
+
+
+def others(table, names):
+    return [name for name in table if name not in names]
+
+
+_FIRST_BY_CAUSE = {case.cause: name for name, case in reversed(cases.FAULTS.items())}
+FAULT_OF_EACH_CAUSE = list(_FIRST_BY_CAUSE.values())
+DEPTH_FAULTS = ["no branch multiplier", "an init that shrinks as well"]
+CORRECT = ["table 8", "table 8 under SGD", "tied"]
+
+
+@pytest.mark.parametrize(("name", "architecture"), pairs(cases, cases.FAULTS, FAULT_OF_EACH_CAUSE))
 def test_fault_is_named_and_the_stated_fix_passes(name, architecture):
     case = cases.FAULTS[name]
     report = cases.check(architecture, case.dials)
@@ -23,13 +51,34 @@ def test_fault_is_named_and_the_stated_fix_passes(name, architecture):
     assert fixed.verdict == "pass", f"{report}\n{fixed}"
 
 
-@pytest.mark.parametrize(("name", "architecture"), one_each(cases.pairs(cases.CORRECT)))
+@pytest.mark.parametrize(
+    ("name", "architecture"), pairs(cases, cases.FAULTS, others(cases.FAULTS, FAULT_OF_EACH_CAUSE))
+)
+def test_quick_check_names_the_fault(name, architecture):
+    report = cases.check(architecture, cases.FAULTS[name].dials, quick=True)
+    assert cases.leads_rightly(report, cases.FAULTS[name], architecture), report
+
+
+@pytest.mark.parametrize(("name", "architecture"), pairs(cases, cases.CORRECT, CORRECT))
 def test_correct_model_passes(name, architecture):
     report = cases.check(architecture, cases.CORRECT[name].dials)
     assert report.verdict == "pass", report
 
 
-@pytest.mark.parametrize(("name", "layout"), one_each(deep.pairs(deep.FAULTS)))
+@pytest.mark.parametrize(
+    ("name", "architecture"), pairs(cases, cases.CORRECT, others(cases.CORRECT, CORRECT))
+)
+def test_quick_check_passes_a_correct_model(name, architecture):
+    report = cases.check(architecture, cases.CORRECT[name].dials, quick=True)
+    assert report.verdict == "pass", report
+
+
+def test_convnet_passes_and_its_wrong_lr_does_not():
+    assert cases.check(ConvNet, Dials(), quick=True).verdict == "pass"
+    assert causes(cases.check(ConvNet, Dials(one_matrix_rate=0), quick=True)) == ["learning-rate"]
+
+
+@pytest.mark.parametrize(("name", "layout"), pairs(deep, deep.FAULTS, DEPTH_FAULTS))
 def test_fault_across_depth_is_named_and_the_stated_fix_passes(name, layout):
     report = deep.check(layout, deep.FAULTS[name].dials, seeds=2)
     assert deep.leads_rightly(report, deep.FAULTS[name], layout), report
@@ -38,7 +87,17 @@ def test_fault_across_depth_is_named_and_the_stated_fix_passes(name, layout):
     assert fixed.verdict == "pass", f"{report}\n{fixed}"
 
 
-@pytest.mark.parametrize(("name", "layout"), one_each(deep.pairs(deep.CORRECT)))
+@pytest.mark.parametrize(
+    ("name", "layout"), pairs(deep, deep.FAULTS, others(deep.FAULTS, DEPTH_FAULTS))
+)
+def test_quick_check_names_the_fault_across_depth(name, layout):
+    report = deep.check(layout, deep.FAULTS[name].dials, quick=True)
+    assert deep.leads_rightly(report, deep.FAULTS[name], layout), report
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"), pairs(deep, deep.CORRECT, ["CompleteP under SGD", "Depth-muP"])
+)
 def test_correct_depth_scaling_passes(name, layout):
     report = deep.check(layout, deep.CORRECT[name].dials)
     assert report.verdict == "pass", report
@@ -54,11 +113,17 @@ def test_finding_gives_the_one_tensor_its_exponent_and_the_mend():
 
 @pytest.mark.parametrize(
     ("dials", "expected"),
-    [
-        (Dials(attention="1/sqrt(d)", one_matrix_rate=0), ["attention-scale", "learning-rate"]),
-        (Dials(std={"hidden": -1}, rate={"readout": -1}), ["init", "learning-rate"]),
-        (Dials(mult={"readout": 0}, optimizer="adam", decay=0.1), ["multiplier", "weight-decay"]),
-    ],
+    every(
+        3,
+        [
+            (Dials(attention="1/sqrt(d)", one_matrix_rate=0), ["attention-scale", "learning-rate"]),
+            (Dials(std={"hidden": -1}, rate={"readout": -1}), ["init", "learning-rate"]),
+            (
+                Dials(mult={"readout": 0}, optimizer="adam", decay=0.1),
+                ["multiplier", "weight-decay"],
+            ),
+        ],
+    ),
 )
 def test_two_faults_give_two_findings(dials, expected):
     assert causes(cases.check(Transformer, dials)) == expected
@@ -97,13 +162,6 @@ def test_gpt_neox_failure_is_named_in_full_and_passes_when_mended():
     mended = _check_neox(True, True, True)
     assert mended.verdict == "pass", mended
     assert {"None", "bool tensor"} <= set(mended.skipped.values())
-
-
-def test_assertion_fails_with_the_diagnosis():
-    options = {"data": cases.batches(MLP), "optimizer": optimizer_for}
-    assert_mup(lambda width: MLP(width, Dials()), WIDTHS, **options)
-    with pytest.raises(AssertionError, match=r"learning-rate: .*probe\.weight"):
-        assert_mup(lambda width: MLP(width, Dials(one_matrix_rate=0)), WIDTHS, **options)
 
 
 def test_weak_evidence_is_inconclusive_and_says_what_to_raise():

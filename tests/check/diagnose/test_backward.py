@@ -11,7 +11,7 @@ import mupkit
 from mupkit.util.compat import innermost_mode
 from tests.check.watch.helpers import judge_folder, observed
 from tests.check.wired import Wired, check, groups, in_series, lead, linear, note
-from tests.helpers import causes, train
+from tests.helpers import causes, every, largest, train
 from zoo.builtin import WIDTHS
 from zoo.plain import labelled, mlp
 
@@ -41,7 +41,7 @@ def test_detach_is_a_note_and_the_doctor_reports_it(wire, sgd):
 def test_rescaled_gradient_is_a_fault_only_where_steps_scale_with_it():
     under_adam = check(_louder_backward)
     assert under_adam.verdict == "pass", under_adam
-    assert max(abs(share.exponent) for share in under_adam.shares) < 0.3
+    assert largest(abs(share.exponent) for share in under_adam.shares) < 0.3
     under_sgd = check(_louder_backward, sgd=True)
     assert (causes(under_sgd), lead(under_sgd)) == (["gradient"], ("gradient", "two"))
     made_up_for = {"entry.weight": 0, "bias": 0, "one.weight": -1, "two.weight": -1}
@@ -73,7 +73,7 @@ def test_watched_loop_with_rescaled_gradients_is_inconclusive(tmp_path):
     assert "as unit scaling does" in report.doubts[0]
 
 
-@pytest.mark.parametrize("error", [AssertionError, KeyError, NotImplementedError])
+@pytest.mark.parametrize("error", every(3, [AssertionError, KeyError, NotImplementedError]))
 def test_model_that_refuses_float64_is_still_checked(error):
     def wire(net, h):
         if h.dtype != torch.float32:

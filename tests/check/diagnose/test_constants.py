@@ -11,13 +11,13 @@ from torch.nn.utils import parametrizations, parametrize, prune
 import mupkit
 from mupkit.engines import Engine
 from tests.check.wired import check, lead, linear, note
-from tests.helpers import causes, check_patched_in_full
+from tests.helpers import causes, check_patched_in_full, every
 from zoo.builtin import WIDTHS, text_batches
 from zoo.plain import StockEncoder
 
 
 @pytest.mark.parametrize("zero_readout", [False, True])
-@pytest.mark.parametrize("exponent", [-0.9, -0.8, -1.15])
+@pytest.mark.parametrize("exponent", every(2, [-0.9, -0.8, -1.15]))
 def test_lr_that_is_a_little_off_is_corrected_by_that_much(exponent, zero_readout):
     (finding,) = check(rates={"one.weight": exponent}, zero_readout=zero_readout).findings
     assert (finding.cause, finding.modules) == ("learning-rate", ("one",))
@@ -42,7 +42,7 @@ def test_size_that_is_rounded_or_has_a_fixed_part_is_no_fault():
     assert lead(check(joined, lambda width: nn.Linear(width + 10, width))) == "pass"
 
 
-@pytest.mark.parametrize("zero_readout", [False, True])
+@pytest.mark.parametrize("zero_readout", every(2, [False, True]))
 def test_clipping_is_not_taken_for_sgds_learning_rate(zero_readout):
     clipped = partial(check, sgd=True, zero_readout=zero_readout, engine=Engine(clip=0.01))
     assert lead(clipped()) == "pass"
@@ -168,12 +168,15 @@ def _mapped(function):
 
 @pytest.mark.parametrize(
     "wrap",
-    [
-        lambda layer: prune.random_unstructured(layer, "weight", 0.6),
-        parametrizations.weight_norm,
-        _mapped(_ternary),
-        _mapped(torch.tanh),
-    ],
+    every(
+        3,
+        [
+            lambda layer: prune.random_unstructured(layer, "weight", 0.6),
+            parametrizations.weight_norm,
+            _mapped(_ternary),
+            _mapped(torch.tanh),
+        ],
+    ),
 )
 def test_reparametrization_does_not_hide_the_init(wrap):
     assert lead(check(one=lambda width: wrap(linear(width)))) == "pass"

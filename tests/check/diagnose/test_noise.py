@@ -11,7 +11,7 @@ import mupkit
 from mupkit.check.diagnose.verdict import diagnose
 from tests.check.diagnose.synthetic import ladder
 from tests.check.wired import check, in_series, lead, linear, note
-from tests.helpers import causes, check_patched_in_full, check_plain_in_full
+from tests.helpers import causes, check_patched_in_full, check_plain_in_full, every
 from zoo.builtin import WIDTHS
 from zoo.plain import labelled
 
@@ -22,7 +22,7 @@ def _with_scalar(width):
     return layer
 
 
-@pytest.mark.parametrize("seeds", [[0, 1, 2], [3, 4, 5], [6, 7, 8]])
+@pytest.mark.parametrize("seeds", every(3, [[0, 1, 2], [3, 4, 5], [6, 7, 8]]))
 def test_gradient_at_the_level_of_rounding_is_not_judged(seeds):
     def wire(net, h):
         return in_series(net, F.rms_norm(net.one.knob * F.rms_norm(h, [net.width]), [net.width]))
@@ -32,7 +32,7 @@ def test_gradient_at_the_level_of_rounding_is_not_judged(seeds):
     assert "one.knob" in note(report, "Not judged")
 
 
-@pytest.mark.parametrize("sgd", [False, True])
+@pytest.mark.parametrize("sgd", every(2, [False, True]))
 def test_learned_temperature_passes_and_its_wrong_lr_does_not(sgd):
     def wire(net, h):
         return in_series(net, h) * net.one.knob.exp()
@@ -41,6 +41,7 @@ def test_learned_temperature_passes_and_its_wrong_lr_does_not(sgd):
     assert lead(check(wire, _with_scalar, sgd=sgd, rates={"knob": 2})) == ("learning-rate", "one")
 
 
+@pytest.mark.slow
 def test_state_space_models_small_vectors_do_not_make_it_inconclusive():
     import transformers
 
@@ -96,7 +97,7 @@ class Mixture(nn.Module):
         return result
 
 
-@pytest.mark.parametrize("chosen", [1, 2])
+@pytest.mark.parametrize("chosen", every(2, [1, 2]))
 def test_experts_that_few_tokens_reach_pass_and_their_wrong_lr_does_not(chosen):
     report = check(
         one=lambda width: Mixture(width, chosen), rates={"router.weight": -1}, widths=[64, 256]

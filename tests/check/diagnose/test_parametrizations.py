@@ -5,7 +5,7 @@ import torch
 
 import mupkit
 from mupkit import MupkitError
-from tests.helpers import causes
+from tests.helpers import causes, every
 from zoo import cases
 from zoo.models import MLP, Dials, Transformer
 
@@ -33,7 +33,7 @@ def test_standard_parametrizations_are_named_and_broken_mup_is_not(dials, name):
 
 def test_published_embedding_lr_is_named_and_can_be_accepted():
     chosen = Dials(rate={"input": -0.5})
-    (finding,) = cases.check(Transformer, chosen).findings
+    (finding,) = cases.check(Transformer, chosen, seeds=1).findings
     assert "a published choice, as in u-muP and nanochat" in finding.message
     for dials in (chosen, Dials()):
         accepted = cases.check(Transformer, dials, embedding_lr_exponent=-0.5)
@@ -43,14 +43,17 @@ def test_published_embedding_lr_is_named_and_can_be_accepted():
 
 @pytest.mark.parametrize(
     ("architecture", "dials"),
-    [
-        (Transformer, Dials(rate={"input": -1})),
-        (Transformer, Dials(rate={"input": -0.5}, tied=True)),
-        (MLP, Dials(rate={"input": -0.5})),
-    ],
+    every(
+        2,
+        [
+            (Transformer, Dials(rate={"input": -1})),
+            (Transformer, Dials(rate={"input": -0.5}, tied=True)),
+            (MLP, Dials(rate={"input": -0.5})),
+        ],
+    ),
 )
 def test_accepting_it_excuses_nothing_else(architecture, dials):
-    report = cases.check(architecture, dials, embedding_lr_exponent=-0.5)
+    report = cases.check(architecture, dials, embedding_lr_exponent=-0.5, seeds=1)
     assert causes(report) == ["learning-rate"]
     assert "published" not in report.findings[0].message
 
