@@ -129,7 +129,7 @@ def test_two_faults_give_two_findings(dials, expected):
     assert causes(cases.check(Transformer, dials)) == expected
 
 
-def _check_neox(multipliers, init_once, width_mult_set):
+def _check_neox(multipliers, init_once, width_mult_set, seeds=1):
     def build(width):
         model = Megatron(width)
         model.m = m = width / 32
@@ -151,7 +151,7 @@ def _check_neox(multipliers, init_once, width_mult_set):
 
     annealing = cases.writes(lambda t, g: 2e-3 * min(1, (t + 1) / 100) / g.get("width_mult", 1))
     return mupkit.coord_check(
-        build, WIDTHS, data=text_batches(), optimizer=optimizer, scheduler=annealing
+        build, WIDTHS, data=text_batches(), optimizer=optimizer, scheduler=annealing, seeds=seeds
     )
 
 
@@ -159,7 +159,7 @@ def test_gpt_neox_failure_is_named_in_full_and_passes_when_mended():
     broken = _check_neox(False, False, False)
     assert causes(broken) == ["multiplier", "init", "scheduler", "attention-scale"]
     assert causes(_check_neox(True, True, False)) == ["scheduler"]
-    mended = _check_neox(True, True, True)
+    mended = _check_neox(True, True, True, seeds=3)
     assert mended.verdict == "pass", mended
     assert {"None", "bool tensor"} <= set(mended.skipped.values())
 

@@ -1,6 +1,7 @@
 """A backward pass of the model's own, and probes that a model cannot run."""
 
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -26,9 +27,12 @@ def _louder_backward(net, h):
     return result.detach() + (result - result.detach()) * net.m
 
 
-@pytest.mark.parametrize("sgd", [False, True])
+def _detached_branch(net, h):
+    return h + net.two(net.one(h.detach()).relu())
+
+
 @pytest.mark.parametrize(
-    "wire", [_straight_through, lambda net, h: h + net.two(net.one(h.detach()).relu())]
+    ("wire", "sgd"), every(3, product([_straight_through, _detached_branch], [False, True]))
 )
 def test_detach_is_a_note_and_the_doctor_reports_it(wire, sgd):
     report = check(wire, sgd=sgd)

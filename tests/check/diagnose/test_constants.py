@@ -194,6 +194,7 @@ def test_weight_norms_fix_names_the_length_that_sets_the_init():
     assert finding.corrections == (("one.parametrizations.weight.original0", 0.5),)
 
 
+@pytest.mark.slow
 def test_spectral_norm_does_not_hide_the_learning_rate():
     normed = partial(check, one=lambda width: parametrizations.spectral_norm(linear(width)))
     assert lead(normed()) == "pass"
@@ -220,8 +221,9 @@ PRODUCTS = {
 }
 
 
-@pytest.mark.parametrize("product", PRODUCTS.values(), ids=PRODUCTS)
-def test_product_over_the_width_needs_a_mean(product):
+@pytest.mark.parametrize("name", every(2, PRODUCTS))
+def test_product_over_the_width_needs_a_mean(name):
+    product = PRODUCTS[name]
     assert lead(check(lambda net, h: product(net, h, 4 / net.width))) == "pass"
     wrong = check(lambda net, h: product(net, h, net.width**-0.5))
     (finding,) = wrong.findings

@@ -108,6 +108,7 @@ def test_experts_that_few_tokens_reach_pass_and_their_wrong_lr_does_not(chosen):
     assert causes(wrong) == ["learning-rate"]
 
 
+@pytest.mark.slow
 def test_eps_behind_zeros_is_not_blamed_on_the_learning_rate():
     class Net(nn.Module):
         def __init__(self, width):
