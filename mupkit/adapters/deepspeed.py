@@ -29,7 +29,8 @@ def _groups_for_config(
     model: nn.Module, config: dict[str, Any], options: dict[str, Any]
 ) -> Grouped:
     section = config["optimizer"]
-    kind, params = section["type"].lower(), section.setdefault("params", {})
+    kind = section["type"].lower()
+    params = section.setdefault("params", {})
     if unset := [key for key, value in params.items() if value == "auto"]:
         raise MupkitError(f'optimizer.params.{unset[0]} is "auto", which only Trainer fills in.')
     if kind != "sgd":

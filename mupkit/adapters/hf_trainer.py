@@ -85,7 +85,7 @@ class MupTrainer(_Trainer):
         return self.optimizer
 
     def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        """As for `Trainer`. The first one verifies that DeepSpeed has kept the optimizer."""
+        """Take `Trainer`'s step. The first one verifies that DeepSpeed has kept the optimizer."""
         if self.is_deepspeed_enabled and self._unverified:
             require_own_optimizer(model, self._unverified)
         self._unverified = None

@@ -26,7 +26,7 @@ def is_model_type(name: str) -> bool:
 
 
 def config_file(name: str) -> Path | None:
-    """None for a model type or a hub name."""
+    """Return the config's path, or None for a model type or a hub name."""
     path = Path(name) / "config.json" if Path(name).is_dir() else Path(name)
     return path if not is_model_type(name) and (path.is_file() or path.suffix == ".json") else None
 
@@ -58,8 +58,10 @@ def _head_size(config: Any) -> int:
 
 
 def ratios_of(config: Any) -> dict[str, float]:
-    """The proportions that make an architecture, whatever its width."""
-    width, heads, values = config.hidden_size, config.num_attention_heads, vars(config)
+    """Return the proportions that make an architecture, whatever its width."""
+    width = config.hidden_size
+    heads = config.num_attention_heads
+    values = vars(config)
     inner = [key for key in _INNER_SIZES if isinstance(values.get(key), int)]
     ratios = {f"{key} / width": values[key] / width for key in inner}
     ratios["heads x head size / width"] = heads * _head_size(config) / width
@@ -105,7 +107,8 @@ class HuggingFaceBuilder:
         return heads // max(size for size in range(1, largest + 1) if heads % size == 0)
 
     def _set_width(self, config: Any, width: int) -> None:
-        old, values = self.config, vars(config)
+        old = self.config
+        values = vars(config)
         heads = self.heads or width // (self.head_size or 1)
         old_share = _head_size(old) if self.rounded else old.hidden_size / old.num_attention_heads
         config.hidden_size, config.num_attention_heads = width, heads

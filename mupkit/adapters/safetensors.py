@@ -35,7 +35,8 @@ def export_safetensors(
         ['model-00001-of-00001.safetensors', 'model.safetensors.index.json']
     """
     plan_of(model)
-    folder, failure = Path(folder), None
+    folder = Path(folder)
+    failure = None
     if world.gather(any(folder.glob(FILES)))[0]:
         raise MupkitError(f"{folder} holds safetensors weights already. Choose another folder.")
     finish = stream(model, folder, shard_bytes)

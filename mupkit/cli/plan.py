@@ -49,7 +49,7 @@ def _rows(model: nn.Module, recipe: Recipe) -> list[list[str]]:
         id(p): group for group in recipe.optimizer(model).param_groups for p in group["params"]
     }
     zeroed = {part.parameter for part in plan.zeroed if part.columns is None}
-    multipliers = local_multipliers(plan)
+    multipliers = local_multipliers(plan.tensors, plan.in_forward)
     stds: dict[tuple[str, tuple[int, ...]], float] = {}
     rows: Counter[tuple[str, ...]] = Counter()
     for name, parameter in model.named_parameters():

@@ -17,7 +17,7 @@ Loss = Callable[[nn.Module, Any], Tensor]
 
 
 def _opened(batch: Any) -> Any:
-    """A tokenizer's BatchEncoding is a mapping that pytrees do not open."""
+    """Return a mapping as a dict. Pytrees do not open a tokenizer's BatchEncoding."""
     return dict(batch) if isinstance(batch, Mapping) and not isinstance(batch, dict) else batch
 
 
@@ -34,7 +34,7 @@ def place(batch: Any, device: torch.device, dtype: torch.dtype | None = None) ->
 
 
 def micro_batch(batch: Any, index: int, parts: int) -> Any:
-    """One of several equal parts of a batch, cut along its first axis."""
+    """Return one of several equal parts of a batch, cut along its first axis."""
 
     def cut(tensor: Tensor) -> Tensor:
         if tensor.ndim and len(tensor) % parts:
@@ -48,12 +48,13 @@ def micro_batch(batch: Any, index: int, parts: int) -> Any:
 
 
 def first_rows(batch: Any, entries: int) -> Any:
-    """Two rows or more, with so many entries in all; None if the batch has no rows to spare."""
+    """Return two rows or more, with so many entries in all; None if none can be spared."""
     tensors = tensors_of(batch)
     lengths = {len(tensor) for tensor in tensors if tensor.ndim}
     if len(lengths) != 1:
         return None
-    length, largest = lengths.pop(), max(tensor.numel() for tensor in tensors)
+    length = lengths.pop()
+    largest = max(tensor.numel() for tensor in tensors)
     rows = max(2, math.ceil(entries * length / max(largest, 1)))
     return map_tensors(batch, lambda t: t[:rows] if t.ndim else t) if rows < length else None
 
@@ -69,7 +70,7 @@ def logits_of(output: Any) -> Tensor:
 
 
 def prediction_loss(output: Any, target: Tensor) -> Tensor:
-    """Cross-entropy for integer targets, squared error for others."""
+    """Return the cross-entropy for integer targets, and the squared error for others."""
     logits = logits_of(output)
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if target.is_floating_point():
@@ -80,7 +81,10 @@ def prediction_loss(output: Any, target: Tensor) -> Tensor:
 
 
 def default_loss(model: nn.Module, batch: Any) -> Tensor:
-    """For `(x, y)` pairs, and Hugging Face dicts; one without labels predicts its next token."""
+    """Return the loss on an `(x, y)` pair, or on a Hugging Face dict.
+
+    A dict without labels predicts its next token.
+    """
     if isinstance(batch, Mapping):
         output = model(**batch)
         loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)

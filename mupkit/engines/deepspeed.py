@@ -1,6 +1,7 @@
 """Training steps on a DeepSpeed engine."""
 
 import copy
+import gc
 import os
 import warnings
 from collections.abc import Callable
@@ -55,7 +56,7 @@ def keep_only(groups: list[dict[str, Any]], module: nn.Module) -> None:
 
 
 def undo_empty_step(wrapper: Any) -> None:
-    """In bf16 without ZeRO, DeepSpeed starts with a step on zero gradients.
+    """Undo the step on zero gradients that DeepSpeed starts with, in bf16 without ZeRO.
 
     That step decays the fp32 copies of the weights, and shifts Adam's bias correction.
     """
@@ -66,7 +67,7 @@ def undo_empty_step(wrapper: Any) -> None:
 
 
 def master_weight(engine: Any, parameter: Tensor) -> Tensor:
-    """The whole tensor that DeepSpeed's optimizer updates. Every rank must ask."""
+    """Return the whole tensor that DeepSpeed's optimizer updates. Every rank must ask."""
     if compat.has_sharded_fp32_copy(parameter):
         master: Tensor = require("deepspeed", "deepspeed").utils.safe_get_full_fp32_param(parameter)
         return master.detach()
@@ -78,7 +79,7 @@ def master_weight(engine: Any, parameter: Tensor) -> Tensor:
 
 
 def full_gradient(parameter: Tensor) -> Tensor | None:
-    """Unclipped, and with any loss scale still on it. Every rank must ask."""
+    """Return the whole gradient, unclipped and with any loss scale on it. Every rank must ask."""
     gradient: Tensor | None = require("deepspeed", "deepspeed").utils.safe_get_full_grad(parameter)
     return gradient
 
@@ -134,8 +135,6 @@ class DeepSpeedEngine(Engine):
         return f"{kind}, {self.ranks} ranks, {self.device.type}, {self.precision}"
 
     def start(self, model: nn.Module, optimizer: MakeOptimizer, loss: Loss) -> Session:
-        from mupkit.engines.pipeline import PipelineSession
-
         start_deepspeed()
         kind = PipelineSession if self.pipeline else DeepSpeedSession
         if zero_stage(self.config) < 3:
@@ -189,7 +188,9 @@ class DeepSpeedSession(Session):
         return nullcontext()
 
     def _train(self, batch: Any, before_update: Callable[[], None]) -> float:
-        parts, losses, skipped = self._parts(batch), [], self.runner.skipped_steps
+        parts = self._parts(batch)
+        losses = []
+        skipped = self.runner.skipped_steps
         for part in parts:
             losses.append(self._forward(part))
             self.before_backward(losses[-1])
@@ -218,3 +219,56 @@ class DeepSpeedSession(Session):
 
     def close(self) -> None:
         self.runner.destroy()
+
+
+class PipelineSession(DeepSpeedSession):
+    """Runs a whole step in one call, on `(x, y)` batches, with the pipeline module's own loss."""
+
+    def _prepare(self) -> None:
+        gc.collect()  # earlier pipeline engines are cycles, which would otherwise pile up
+        before = compat.process_groups()
+        super()._prepare()
+        # DeepSpeed never frees a pipeline's process groups, with their sockets and threads.
+        self._own_groups = list(compat.process_groups() - before)
+        module, own_loss = self.runner.module, self.runner.module.loss_fn
+        module.register_forward_pre_hook(lambda *_: self.before_forward())
+        if own_loss and lacks_loss_scaling(self.engine.config):
+            vars(module)["loss_fn"] = lambda *args: self._with_loss_scale(own_loss(*args))
+
+    def _parts(self, batch: Any) -> list[Any]:
+        grid = self.runner.grid
+        return self._micro_batches(batch, grid.data_parallel_id, grid.data_parallel_size)
+
+    def evaluate(self, batch: Any) -> float:
+        self.runner.reset_activation_shape()
+        training = self.model.training
+        loss = float(self.runner.eval_batch(iter(self._parts(batch))))
+        self.runner.reset_activation_shape()
+        self.model.train(training)
+        return loss
+
+    def _train(self, batch: Any, before_update: Callable[[], None]) -> float:
+        runner, skipped = self.runner, self.runner.skipped_steps
+
+        def update(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            before_update()
+            original(*args, **kwargs)
+
+        with compat.wrapping_updates(runner, update):
+            loss = float(runner.train_batch(iter(self._parts(batch))))
+        self.skipped = runner.skipped_steps > skipped
+        return loss
+
+    def gather_stages(self) -> None:
+        everything = dict(self.model.named_parameters())
+        for stage in self.engine.gather({n: p.detach().cpu() for n, p in self.parameters.items()}):
+            for name, tensor in stage.items():
+                everything[name].data.copy_(tensor)
+
+    def close(self) -> None:
+        super().close()
+        compat.release_pipeline(self.runner)
+        dist.barrier()
+        for group in self._own_groups:
+            dist.destroy_process_group(group)
+        self._own_groups.clear()

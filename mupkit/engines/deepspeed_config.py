@@ -69,7 +69,7 @@ def _enabled(config: dict[str, Any], key: str) -> bool:
 
 
 def precision_of(config: dict[str, Any]) -> str:
-    """The type that DeepSpeed keeps the weights in."""
+    """Return the type that DeepSpeed keeps the weights in."""
     bf16 = _enabled(config, "bf16" if "bf16" in config else "bfloat16")
     fp16 = _enabled(config, "fp16")
     if bf16 and fp16:

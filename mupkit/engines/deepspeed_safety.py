@@ -14,7 +14,7 @@ _WAY_OUT = (
 
 
 def refuse_unsafe(config: dict[str, Any], optimizer: Optimizer | None, pipeline: bool) -> None:
-    """What the config gives away, before DeepSpeed allocates or compiles anything."""
+    """Raise if the config would lose the scaling, before DeepSpeed allocates or compiles."""
     stage = zero_stage(config)
     zero = config.get("zero_optimization", {})
     offload = zero.get("offload_optimizer") or {}
@@ -22,26 +22,33 @@ def refuse_unsafe(config: dict[str, Any], optimizer: Optimizer | None, pipeline:
     reads_shapes = any(group.get("use_muon") or "step_rule" in group for group in groups)
     named = str(config.get("optimizer", {}).get("type", "adam")).lower()
     partial_offload = float(offload.get("ratio", 1)) < 1
-    second_optimizer = partial_offload or offload.get("super_offload") or zero.get("zenflow")
-    problems = {
-        "Muon needs whole matrices, as do SOAP, LAMB and Adafactor, and ZeRO and DeepSpeed's half "
-        "precision step on flat shards. Use ZeRO stage 0 in fp32, or DDP.": reads_shapes
-        and (stage > 0 or precision_of(config) != "fp32"),
-        f"The config's optimizer, {named}, has no muP rule or regroups parameters. Use Adam, AdamW "
-        "or SGD there, or pass mupkit.make_optimizer's.": named not in ("adam", "adamw", "sgd"),
-        "Partial offload, ZenFlow and SuperOffload step a second optimizer, which lacks the "
-        "per-group learning rates. Offload all of the optimizer, or none.": second_optimizer,
-        "zero_optimization.reflow builds the optimizer again, with one learning rate for all "
-        "groups. Leave it out.": zero.get("reflow") is not None,
-        "A pipeline runs with ZeRO stage 0 or 1 only.": pipeline and stage > 1,
-        "A pipeline at ZeRO stage 0 clips by another norm than one process does. Use stage 1, or "
-        "set gradient_clipping to 0.": pipeline
-        and not stage
-        and config.get("gradient_clipping", 1),
-    }
-    for reason, applies in problems.items():
-        if applies:
-            raise MupkitError(reason)
+    if reads_shapes and (stage > 0 or precision_of(config) != "fp32"):
+        raise MupkitError(
+            "Muon needs whole matrices, as do SOAP, LAMB and Adafactor, and ZeRO and DeepSpeed's "
+            "half precision step on flat shards. Use ZeRO stage 0 in fp32, or DDP."
+        )
+    if named not in ("adam", "adamw", "sgd"):
+        raise MupkitError(
+            f"The config's optimizer, {named}, has no muP rule or regroups parameters. Use Adam, "
+            "AdamW or SGD there, or pass mupkit.make_optimizer's."
+        )
+    if partial_offload or offload.get("super_offload") or zero.get("zenflow"):
+        raise MupkitError(
+            "Partial offload, ZenFlow and SuperOffload step a second optimizer, which lacks the "
+            "per-group learning rates. Offload all of the optimizer, or none."
+        )
+    if zero.get("reflow") is not None:
+        raise MupkitError(
+            "zero_optimization.reflow builds the optimizer again, with one learning rate for all "
+            "groups. Leave it out."
+        )
+    if pipeline and stage > 1:
+        raise MupkitError("A pipeline runs with ZeRO stage 0 or 1 only.")
+    if pipeline and stage == 0 and config.get("gradient_clipping", 1):
+        raise MupkitError(
+            "A pipeline at ZeRO stage 0 clips by another norm than one process does. Use stage 1, "
+            "or set gradient_clipping to 0."
+        )
 
 
 def lacks_loss_scaling(config: dict[str, Any]) -> bool:
@@ -50,7 +57,7 @@ def lacks_loss_scaling(config: dict[str, Any]) -> bool:
 
 
 def refuse_unscaled_loss(config: dict[str, Any]) -> None:
-    """For a loop that is the user's, where mupkit cannot scale the loss."""
+    """Raise if the loss needs a scale that mupkit cannot give it in the user's own loop."""
     if lacks_loss_scaling(config):
         raise MupkitError(
             "In fp16 without ZeRO, DeepSpeed divides gradients by a loss scale that it never "
@@ -59,7 +66,7 @@ def refuse_unscaled_loss(config: dict[str, Any]) -> None:
 
 
 def require_own_optimizer(engine: Any, optimizer: Optimizer) -> None:
-    """The engine must hold this optimizer and no other, and its first update must call `step`."""
+    """Raise unless the engine holds this optimizer alone, and its first update calls `step`."""
     held = [engine.basic_optimizer]
     if engine.optimizer is not optimizer:
         held += [value for value in vars(engine.optimizer).values() if isinstance(value, Optimizer)]

@@ -21,7 +21,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def _nothing() -> None:
-    """The default for a session's callbacks."""
+    """Do nothing: the default for a session's callbacks."""
 
 
 class Engine:
@@ -55,7 +55,8 @@ class Engine:
             raise MupkitError(f"precision must be one of {', '.join(DTYPES)}, not {precision!r}.")
         if not hasattr(accumulation, "__index__") or accumulation < 1:
             raise MupkitError(f"accumulation must be a positive integer, not {accumulation!r}.")
-        self.device, self.precision = torch.device(device) if device else None, precision
+        self.device = torch.device(device) if device else None
+        self.precision = precision
         self.accumulation, self.clip = accumulation, clip
 
     def describe(self) -> str:
@@ -102,10 +103,11 @@ class Weights:
     """Reads a model's weights and gradients. `parameters` holds those that this rank can read."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.parameters = model, dict(model.named_parameters())
+        self.model = model
+        self.parameters = dict(model.named_parameters())
 
     def weight(self, name: str) -> Tensor:
-        """The whole tensor that the optimizer updates."""
+        """Return the whole tensor that the optimizer updates."""
         return full_tensor(self.parameters[name].detach())
 
     def gradient(self, name: str) -> Tensor | None:
@@ -163,7 +165,7 @@ class Session(Weights):
         return self._mean([self._forward(part) for part in self._parts(batch)])
 
     def train(self, batch: Any, before_update: Callable[[], None] = _nothing) -> float:
-        """One step. `before_update` runs once the gradients are complete."""
+        """Take one step. `before_update` runs once the gradients are complete."""
         with fp32_matmul_on_cpu(self.optimizer, self.engine.precision) as upcast:
             loss = self._train(batch, before_update)
         self.upcast_matmuls |= upcast is not None and upcast.used
@@ -171,7 +173,8 @@ class Session(Weights):
 
     def _train(self, batch: Any, before_update: Callable[[], None]) -> float:
         self.model.zero_grad()
-        parts, losses = self._parts(batch), []
+        parts = self._parts(batch)
+        losses = []
         for part in parts:
             losses.append(self._forward(part))
             self.before_backward(losses[-1])

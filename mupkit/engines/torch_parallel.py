@@ -15,7 +15,7 @@ from mupkit.errors import MupkitError
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The layers of the outermost stacks: a rank that skipped a sharded expert would stall."""
+    """Yield the layers of the outermost stacks. A rank that skipped an inner one would stall."""
     children = list(module.children())
     kinds = Counter(map(type, children))
     for child in children:
@@ -30,7 +30,7 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _shard(model: nn.Module, device_type: str) -> None:
-    """Each block goes to the device as it is sharded, so the whole model never lies there."""
+    """Shard the model block by block, so that it never lies on the device whole."""
     from torch.distributed.fsdp import fully_shard
 
     mesh = dist.init_device_mesh(device_type, (dist.get_world_size(),))

@@ -22,12 +22,12 @@ def launched() -> bool:
 
 
 def size() -> int:
-    """The number of ranks, known before the group is joined."""
+    """Return the number of ranks, known before the group is joined."""
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def rank_device() -> torch.device:
-    """For a process group: this rank's CUDA GPU if there is one, or else the CPU."""
+    """Return this rank's CUDA GPU if there is one, or else the CPU."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
@@ -35,7 +35,7 @@ def rank_device() -> torch.device:
 
 
 def local_device() -> torch.device:
-    """For training alone: a CUDA GPU, another accelerator such as Apple's MPS, or else the CPU."""
+    """Return where to train alone: a CUDA GPU, another accelerator such as MPS, or the CPU."""
     choice = os.environ.get("MUPKIT_DEVICE") or "auto"
     if choice not in ("auto", "cpu"):
         raise MupkitError(f"MUPKIT_DEVICE must be auto or cpu, not {choice!r}.")
@@ -72,15 +72,16 @@ def gather(item: Any) -> list[Any]:
 
 @contextmanager
 def working_apart() -> Iterator[None]:
-    """After the block, each rank waits for the others, however long they take.
+    """Make each rank wait for the others after the block, however long they take.
 
-    A barrier would time out, after ten minutes under NCCL, so the ranks count themselves off in
-    the process group's store.
+    A barrier would time out, after ten minutes under NCCL, so the ranks count themselves off in the
+    process group's store.
     """
     if not dist.is_initialized() or dist.get_world_size() == 1:
         yield
         return
-    store, key = default_store(), f"mupkit/{gather(uuid.uuid4().hex)[0]}"
+    store = default_store()
+    key = f"mupkit/{gather(uuid.uuid4().hex)[0]}"
     yield
     store.add(key, 1)
     while store.add(key, 0) < dist.get_world_size():

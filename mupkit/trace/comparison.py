@@ -19,7 +19,7 @@ _HALF_TOLERANCE = 0.1
 
 @contextmanager
 def borrowed(model: nn.Module, weights: Mapping[nn.Parameter, Tensor]) -> Iterator[None]:
-    """Inside, the model has these whole weights, and its hooks and attributes may be changed."""
+    """Give the model these whole weights for the block, and then undo any change to it."""
     values: dict[int, Tensor] = {
         id(parameter): nn.Parameter(weight, parameter.requires_grad)
         for parameter, weight in weights.items()
@@ -39,7 +39,7 @@ def outputs_of(model: nn.Module, passes: Sequence[Example]) -> list[Tensor]:
     return [leaf for leaf in returned if isinstance(leaf, Tensor) and leaf.is_floating_point()]
 
 
-def can_run(
+def runs_with(
     model: nn.Module, weights: Mapping[nn.Parameter, Tensor], passes: Sequence[Example]
 ) -> bool:
     try:
@@ -55,13 +55,14 @@ def tolerance(weights: Mapping[nn.Parameter, Tensor]) -> float:
 
 
 def relative_error(result: Tensor, expected: Tensor) -> float:
-    """Of the median row, since rounding may send a token to another expert."""
+    """Return the median row's error, since rounding may send a token to another expert."""
     if result.shape != expected.shape:
         return float("inf")
     if not expected.numel():
         return 0.0
     # Masked logits are infinite, or nearly so.
-    same, usable = result == expected, expected.abs() < 1e4
+    same = result == expected
+    usable = expected.abs() < 1e4
     difference = (result.float() - expected.float()).masked_fill(same | expected.isnan(), 0)
     size = expected.float().masked_fill(~usable, 0)
     errors = difference.norm(dim=-1) / size.norm(dim=-1).clamp_min(1e-30)

@@ -1,4 +1,4 @@
-"""Find an input that a model runs on, so that its forward pass can be traced."""
+"""Find inputs that a model runs on, in evaluation and in training, so that it can be traced."""
 
 import inspect
 import warnings
@@ -52,7 +52,7 @@ class _Function:
 
 
 def runner(example: Any) -> Example:
-    """A tensor, a tuple of arguments, a dict of keywords, or a function of the model."""
+    """Wrap the user's example: a tensor, arguments, keywords, or a function of the model."""
     if callable(example):
         return _Function(example)
     return Inputs(dict(example) if isinstance(example, Mapping) else example)
@@ -75,7 +75,8 @@ def _float_inputs(model: nn.Module) -> Iterator[Tensor]:
     first = [p for p in model.parameters() if p.ndim > 1][:3]
     noise = torch.Generator().manual_seed(0)
     for weight in first:
-        size, spatial = weight.shape[1], weight.ndim - 2
+        size = weight.shape[1]
+        spatial = weight.ndim - 2
         sides = _SIDES if spatial < 3 else _SIDES[:4]
         shapes = [(2, size, *[side] * spatial) for side in sides]
         if not spatial:
@@ -84,7 +85,7 @@ def _float_inputs(model: nn.Module) -> Iterator[Tensor]:
 
 
 def guesses(model: nn.Module) -> list[Example]:
-    """Token ids, feature vectors and images; then the last two with a time step and a class."""
+    """Return inputs to try: token ids, vectors and images; then with a time step and a class."""
     with torch.device("cpu"):
         tokens, floats = list(_token_inputs(model)), list(_float_inputs(model))
         steps = torch.arange(2)
@@ -136,7 +137,10 @@ class _NoDropout(TorchFunctionMode):
 
 @dataclass(frozen=True)
 class TrainingPass:
-    """To be run inside `preserve_model_state`, which puts modes and buffers back."""
+    """Runs a model as training does, which may take another path: a fused loss does.
+
+    Call it inside `preserve_model_state`, which puts modes and buffers back.
+    """
 
     example: Any
     labels: dict[str, Tensor]
@@ -160,7 +164,7 @@ def _label_keyword(model: nn.Module) -> str | None:
 def training_passes(
     model: nn.Module, example: Example, output: Tensor | None
 ) -> Iterator[TrainingPass]:
-    """Passes to try in turn: with labels that may fit the model's `output`, then without."""
+    """Yield passes to try in turn: with labels that may fit the `output`, then without."""
     if isinstance(example, Inputs) and output is not None and (keyword := _label_keyword(model)):
         given = example.given
         ids = [given] if isinstance(given, Tensor) and not given.is_floating_point() else []

@@ -31,8 +31,10 @@ _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wra
 
 @contextmanager
 def wrapping(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """For the block, a call of `owner.name` goes to `wrapper`, with the original in front."""
-    original, was_own, active = getattr(owner, name), name in vars(owner), True
+    """Send calls of `owner.name` to `wrapper` for the block, with the original in front."""
+    original = getattr(owner, name)
+    was_own = name in vars(owner)
+    active = True
 
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -75,7 +77,7 @@ def innermost_function_mode() -> Any:
 
 
 def operator_name(operator: Any) -> str:
-    """`aten.mul_.Tensor` -> `mul`."""
+    """Return an operator's bare name: `mul` for `aten.mul_.Tensor`."""
     name: str = getattr(operator, "_opname", None) or operator.name()
     return name.rstrip("_")
 
@@ -91,7 +93,7 @@ def argument_names(operator: Any) -> list[str]:
 
 
 def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an in-place operator declares that it writes to."""
+    """Return the arguments that an in-place operator declares that it writes to."""
     given = dict(zip(argument_names(operator), args, strict=False)) | kwargs
     declared = operator._schema.arguments
     return [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
@@ -99,7 +101,7 @@ def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[
 
 @contextmanager
 def wrapping_functions(wrapper: Callable[..., Any]) -> Iterator[None]:
-    """For the block, each `autograd.Function.apply` goes to `wrapper`, with the original in front.
+    """Send each `autograd.Function.apply` to `wrapper`, with the original in front.
 
     A model may hold `apply` already bound, so the method that it passes on to is replaced.
     """
@@ -126,7 +128,7 @@ def is_entered(mode: TorchDispatchMode) -> bool:
 
 
 def base_of(tensor: Tensor) -> Tensor:
-    """The tensor that a view looks into, or else the tensor itself."""
+    """Return the tensor that a view looks into, or else the tensor itself."""
     return tensor if tensor._base is None else tensor._base
 
 
@@ -135,12 +137,12 @@ def in_backward() -> bool:
 
 
 def unwrap(name: str) -> str:
-    """A dotted name without the segments that `torch.compile`, checkpointing and FSDP1 insert."""
+    """Return a name without the parts that `torch.compile`, checkpointing and FSDP1 insert."""
     return _WRAPPER.sub("", name).rstrip(".")
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """The module inside any wrappers of `torch.compile`, activation checkpointing and FSDP1."""
+    """Return the module inside the wrappers of `torch.compile`, checkpointing and FSDP1."""
     inner = next((child for key, child in module._modules.items() if _WRAPPER.match(key)), None)
     return module if inner is None else unwrapped(inner)
 
@@ -151,7 +153,7 @@ def is_built(module: nn.Module) -> bool:
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:
-    """A module's plain attributes, and the dict of its buffers under the empty name."""
+    """Return a module's plain attributes, and the dict of its buffers under the empty name."""
     attributes = {key: value for key, value in vars(module).items() if key not in _MODULE_INTERNALS}
     return {"": module._buffers} | attributes
 
@@ -181,12 +183,12 @@ def move_buffers(module: nn.Module, device: torch.device) -> None:
 
 
 def state_metadata(state: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """By module name, what travels beside the tensors of a `state_dict`, which is ordered."""
+    """Return what travels beside an ordered `state_dict`'s tensors, by module name."""
     return vars(state).setdefault("_metadata", OrderedDict())
 
 
 def at_compile_time(function: Callable[P, None]) -> Callable[P, None]:
-    """`torch.compiler.assume_constant_result`, less its slow import of the compiler."""
+    """Mark a function as `torch.compiler.assume_constant_result` does, less its slow import."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
@@ -214,13 +216,16 @@ def without_global_step_hooks() -> Iterator[None]:
 
 
 def set_optimizer_mode(optimizer: Optimizer, *, training: bool) -> None:
-    """A schedule-free optimizer steps in training mode only, and evaluates other weights."""
+    """Switch an optimizer that has modes.
+
+    A schedule-free optimizer steps in training mode only, and evaluates other weights.
+    """
     if callable(switch := getattr(optimizer, "train" if training else "eval", None)):
         switch()
 
 
 def without_hooks(optimizer: Optimizer) -> dict[str, Any]:
-    """An optimizer's attributes, less its hooks and what was put in place of its methods."""
+    """Return an optimizer's attributes, less its hooks and what was put in place of its methods."""
     methods = ("step", "add_param_group", "__reduce_ex__", "mup_step", "mup_keep_alive")
     attributes = {key: value for key, value in vars(optimizer).items() if key not in methods}
     hooks = [key for key in attributes if key.startswith("_optimizer_") and key.endswith("_hooks")]
@@ -228,7 +233,7 @@ def without_hooks(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def chained_schedulers(scheduler: Any) -> tuple[list[Any], list[int]]:
-    """The parts of a `SequentialLR` or `ChainedScheduler`, and the steps at which they switch."""
+    """Return the parts of a `SequentialLR` or `ChainedScheduler`, and where they switch."""
     return getattr(scheduler, "_schedulers", []), getattr(scheduler, "_milestones", [])
 
 
@@ -252,7 +257,7 @@ def is_sharded(parameter: Tensor) -> bool:
 
 
 def flattens_parameters(module: nn.Module) -> bool:
-    """The first FSDP hands the optimizer slices of one flat tensor, which have no shapes."""
+    """Whether a module is FSDP1's, which hands the optimizer slices of one flat tensor."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
 
@@ -275,12 +280,12 @@ def is_sharding_hook(hook: Any) -> bool:
 
 
 def full_shape(parameter: Tensor) -> tuple[int, ...]:
-    """Under ZeRO 3 a parameter looks empty, and keeps its shape elsewhere."""
+    """Return a parameter's whole shape. Under ZeRO 3 it looks empty."""
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
-    """The full value of a `DTensor`; any other tensor as it is."""
+    """Return the full value of a `DTensor`; any other tensor as it is."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
@@ -324,29 +329,32 @@ def outside_zero_init() -> Iterator[None]:
 
 
 def disable_shared_memory_op(deepspeed: Any) -> None:
-    """On a CPU this op takes a compiler and a minute, and leaves files in /dev/shm, unused."""
+    """Turn off DeepSpeed's shared-memory communication.
+
+    On a CPU this op takes a compiler and a minute, and leaves files in /dev/shm, unused.
+    """
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 def fp32_copies(wrapper: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    """Without ZeRO, half precision keeps each parameter's fp32 copy in the optimizer's wrapper."""
+    """Yield each half-precision parameter with its fp32 copy, as they are kept without ZeRO."""
     if hasattr(wrapper, "fp32_groups"):
         for halves, copies in zip(wrapper.fp16_groups, wrapper.fp32_groups, strict=True):
             yield from zip(halves, copies, strict=True)
 
 
 def loss_scale(wrapper: Any) -> float:
-    """Without ZeRO, some releases keep it in a section of its own."""
+    """Return the loss scale. Without ZeRO, some releases keep it in a section of its own."""
     return float(getattr(wrapper, "loss_scale_config", wrapper).cur_scale)
 
 
 def engine_class() -> Any:
-    """`DeepSpeedEngine`, if the process has imported it."""
+    """Return `DeepSpeedEngine`, if the process has imported it."""
     return getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
 
 
 def engine_groups(engine: Any) -> tuple[Optimizer, list[list[Tensor]]]:
-    """The optimizer inside DeepSpeed's wrapper, and the model's parameters in each of its groups.
+    """Return the optimizer inside DeepSpeed's wrapper, and the model's parameters by group.
 
     The groups themselves hold flat shards, or fp32 copies.
     """
@@ -371,7 +379,10 @@ def has_sharded_fp32_copy(parameter: Tensor) -> bool:
 
 
 def count_in_gradient_norm(parameter: Tensor) -> None:
-    """A pipeline takes all of a tied layer for a copy, and would leave it out when clipping."""
+    """Make a parameter count when gradients are clipped.
+
+    A pipeline takes all of a tied layer for a copy, and would leave it out when clipping.
+    """
     vars(parameter)["ds_pipe_replicated"] = False
 
 

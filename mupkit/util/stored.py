@@ -19,7 +19,7 @@ class Data(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """An earlier version's pickle lacks the fields that were added since."""
+        """Give the fields that a pickle lacks their defaults."""
         for key, field in type(self).model_fields.items():
             state["__dict__"].setdefault(key, field.get_default())
         super().__setstate__(state)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mupkit.errors import MupkitError, MupkitWarning, describe
 from mupkit.scaling.model import hook_repair, stamps
-from mupkit.scaling.model.matching import read_live
+from mupkit.scaling.model.matching import match_plan
 from mupkit.scaling.model.patch import patched_root
 from mupkit.scaling.plan import Part, Plan, folding
 from mupkit.trace import comparison
@@ -46,11 +46,11 @@ def _examples(root: nn.Module, weights: Weights) -> list[Example]:
 
 
 def _runs(root: nn.Module, weights: Weights) -> bool:
-    return any(comparison.can_run(root, weights, [run]) for run in _examples(root, weights))
+    return any(comparison.runs_with(root, weights, [run]) for run in _examples(root, weights))
 
 
 def _live_outputs(root: nn.Module, weights: Weights) -> tuple[Example, list[Tensor]] | None:
-    """The first input that runs, and what the model returns for it."""
+    """Return the first input that runs, and what the model returns for it."""
     failures = []
     for example in _examples(root, weights):
         try:
@@ -101,9 +101,9 @@ def _whole(parameter: nn.Parameter) -> Tensor:
 
 
 def folds_to_export(model: nn.Module) -> dict[Tensor, Sequence[tuple[Part, float]]]:
-    """By parameter, the factors that the plain model needs in it."""
+    """Return, by parameter, the factors that the plain model needs in it."""
     hook_repair.repair(model)
-    plan, parameters, _ = read_live(model)
+    plan, parameters, _ = match_plan(model)
     if why := folding.obstacle(plan):
         raise MupkitError(
             f"No plain model has these logits. {why} Keep the plan, and load with apply_plan."
@@ -114,14 +114,14 @@ def folds_to_export(model: nn.Module) -> dict[Tensor, Sequence[tuple[Part, float
 
 def verify(model: nn.Module, weights: Weights, plain: Weights) -> None:
     """Raise unless the model with `weights` gives what it gives with `plain` and no multiplier."""
-    root, (plan, _, _) = patched_root(model), read_live(model)
+    root, (plan, _, _) = patched_root(model), match_plan(model)
     if plan.in_forward and not any(weight.is_meta for weight in weights.values()):
         with torch.no_grad(), float32_if(partial(_runs, root, weights)):
             _compare(root, plan, weights, plain)
 
 
 def plain_weights(model: nn.Module) -> Weights:
-    """By parameter, a copy of its value with the multipliers folded in."""
+    """Return, by parameter, a copy of its value with the multipliers folded in."""
     folds = folds_to_export(model)
     with torch.no_grad():
         weights = {p: _whole(p) for p in patched_root(model).parameters()}
@@ -154,7 +154,8 @@ def export_state_dict(model: nn.Module) -> dict[str, Tensor]:
         >>> torch.allclose(plain(x), model(x), atol=1e-6)
         True
     """
-    root, plain = patched_root(model), plain_weights(model)
+    root = patched_root(model)
+    plain = plain_weights(model)
     parameters = {compat.unwrap(n): p for n, p in root.named_parameters(remove_duplicate=False)}
     own = root.state_dict()
     state = {compat.unwrap(key): value for key, value in own.items()}

@@ -58,13 +58,15 @@ def _read_training(plan: Plan, samples: Samples) -> _Training:
         for t, v in tensors
         if planned_size(plan, t)
     )
-    decay, at_least, at_most, hidden_moves, has_begun = min([1.0, *kept]), [], [], [], False
+    decay = min([1.0, *kept])
+    at_least = []
+    at_most = []
+    hidden_moves = []
+    has_begun = False
     for tensor, values in tensors:
-        size, start, rate = (
-            _size(values, tensor),
-            planned_size(plan, tensor),
-            tensor.factors["adam"].lr,
-        )
+        size = _size(values, tensor)
+        start = planned_size(plan, tensor)
+        rate = tensor.factors["adam"].lr
         if tensor.std:
             noise = _noise(tensor, values)
             least, most = (_excess(size, start * decay * f) for f in (noise, 1 / noise))
@@ -87,7 +89,8 @@ def _size_range(
 ) -> tuple[float, float]:
     """Return the sizes that a tensor can have come to, apart from any multiplier in it."""
     is_zeroed = any(part.parameter == name for part in plan.zeroed)
-    start, rate = 0.0 if is_zeroed else planned_size(plan, tensor), tensor.factors["adam"].lr
+    start = 0.0 if is_zeroed else planned_size(plan, tensor)
+    rate = tensor.factors["adam"].lr
     if not tensor.std:
         low = start * training.decay - training.farthest * rate
         return low / _MARGIN, start * _MARGIN + training.farthest * rate * _GAIN_LEAD
@@ -114,7 +117,8 @@ def require_own_form(plan: Plan, samples: Samples, replaced: Samples) -> list[st
     telling = {name: folds for name, folds in telling.items() if name in samples}
     if not (others and telling and all(values.isfinite().all() for values in samples.values())):
         return []
-    training, votes = _read_training(plan, others), {}
+    training = _read_training(plan, others)
+    votes = {}
     for name, folds in telling.items():
         if has_structure(samples[name]) and not training.has_begun:
             continue  # it may have been trained alone

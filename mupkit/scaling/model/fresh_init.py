@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mupkit.errors import MupkitError, MupkitWarning
 from mupkit.scaling.model import patch
-from mupkit.scaling.model.matching import Live, read_live
+from mupkit.scaling.model.matching import Matched, match_plan
 from mupkit.scaling.plan import Plan, TensorPlan, init
 from mupkit.scaling.runtime.samples import has_structure, sample
 from mupkit.util import compat, names
@@ -63,7 +63,9 @@ def _noise(tensor: TensorPlan, values: Tensor) -> float:
 
 
 def _distance(size: float, other: float) -> float:
-    return abs(math.log(size / other)) if size and other else 0.0 if size == other else math.inf
+    if size and other:
+        return abs(math.log(size / other))
+    return 0.0 if size == other else math.inf
 
 
 def _rescaled_size(plan: Plan, name: str) -> float:
@@ -82,14 +84,16 @@ def _shows_training(values: Tensor, tensor: TensorPlan) -> bool:
     return is_gain and 0 < float(gains.std()) < 2 * abs(float(gains.mean()))
 
 
-def _departures(root: nn.Module, live: Live, samples: Samples) -> list[str]:
+def _departures(root: nn.Module, matched: Matched, samples: Samples) -> list[str]:
     """Return the tensors that lack the size that muP gave them. One set to zero was meant to be."""
-    sizes, departed = vars(root).get(_SIZES, {}), []
+    sizes = vars(root).get(_SIZES, {})
+    departed = []
     for name, values in samples.items():
-        tensor, parameter = live.plan.tensors[name], live.parameters[name]
-        if not _is_scaled(live.plan, name) or (tensor.std and values.numel() < _LEAST_ENTRIES):
+        tensor, parameter = matched.plan.tensors[name], matched.parameters[name]
+        if not _is_scaled(matched.plan, name) or (tensor.std and values.numel() < _LEAST_ENTRIES):
             continue
-        planned, noise = sizes.get(name, _rescaled_size(live.plan, name)), _noise(tensor, values)
+        planned = sizes.get(name, _rescaled_size(matched.plan, name))
+        noise = _noise(tensor, values)
         if parameter.shape != tensor.shape or compat.is_sharded(parameter) or name not in sizes:
             noise = max(noise, _SHARD_NOISE)
         # Padding and zeroed queries may be any part of a shard.
@@ -99,20 +103,20 @@ def _departures(root: nn.Module, live: Live, samples: Samples) -> list[str]:
     return departed
 
 
-def _look_trained(live: Live, samples: Samples, departed: list[str]) -> bool:
-    tensors = live.plan.tensors
+def _look_trained(matched: Matched, samples: Samples, departed: list[str]) -> bool:
+    tensors = matched.plan.tensors
     telling = [*departed, *(name for name in samples if not tensors[name].std)]
     return any(_shows_training(samples[name], tensors[name]) for name in telling)
 
 
-def require_planned_init(root: nn.Module, live: Live, samples: Samples) -> bool:
+def require_planned_init(root: nn.Module, matched: Matched, samples: Samples) -> bool:
     """Raise if an init has overwritten muP's. Return False if the weights are trained ones."""
-    departed = _departures(root, live, samples)
+    departed = _departures(root, matched, samples)
     if not departed:
         return True
-    if _look_trained(live, samples, departed):
+    if _look_trained(matched, samples, departed):
         return False
-    where = names.summarize(departed, live.parameters)
+    where = names.summarize(departed, matched.parameters)
     if _SIZES not in vars(root):
         raise MupkitError(
             f"The init of {where} departs from the plan: it has never been rescaled. Call "
@@ -124,10 +128,10 @@ def require_planned_init(root: nn.Module, live: Live, samples: Samples) -> bool:
     )
 
 
-def require_planned_rows(live: Live) -> None:
+def require_planned_rows(matched: Matched) -> None:
     """Raise if rows were added to a folded tensor, at the size of the plain model's."""
-    for name, parameter in live.parameters.items():
-        tensor = live.plan.tensors[name]
+    for name, parameter in matched.parameters.items():
+        tensor = matched.plan.tensors[name]
         if tensor.absorbed >= 1 or compat.is_sharded(parameter) or parameter.ndim != 2:
             continue
         old, new = (sample(rows) for rows in parameter.tensor_split(tensor.shape[:1]))
@@ -144,7 +148,8 @@ def require_planned_rows(live: Live) -> None:
 
 def _has_own_init(plan: Plan, name: str, values: Tensor) -> bool:
     """Whether a tensor has the size that `build` gives it."""
-    tensor, size = plan.tensors[name], init.size_of(values, plan.tensors[name])
+    tensor = plan.tensors[name]
+    size = init.size_of(values, plan.tensors[name])
     if not tensor.std:
         return _distance(size, tensor.constant + tensor.offset) < _noise(tensor, values)
     own = [tensor.std / tensor.init_factor]
@@ -157,10 +162,10 @@ def _has_own_init(plan: Plan, name: str, values: Tensor) -> bool:
     return not size or values.numel() < _LEAST_ENTRIES or _distance(size, nearest) < noise
 
 
-def _samples(live: Live, plan: Plan) -> dict[str, Tensor]:
+def _samples(matched: Matched, plan: Plan) -> dict[str, Tensor]:
     """Sample whole tensors, so that all ranks decide alike."""
     samples = {}
-    for name, parameter in live.parameters.items():
+    for name, parameter in matched.parameters.items():
         with compat.gathered([parameter]):
             whole = compat.full_tensor(parameter.detach())
             if name in plan.tensors and (values := sample(whole)) is not None:
@@ -170,16 +175,19 @@ def _samples(live: Live, plan: Plan) -> dict[str, Tensor]:
 
 def _is_new_draw(plan: Plan, name: str, values: Tensor, rescaled: float) -> bool:
     """Whether a tensor has left its rescaled size by more than chance or a few steps explain."""
-    tensor, size = plan.tensors[name], init.size_of(values, plan.tensors[name])
-    own, moved = tensor.std / tensor.init_factor, _distance(size, rescaled)
+    tensor = plan.tensors[name]
+    size = init.size_of(values, plan.tensors[name])
+    own = tensor.std / tensor.init_factor
+    moved = _distance(size, rescaled)
     has_factor = plan.init_scale * tensor.init_factor * tensor.absorbed != 1
     is_back = has_factor and _distance(size, own) < moved and moved > 3 / math.sqrt(values.numel())
     return is_back or moved > _noise(tensor, values)
 
 
-def _drawn_again(root: nn.Module, live: Live, samples: Samples) -> list[str]:
+def _drawn_again(root: nn.Module, matched: Matched, samples: Samples) -> list[str]:
     """Return the tensors that have `build`'s init and not muP's, or raise if any has another."""
-    plan, sizes = live.plan, vars(root).get(_SIZES, {})
+    plan = matched.plan
+    sizes = vars(root).get(_SIZES, {})
     changed = [name for name in samples if _is_scaled(plan, name)]
     if sizes:
         if not any(_is_new_draw(plan, name, samples[name], sizes.get(name, 0)) for name in changed):
@@ -187,7 +195,7 @@ def _drawn_again(root: nn.Module, live: Live, samples: Samples) -> list[str]:
         found = {name: init.size_of(samples[name], plan.tensors[name]) for name in changed}
         # The tolerance allows for a cast to half precision.
         changed = [name for name in changed if _distance(found[name], sizes.get(name, 0)) > 0.01]
-    if changed and (is_trained(root) or (sizes and _look_trained(live, samples, changed))):
+    if changed and (is_trained(root) or (sizes and _look_trained(matched, samples, changed))):
         raise MupkitError(
             "These weights have been trained or loaded, and rescale_init is for a fresh init. "
             "Nothing was changed."
@@ -202,16 +210,19 @@ def _drawn_again(root: nn.Module, live: Live, samples: Samples) -> list[str]:
 
 def rescale(model: nn.Module, *, is_new: bool) -> None:
     """Turn `build`'s init into the plan's. A model that `is_new` has come straight from `build`."""
-    root, plan = patch.patched_root(model), patch.plan_of(model)
+    root = patch.patched_root(model)
+    plan = patch.plan_of(model)
     with compat.unflattened(model):
-        live = read_live(model)
-        live.require_rules()
-        if any(parameter.is_meta for parameter in live.parameters.values()):
+        matched = match_plan(model)
+        matched.require_rules()
+        if any(parameter.is_meta for parameter in matched.parameters.values()):
             raise MupkitError(
                 "The model is still on the meta device. Initialize its weights first."
             )
-        fresh = list(plan.tensors) if is_new else _drawn_again(root, live, _samples(live, plan))
-        init.rescale({name: live.parameters[name] for name in fresh}, plan)
-        samples = _samples(live, plan)
+        fresh = (
+            list(plan.tensors) if is_new else _drawn_again(root, matched, _samples(matched, plan))
+        )
+        init.rescale({name: matched.parameters[name] for name in fresh}, plan)
+        samples = _samples(matched, plan)
     vars(root)[_SIZES] = {n: init.size_of(values, plan.tensors[n]) for n, values in samples.items()}
     vars(root).pop(_PENDING, None)

@@ -8,9 +8,9 @@ from torch.optim import Optimizer
 
 from mupkit.errors import MupkitError, is_diagnosing
 from mupkit.scaling.model import forms, fresh_init, patch, skipped_readout
-from mupkit.scaling.model.matching import Live, read_live
+from mupkit.scaling.model.matching import Matched, match_plan
 from mupkit.scaling.runtime.guard import Guard
-from mupkit.scaling.runtime.rates import Factors
+from mupkit.scaling.runtime.rates import LrFactors
 from mupkit.util import compat, names
 
 _GUARD = "_mupkit_guard"
@@ -29,7 +29,7 @@ class PlanGuard(Guard):
         return arguments, self.is_resumed or self.updates > 0, self.parameters()
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        """The model is not whole yet, so its parameters come apart from it."""
+        """Arm the copy's guard. Its model is not whole yet, so the parameters are given apart."""
         arguments, is_resumed, parameters = state
         PlanGuard.__init__(self, *arguments)
         self.is_resumed = is_resumed
@@ -51,42 +51,44 @@ class PlanGuard(Guard):
         among = [*map(compat.unwrap, self.parameters())]
         return names.summarize(map(compat.unwrap, tensors), among)
 
-    def _planned_names(self, live: Live) -> dict[str, str]:
+    def _planned_names(self, matched: Matched) -> dict[str, str]:
         """Return the plan's name for each parameter, by the name that it has now."""
-        planned = {id(parameter): name for name, parameter in live.parameters.items()}
+        planned = {id(parameter): name for name, parameter in matched.parameters.items()}
         return {now: planned[id(p)] for now, p in self.parameters().items() if id(p) in planned}
 
-    def factors(self) -> dict[str, Factors]:
-        live = read_live(self.model)
+    def factors(self) -> dict[str, LrFactors]:
+        matched = match_plan(self.model)
         return {
-            now: Factors(live.plan.factor(name, "adamw"), live.plan.factor(name, "sgd"))
-            for now, name in self._planned_names(live).items()
+            now: LrFactors(matched.plan.factor(name, "adamw"), matched.plan.factor(name, "sgd"))
+            for now, name in self._planned_names(matched).items()
         }
 
     def absorbed(self) -> dict[Tensor, float]:
         return absorbed_factors(self.model) if patch.plan_of(self.model).folded else {}
 
     def verify(self, weights: dict[str, Tensor]) -> None:
-        root, plan, live = self.model, patch.plan_of(self.model), read_live(self.model)
+        root = self.model
+        plan = patch.plan_of(self.model)
+        matched = match_plan(self.model)
         if not plan.is_at_base:
-            live.require_rules(only_wide=True)
+            matched.require_rules(only_wide=True)
         skipped_readout.require_called(root)
-        planned = self._planned_names(live)
+        planned = self._planned_names(matched)
         samples = {planned[n]: values for n, values in weights.items() if n in planned}
         samples = {name: values for name, values in samples.items() if name in plan.tensors}
         if not all(values.isfinite().all() for values in samples.values()):
             return  # the loss will show it
         if not self.has_optimizer_state:
-            fresh_init.require_planned_rows(live)
-        if not self.is_resumed and not fresh_init.require_planned_init(root, live, samples):
+            fresh_init.require_planned_rows(matched)
+        if not self.is_resumed and not fresh_init.require_planned_init(root, matched, samples):
             self.is_resumed = True
             self.gaps = forms.require_own_form(plan, samples, {})  # no load was seen
 
 
 def absorbed_factors(model: nn.Module) -> dict[Tensor, float]:
     """Return the multiplier that is in each of the model's parameters."""
-    live = read_live(model)
-    factors = {id(p): live.plan.tensors[name].absorbed for name, p in live.parameters.items()}
+    matched = match_plan(model)
+    factors = {id(p): matched.plan.tensors[name].absorbed for name, p in matched.parameters.items()}
     return {parameter: factors.get(id(parameter), 1.0) for parameter in model.parameters()}
 
 

@@ -18,7 +18,7 @@ _SITE = "_mupkit_site"
 
 
 class HoldsModel:
-    """Weakly, so that deleting the model frees its memory at once. A copy holds a copy."""
+    """Holds a model weakly, so that deleting it frees its memory at once. A copy holds a copy."""
 
     def __init__(self, model: Any = None) -> None:
         self._model = None if model is None else weakref.ref(model)
@@ -63,7 +63,7 @@ def _has_adapter(wrapper: nn.Module, layer: nn.Module) -> bool:
 
 
 def _is_like_planned(root: nn.Module, module: nn.Module, name: str) -> bool:
-    """A frozen or quantized stand-in is taken for the same layer."""
+    """Whether a module is the planned layer. A frozen or quantized stand-in counts as it."""
     planned = patch.plan_of(root).tensors
     trainable = [key for key, p in module.named_parameters(name) if p.requires_grad]
     # The plan knows a tied readout's weight by its embedding's name.

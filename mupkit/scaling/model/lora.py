@@ -10,7 +10,7 @@ from mupkit.util.compat import full_shape
 
 
 def _outer_sizes(first: Shape, second: Shape, base: Shape) -> tuple[int, int] | None:
-    """The sizes of two matrices beside the rank that they share, if those are the base's."""
+    """Return the sizes of two matrices beside the rank that they share, if those are the base's."""
     for outer, rank in (first[:2], first[1::-1]):
         for other, other_rank in (second[:2], second[1::-1]):
             if rank == other_rank and sorted((outer, other)) == sorted(base[:2]):
@@ -19,7 +19,7 @@ def _outer_sizes(first: Shape, second: Shape, base: Shape) -> tuple[int, int] | 
 
 
 def find_pairs(added: Sequence[Tensor], base: Shape) -> list[tuple[Tensor, Tensor]]:
-    """Each adapter's A and B among a layer's added matrices; none unless all of them pair up.
+    """Return each adapter's A and B among a layer's added matrices, if all of them pair up.
 
     Every A is registered before every B, as data passes them.
     """
@@ -51,7 +51,10 @@ def _plan(
 def plan_pair(
     a: Tensor, b: Tensor, base: TensorPlan, base_shape: Shape
 ) -> tuple[TensorPlan, TensorPlan]:
-    """The rank is a fixed size, so A narrows from the layer's input and B widens to its output."""
+    """Return the plans of an adapter's A and B.
+
+    The rank is a fixed size, so A narrows from the layer's input and B widens to its output.
+    """
     sizes = _outer_sizes(full_shape(a), full_shape(b), base_shape)
     assert sizes
     m_in, m_out = base.m_in, base.m_out

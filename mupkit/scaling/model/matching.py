@@ -17,7 +17,7 @@ from mupkit.util import compat, names
 Parameters = dict[str, nn.Parameter]
 
 
-class Live(NamedTuple):
+class Matched(NamedTuple):
     plan: Plan
     """With entries for adapters, and for copies of a planned tensor."""
     parameters: Parameters
@@ -26,7 +26,7 @@ class Live(NamedTuple):
     """The shapes of the trainable parameters that have no rule."""
 
     def require_rules(self, *, only_wide: bool = False) -> None:
-        """`only_wide` lets a tensor pass that has no dimension of the model's width."""
+        """Raise if a trainable tensor has no rule. `only_wide` spares those that lack the width."""
         if any("_flat_param" in name for name in self.strays):
             raise MupkitError(
                 "FSDP has joined tensors that need different learning rates. Give it "
@@ -49,7 +49,7 @@ def _keeps_width(parameter: nn.Parameter, tensor: TensorPlan) -> bool:
 
 
 def _require_width(name: str, parameter: nn.Parameter, tensor: TensorPlan) -> None:
-    """A vocabulary may be resized, since no factor depends on it."""
+    """Raise if a tensor's width is not the planned one. A vocabulary may be resized."""
     shape = compat.full_shape(parameter)
     split = dist.is_initialized() and dist.get_world_size() > 1  # as by tensor parallelism
     is_part = compat.is_flattened(parameter) or (
@@ -75,7 +75,7 @@ def _refuse_new_ties(root: nn.Module, plan: Plan) -> None:
 
 
 def _in_wrapper(name: str, tensor: TensorPlan, unplanned: Parameters) -> list[str]:
-    """Where a tensor is now that its layer is wrapped, and any copies that the wrapper made."""
+    """Return a tensor's name inside its layer's wrapper, and those of the wrapper's copies."""
     owner, _, key = name.rpartition(".")
     inside = {
         other: compat.full_shape(parameter)
@@ -107,7 +107,7 @@ def _added_to_layers(
 def _with_heirs(
     multiplier: Multiplier, heirs: dict[str, list[str]], parameters: Parameters
 ) -> Multiplier:
-    """A factor that folds into a tensor folds into its copies and its adapters' B too."""
+    """Return a multiplier that also folds into its tensors' copies, and their adapters' B."""
     parts: list[Part] = []
     for part in multiplier.folds:
         for heir in heirs.get(part.parameter, ()):
@@ -119,8 +119,9 @@ def _with_heirs(
     return multiplier.model_copy(update={"folds": (*multiplier.folds, *parts)})
 
 
-def read_live(model: nn.Module) -> Live:
-    root, plan = patched_root(model), plan_of(model)
+def match_plan(model: nn.Module) -> Matched:
+    root = patched_root(model)
+    plan = plan_of(model)
     _refuse_new_ties(root, plan)
     current = {compat.unwrap(name): p for name, p in root.named_parameters()}
     parameters = {name: p for name, p in current.items() if name in plan.tensors}
@@ -128,19 +129,24 @@ def read_live(model: nn.Module) -> Live:
     for name, parameter in parameters.items():
         _require_width(name, parameter, plan.tensors[name])
 
-    tensors, heirs = dict(plan.tensors), defaultdict(list)
+    tensors = dict(plan.tensors)
+    heirs = defaultdict(list)
     for name, tensor in plan.tensors.items():
         if name not in parameters and (places := _in_wrapper(name, tensor, unplanned)):
-            parameters[name], heirs[name] = unplanned.pop(places[0]), places[1:]
+            parameters[name] = unplanned.pop(places[0])
+            heirs[name] = places[1:]
             for copy in places[1:]:
-                parameters[copy], tensors[copy] = unplanned.pop(copy), tensor
+                parameters[copy] = unplanned.pop(copy)
+                tensors[copy] = tensor
 
-    name_of, folds = {id(p): name for name, p in unplanned.items()}, folds_of(plan.in_weights)
+    name_of = {id(p): name for name, p in unplanned.items()}
+    folds = folds_of(plan.in_weights)
     for (_, base), added in _added_to_layers(root, parameters, unplanned).items():
         shape = compat.full_shape(parameters[base])
         absorbed = math.prod(factor for _, factor in folds.get(base, ()))
         for a, b in lora.find_pairs(added, shape):
-            first, second = name_of[id(a)], name_of[id(b)]
+            first = name_of[id(a)]
+            second = name_of[id(b)]
             tensors[first], output_side = lora.plan_pair(a, b, tensors[base], shape)
             tensors[second] = output_side.model_copy(update={"absorbed": absorbed})
             parameters |= {first: unplanned[first], second: unplanned[second]}
@@ -152,4 +158,4 @@ def read_live(model: nn.Module) -> Live:
     known = {id(parameter) for parameter in parameters.values()}
     trainable = ((name, p) for name, p in model.named_parameters() if p.requires_grad)
     strays = {name: compat.full_shape(p) for name, p in trainable if id(p) not in known}
-    return Live(plan, parameters, strays)
+    return Matched(plan, parameters, strays)

@@ -25,7 +25,7 @@ def is_in_mup(model: nn.Module) -> bool:
 
 
 def patched_root(model: nn.Module) -> nn.Module:
-    """The patched model itself, inside wrappers such as DDP, DeepSpeed and `torch.compile`."""
+    """Return the patched model, inside wrappers such as DDP, DeepSpeed and `torch.compile`."""
     for module in model.modules():
         if _PLAN in vars(module):
             return module

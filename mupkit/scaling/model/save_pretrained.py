@@ -61,14 +61,17 @@ class SavePretrained:
 
 
 def guard_save_pretrained(model: nn.Module) -> None:
+    if not plan_of(model).in_forward:
+        return
     for name, module in model.named_modules():
-        if hasattr(type(module), "save_pretrained") and plan_of(model).in_forward:
-            vars(module)["save_pretrained"] = SavePretrained(model, module, name and f"{name}.")
+        if hasattr(type(module), "save_pretrained"):
+            prefix = f"{name}." if name else ""
+            vars(module)["save_pretrained"] = SavePretrained(model, module, prefix)
 
 
 @contextmanager
 def given_plain_weights(model: nn.Module) -> Iterator[None]:
-    """Inside, a `state_dict` that `save_pretrained` gets is known to be an exported one."""
+    """Tell `save_pretrained`, for the block, that its `state_dict` is an exported one."""
     guard = vars(patched_root(model)).get("save_pretrained", SavePretrained(model, model, ""))
     guard.given_plain = True
     try:

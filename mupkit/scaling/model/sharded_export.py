@@ -31,7 +31,7 @@ def _size(tensor: Tensor) -> int:
 
 
 def _files(tensors: dict[str, Tensor], shard_bytes: int) -> dict[str, list[str]]:
-    """By file, the names in it, as Hugging Face lays them out."""
+    """Return, by file, the names in it, as Hugging Face lays them out."""
     shards: list[list[str]] = []
     room = 0
     for name, tensor in tensors.items():
@@ -47,7 +47,7 @@ def _files(tensors: dict[str, Tensor], shard_bytes: int) -> dict[str, list[str]]
 
 
 def _on_host(tensor: Tensor, keep: bool) -> Tensor | None:
-    """Every rank takes part in gathering it."""
+    """Gather a tensor, on every rank, and return a copy on the CPU if this one is to `keep` it."""
     with compat.gathered([tensor]):
         whole = compat.full_tensor(tensor.detach())
         return whole.to("cpu", copy=True).contiguous() if keep else None
@@ -68,7 +68,8 @@ def stream(model: nn.Module, folder: Path, shard_bytes: int = SHARD_BYTES) -> Fi
     # The format stores a tied tensor once.
     first = {id(v): name for name, v in reversed(state.items()) if isinstance(v, Tensor)}
     tensors = {name: value for name, value in state.items() if first.get(id(value)) == name}
-    layout, writes = _files(tensors, shard_bytes), not dist.is_initialized() or not dist.get_rank()
+    layout = _files(tensors, shard_bytes)
+    writes = not dist.is_initialized() or not dist.get_rank()
     unfolded: Weights = {}
     for file, names in layout.items():
         shard = {}

@@ -75,7 +75,7 @@ def guard_state_dict(root: nn.Module) -> None:
 
 
 def as_plain(weights: dict[str, Tensor], like: dict[str, Any]) -> dict[str, Tensor]:
-    """The weights, with the metadata of a model's own `state_dict` and a plain model's stamp."""
+    """Return the weights with the metadata of `like`, and a plain model's stamp."""
     stamped = OrderedDict(weights)
     metadata = compat.state_metadata(stamped)
     metadata |= {compat.unwrap(name): entry for name, entry in compat.state_metadata(like).items()}

@@ -80,7 +80,7 @@ class Choice:
             return self._probes.setdefault(repr(arguments), _new_probe(*arguments))
 
     def _kind_on(self, layout: Shape, settings: Group) -> str | None:
-        """None if the class fails there."""
+        """Return the class's kind of step on such a tensor, or None if it fails there."""
         with suppress(Exception):
             return self._probe(settings, layout).kind
         return None
@@ -127,7 +127,8 @@ class Choice:
     def _by_probe(
         self, plan: Plan, name: str, settings: Group, warn: Callable[[str, str], None]
     ) -> tuple[Group, TensorRule]:
-        tensor, title = plan.tensors[name], name_of(self.kind)
+        tensor = plan.tensors[name]
+        title = name_of(self.kind)
         probe = self._probe(settings, layout_of(tensor), tensor.is_stack)
         try:
             # A keyword that the class keeps out of its groups may be no plain data.
@@ -158,7 +159,10 @@ class Choice:
     def for_tensor(
         self, plan: Plan, name: str, settings: Group, warn: Callable[[str, str], None]
     ) -> tuple[Group, TensorRule]:
-        """Its base settings and its rule. `warn` takes a message with a `{}`, and the name."""
+        """Return a tensor's base settings and rule.
+
+        `warn` takes a message with `{}`, and a name.
+        """
         tensor, keys = plan.tensors[name], {}
         if self.splits:
             use_muon = takes_muon(tensor.role, tensor.shape) and settings.get("use_muon", True)

@@ -26,12 +26,12 @@ def name_of(kind: OptimizerClass) -> str:
 
 
 def takes_keywords(kind: OptimizerClass) -> bool:
-    """A class that takes none reads all its settings from the groups."""
+    """Whether a class takes settings as keywords, and not from its groups alone."""
     return len(inspect.signature(kind).parameters) > 1
 
 
 def construct(kind: OptimizerClass, groups: Sequence[Group], options: Group) -> Optimizer:
-    """`groups` are left as they are."""
+    """Build the optimizer, and leave `groups` as they are."""
     plain = [{key: value for key, value in g.items() if key not in OWN_KEYS} for g in groups]
     keywords = options if takes_keywords(kind) else {}
     try:

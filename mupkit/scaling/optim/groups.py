@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from mupkit.errors import MupkitError, MupkitWarning
 from mupkit.scaling.model import fresh_init, guarding, hook_repair
-from mupkit.scaling.model.matching import Live, read_live
+from mupkit.scaling.model.matching import Matched, match_plan
 from mupkit.scaling.model.patch import patched_root
 from mupkit.scaling.optim.choice import Choice, OptimizerKind, choose
 from mupkit.scaling.optim.construct import Group, name_of
@@ -46,7 +46,7 @@ def reads_shapes(group: Group) -> bool:
 
 
 def _rounded(factor: float) -> float:
-    """So that factors that differ in the last bit share a group."""
+    """Round a factor, so that those which differ in the last bit share a group."""
     return float(f"{factor:.14g}")
 
 
@@ -98,10 +98,12 @@ class Grouper:
             group.setdefault("wd_mult", base["weight_decay"] / usual if usual else 1.0)
         return group
 
-    def split(self, live: Live, given: Sequence[Listed], *, quietly: bool = False) -> list[Group]:
+    def split(
+        self, matched: Matched, given: Sequence[Listed], *, quietly: bool = False
+    ) -> list[Group]:
         """Return groups that hold the base model's settings, and the factors on them."""
-        name_by_id = {id(parameter): name for name, parameter in live.parameters.items()}
-        undecayed = {*names.select(self.no_decay, live.parameters, "no_decay")}
+        name_by_id = {id(parameter): name for name, parameter in matched.parameters.items()}
+        undecayed = {*names.select(self.no_decay, matched.parameters, "no_decay")}
         caveats: dict[str, list[str]] = defaultdict(list)
         result: dict[Any, Group] = {}
 
@@ -111,13 +113,13 @@ class Grouper:
         for index, (parameters, settings) in enumerate(given):
             for parameter in parameters:
                 name = name_by_id[id(parameter)]
-                base, rule = self.choice.for_tensor(live.plan, name, settings, warn)
+                base, rule = self.choice.for_tensor(matched.plan, name, settings, warn)
                 if name in undecayed:
                     base |= {"weight_decay": 0.0, "wd_mult": 0.0}
                 if rule.coupled_decay and rule.absorbed_power < 2 and base.get("weight_decay"):
                     message = "'s L2 weight decay does not transfer across width. Use AdamW."
                     warn(name_of(self.choice.kind) + message, name)
-                tensor = live.plan.tensors[name]
+                tensor = matched.plan.tensors[name]
                 group = self._group(tensor, rule, base, index)
                 scaled = (group[key] * factor for key, factor in group["mup"]["factors"].items())
                 key = index, *self._own_settings(tensor, rule, base).items(), *scaled
@@ -133,21 +135,21 @@ class Grouped(NamedTuple):
     grouper: Grouper
     groups: list[Group]
     """Of the trainable tensors."""
-    live: Live
+    matched: Matched
     given: list[Listed]
 
     def frozen(self) -> list[Group]:
-        """The groups that frozen tensors would have, less those that could never train."""
+        """Return the groups that frozen tensors would have, less those that could never train."""
         groups = []
         for parameters, settings in self.given:
             frozen = [p for p in parameters if not p.requires_grad and p.is_floating_point()]
             with suppress(MupkitError):
-                groups += self.grouper.split(self.live, [Listed(frozen, settings)], quietly=True)
+                groups += self.grouper.split(self.matched, [Listed(frozen, settings)], quietly=True)
         return groups
 
 
-def _require_each_once(live: Live, given: Sequence[Listed], *, partial: bool) -> None:
-    name_by_id = {id(parameter): name for name, parameter in live.parameters.items()}
+def _require_each_once(matched: Matched, given: Sequence[Listed], *, partial: bool) -> None:
+    name_by_id = {id(parameter): name for name, parameter in matched.parameters.items()}
     placed: set[str] = set()
     for parameters, settings in given:
         if "width_mult" in settings:
@@ -158,7 +160,7 @@ def _require_each_once(live: Live, given: Sequence[Listed], *, partial: bool) ->
                 what = f"{name} twice" if name else "a tensor that is not this model's"
                 raise MupkitError(f"groups lists {what}.")
             placed.add(name)
-    missing = [n for n, p in live.parameters.items() if p.requires_grad and n not in placed]
+    missing = [n for n, p in matched.parameters.items() if p.requires_grad and n not in placed]
     if missing and not partial:
         raise MupkitError(
             f"groups leaves out {names.summarize(missing)}. Add it, set requires_grad=False, or "
@@ -178,12 +180,12 @@ def group_model(
     partial: bool = False,
     **options: Any,
 ) -> Grouped:
-    """`make_optimizer` documents the arguments."""
+    """Split a model's parameters into groups. `make_optimizer` documents the arguments."""
     hook_repair.repair(model)
-    live = read_live(model)
-    live.require_rules()
-    given = [*map(listed, [{"params": live.parameters.values()}] if groups is None else groups)]
-    _require_each_once(live, given, partial=partial)
+    matched = match_plan(model)
+    matched.require_rules()
+    given = [*map(listed, [{"params": matched.parameters.values()}] if groups is None else groups)]
+    _require_each_once(matched, given, partial=partial)
     trainable = [Listed([p for p in ps if p.requires_grad], settings) for ps, settings in given]
     first = next((p for group in trainable for p in group.parameters), None)
     if first is None:
@@ -193,12 +195,12 @@ def group_model(
     grouper = Grouper(choice, no_decay, decay_exponent, scale_eps)
     choice = choice.split_for([group.settings for group in given], partial=partial)
     grouper = replace(grouper, choice=choice)
-    made = grouper.split(live, trainable)
-    if any(map(compat.is_flattened, live.parameters.values())) and any(map(reads_shapes, made)):
+    made = grouper.split(matched, trainable)
+    if any(map(compat.is_flattened, matched.parameters.values())) and any(map(reads_shapes, made)):
         raise MupkitError(f"{name_of(choice.kind)} needs whole tensors, and FSDP1 flattens them.")
     fresh_init.warn_if_pending(patched_root(model))
     guarding.follow(patched_root(model))
-    return Grouped(grouper, made, live, given)
+    return Grouped(grouper, made, matched, given)
 
 
 def param_groups(

@@ -24,7 +24,7 @@ def _side_axes(tensor: TensorPlan) -> tuple[int, ...]:
 
 
 def layout_of(tensor: TensorPlan) -> Shape:
-    """A small shape like the tensor's, with 0 for the sides of its matrices."""
+    """Return a small shape like the tensor's, with 0 for the sides of its matrices."""
     sides = _side_axes(tensor)
     return tuple(0 if axis in sides else min(size, 3) for axis, size in enumerate(tensor.shape))
 
@@ -34,7 +34,10 @@ def _resized(shape: Shape, axis: int, size: int) -> Shape:
 
 
 def _affordable(shape: Shape, tensor: TensorPlan) -> Shape:
-    """The long side stays the long one, since shape factors take max(rows, columns)."""
+    """Return a shape like this one that is cheap to step on.
+
+    The long side stays the long one, since shape factors take max(rows, columns).
+    """
     sides = _side_axes(tensor)
     if len(sides) < 2:
         return shape
@@ -48,7 +51,10 @@ def _affordable(shape: Shape, tensor: TensorPlan) -> Shape:
 
 
 def _extrapolated(measure: Callable[[Shape], float], shape: Shape, tensor: TensorPlan) -> float:
-    """Beyond an affordable shape, each axis goes on with the power that halving it shows."""
+    """Return the measure at a shape of any size.
+
+    Beyond an affordable shape, each axis goes on with the power that halving it shows.
+    """
     tried = _affordable(shape, tensor)
     value = measure(tried)
     for axis, (size, cut) in enumerate(zip(shape, tried, strict=True)):
@@ -59,7 +65,10 @@ def _extrapolated(measure: Callable[[Shape], float], shape: Shape, tensor: Tenso
 
 
 def _snapped(ratio: float, tensor: TensorPlan) -> float:
-    """The nearest product of half powers of the axes' growth. Across a kink there is none."""
+    """Return the nearest product of half powers of the axes' growth.
+
+    Across a kink there is none.
+    """
     growth = {now / then for now, then in zip(tensor.shape, tensor.base_shape, strict=True)} - {1}
     candidates = (
         math.prod(m ** (half / 2) for m, half in zip(sorted(growth), halves, strict=True))
@@ -70,7 +79,7 @@ def _snapped(ratio: float, tensor: TensorPlan) -> float:
 
 
 def _by_shape(measure: Callable[[Shape], float], tensor: TensorPlan) -> float:
-    """The measure at the base shape over that at the real one."""
+    """Return the measure at the base shape over that at the real one."""
     if tensor.shape == tensor.base_shape:
         return 1.0
     at_base, at_target = (
@@ -80,7 +89,9 @@ def _by_shape(measure: Callable[[Shape], float], tensor: TensorPlan) -> float:
 
 
 def _by_input_side(probe: Probe, tensor: TensorPlan) -> float:
-    """Rotating the input side spreads the step over directions that a layer's input lacks.
+    """Return a rotated step's size at the base shape over that at the real one.
+
+    Rotating the input side spreads the step over directions that a layer's input lacks.
 
     Rotating the output side leaves the size of the output's change as it is. SOAP rotates a side
     only up to a length of its own, so that side is tried at its full length.
@@ -88,7 +99,8 @@ def _by_input_side(probe: Probe, tensor: TensorPlan) -> float:
     in_axes = tensor.in_axes
     if in_axes is None:
         in_axes = _side_axes(tensor)[-1:] if tensor.m_in != 1 else ()
-    thin, ratio = tuple(min(size, _THIN) for size in tensor.base_shape), 1.0
+    thin = tuple(min(size, _THIN) for size in tensor.base_shape)
+    ratio = 1.0
     for axis in in_axes:
         sizes = tensor.base_shape[axis], tensor.shape[axis]
         at_base, at_target = (probe.respond(Stimulus(_resized(thin, axis, n))) for n in sizes)
@@ -97,8 +109,12 @@ def _by_input_side(probe: Probe, tensor: TensorPlan) -> float:
 
 
 def _relative_size(probe: Probe, tensor: TensorPlan, shape: Shape, rms: float) -> float:
-    """A relative step may have a cap on the weight's norm, or a floor under its RMS."""
-    usual, tried = Stimulus(probe.shape(), noise=0.0, steps=1), _affordable(shape, tensor)
+    """Return the size of a step that is relative to a weight of this shape and RMS.
+
+    A relative step may have a cap on the weight's norm, or a floor under its RMS.
+    """
+    usual = Stimulus(probe.shape(), noise=0.0, steps=1)
+    tried = _affordable(shape, tensor)
     proportional = probe.respond(usual).size / usual.weight * rms
     larger = math.sqrt(math.prod(shape) / math.prod(tried))
     capped = probe.respond(usual._replace(shape=tried, weight=rms * larger)).size / larger
@@ -109,7 +125,7 @@ def _relative_size(probe: Probe, tensor: TensorPlan, shape: Shape, rms: float) -
 
 
 def _relative(probe: Probe, plan: Plan, name: str) -> tuple[float, str | None]:
-    """The step at the base over the real one, and why that may not last."""
+    """Return the step at the base over the real one, and why that may not last."""
     tensor = plan.tensors[name]
     if not tensor.width_axes and (tensor.m_in, tensor.m_out) != (1, 1):
         raise NoRuleError(
@@ -133,7 +149,7 @@ def _relative(probe: Probe, plan: Plan, name: str) -> tuple[float, str | None]:
 
 
 def measured_rule(probe: Probe, plan: Plan, name: str, *, decays: bool) -> TensorRule:
-    """Raises `NoRuleError`, or whatever the optimizer does."""
+    """Return a tensor's rule. Raise `NoRuleError`, or whatever the optimizer does."""
     tensor, kind = plan.tensors[name], probe.kind
     rule = OPTIMIZERS["sgd" if kind == "proportional" else "adamw"]
     decay = probe.decay
@@ -151,7 +167,8 @@ def measured_rule(probe: Probe, plan: Plan, name: str, *, decays: bool) -> Tenso
                 "steps are too large until that is renewed. Leave out zero_readout and zero_query."
             )
     elif kind in ("orthogonalized", "normalized"):
-        ratio, eps = _by_shape(lambda shape: probe.respond(Stimulus(shape)).size, tensor), None
+        ratio = _by_shape(lambda shape: probe.respond(Stimulus(shape)).size, tensor)
+        eps = None
         if kind == "orthogonalized" and tensor.m_in == 1:
             # Inputs of a fixed size fill every direction of the step, not just the leading one.
             shapes = tensor.base_shape, tensor.shape

@@ -67,7 +67,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
         super().__init__(params, defaults | {k: v for k, v in optional.items() if v is not None})
 
     def _step_by_matrix(self, parameter: Tensor, options: Group, stacked: bool) -> None:
-        """For experts, a convolution or a shard. Only the step is ever whole on a rank."""
+        """Step experts, a convolution or a shard. Only the step is ever whole on a rank."""
         assert parameter.grad is not None
         state, gradient, momentum = self.state[parameter], parameter.grad, options["momentum"]
         if "momentum_buffer" not in state:

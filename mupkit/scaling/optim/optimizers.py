@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from mupkit.errors import MupkitError, MupkitWarning
 from mupkit.scaling.model import guarding
-from mupkit.scaling.model.matching import read_live
+from mupkit.scaling.model.matching import match_plan
 from mupkit.scaling.model.patch import patched_root
 from mupkit.scaling.optim import state_dict
 from mupkit.scaling.optim.choice import OptimizerKind
@@ -33,7 +33,8 @@ class _Source:
     """Where an optimizer's groups came from. A pickle leaves it out, or it would hold the model."""
 
     def __init__(self, model: nn.Module | None = None, grouper: Grouper | None = None) -> None:
-        self._model, self.grouper = None if model is None else weakref.ref(model), grouper
+        self._model = None if model is None else weakref.ref(model)
+        self.grouper = grouper
 
     @property
     def model(self) -> nn.Module | None:
@@ -46,7 +47,7 @@ class _Source:
         return _Source, ()
 
     def split(self, given: Listed) -> list[Group]:
-        """Groups that hold the base model's `lr`."""
+        """Split an added group into groups that hold the base model's `lr`."""
         if "width_mult" in given.settings:  # from param_groups
             lr = given.settings.get(TUNED_LR, given.settings["lr"] * given.settings["width_mult"])
             return [given.settings | {"params": given.parameters, "lr": lr}]
@@ -55,10 +56,10 @@ class _Source:
                 "This optimizer was copied or loaded apart from its model, so it cannot scale a "
                 "new group. Add those of mupkit.param_groups(model, groups=..., partial=True)."
             )
-        live = read_live(self.model)
-        known = set(live.parameters.values())
+        matched = match_plan(self.model)
+        known = set(matched.parameters.values())
         planned = [parameter for parameter in given.parameters if parameter in known]
-        groups = self.grouper.split(live, [Listed(planned, given.settings)])
+        groups = self.grouper.split(matched, [Listed(planned, given.settings)])
         if others := [parameter for parameter in given.parameters if parameter not in known]:
             message = f"The plan lacks {len(others)} of the added tensors, which are not scaled."
             warnings.warn(message, MupkitWarning, stacklevel=3)
@@ -96,8 +97,10 @@ class PlannedStep(ScaledStep):
         return super().attach(optimizer)
 
     def add_param_group(self, optimizer: Optimizer, param_group: Group) -> None:
-        given, is_divided = listed(param_group), self.is_divided(optimizer)
-        groups, new = self.source.split(given), set(given.parameters)
+        given = listed(param_group)
+        is_divided = self.is_divided(optimizer)
+        groups = self.source.split(given)
+        new = set(given.parameters)
         carried = {p for group in optimizer.param_groups for p, _ in frozen_members(group)}
         if any(new.intersection(group["params"]) - carried for group in optimizer.param_groups):
             raise MupkitError("add_param_group lists a tensor that this optimizer steps already.")
@@ -117,7 +120,10 @@ class PlannedStep(ScaledStep):
         self.skip_written()
 
     def settings(self, optimizer: Any, group: Group, is_divided: bool) -> Group:
-        """torch's Adafactor steps by min(lr, t^-1/2), so a divided `lr` would escape the cap."""
+        """Return a group's settings during the step.
+
+        torch's Adafactor steps by min(lr, t^-1/2), so a divided `lr` would escape the cap.
+        """
         settings = super().settings(optimizer, group, is_divided)
         if isinstance(optimizer, torch.optim.Adafactor) and group.get("width_mult", 1) != 1:
             states = (optimizer.state[p] for p in group["params"] if p in optimizer.state)
@@ -130,14 +136,14 @@ class PlannedStep(ScaledStep):
 
     @torch.no_grad()
     def before_update(self, optimizer: Any) -> None:
-        """With this, the optimizer's `decay * w` comes to `decay * (w - center)`."""
+        """Shift the gradients, so that the optimizer's `decay * w` is `decay * (w - center)`."""
         for group, parameter in _centered(optimizer, L2_CENTER):
             assert parameter.grad is not None
             parameter.grad.sub_(group["weight_decay"] * group[L2_CENTER])
 
     @torch.no_grad()
     def after_step(self, optimizer: Any, *_: Any) -> None:
-        """The same for decoupled decay, while the groups are still scaled."""
+        """Add the center's part of decoupled decay, while the groups are still scaled."""
         for group, parameter in _centered(optimizer, DECAY_CENTER):
             parameter.add_(group["lr"] * group["weight_decay"] * group[DECAY_CENTER])
         super().after_step(optimizer)
@@ -158,8 +164,9 @@ def is_scaled(optimizer: Optimizer) -> bool:
 
 
 def regroup_frozen(optimizer: Any) -> None:
-    """Before ZeRO flattens the groups: drop what is frozen, and give the rest groups of its own."""
-    groups, is_divided = optimizer.param_groups, optimizer.mup_step.is_divided(optimizer)
+    """Drop what is frozen, and give what was unfrozen groups of its own, before ZeRO flattens."""
+    groups = optimizer.param_groups
+    is_divided = optimizer.mup_step.is_divided(optimizer)
     unfrozen = [own for group in groups for own in unfrozen_groups(group, is_divided=is_divided)]
     _release(optimizer, {tensor for group in groups for tensor, _ in frozen_members(group)})
     groups += unfrozen

@@ -33,7 +33,10 @@ def on_save(step: ScaledStep, optimizer: Optimizer, state: dict[str, Any]) -> No
 
 
 def _is_divided(saved: Sequence[Group], own: Sequence[Group]) -> bool:
-    """Version 1 stored base rates, and a user may have written one over those of a later one."""
+    """Whether the stored rates are divided by `width_mult`.
+
+    Version 1 stored base rates, and a user may have written one over those of a later one.
+    """
     has_one_base = len({group.get("base_lr") for group in own}) == 1
     has_one_rate = len({float(group["lr"]) for group in saved}) == 1
     has_factors = len({group.get("width_mult") for group in saved}) > 1
@@ -43,7 +46,7 @@ def _is_divided(saved: Sequence[Group], own: Sequence[Group]) -> bool:
 
 
 def _add_frozen(saved: list[Group], own: Sequence[Group]) -> None:
-    """A state that was made without the frozen tensors has nothing to say of them."""
+    """Give the frozen tensors places in a state that was made without them."""
     unused = 1 + max((i for g in saved for i in g["params"] if isinstance(i, int)), default=0)
     for theirs, ours in zip(saved, own, strict=True):
         missing = len(ours["params"]) - len(theirs["params"])
@@ -60,8 +63,9 @@ def _base_settings(theirs: Group, ours: Group) -> Group:
 
 
 def on_load(step: ScaledStep, optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """The schedule comes from the state, and the scaling stays this optimizer's."""
-    own, saved = optimizer.param_groups, [dict(group) for group in state["param_groups"]]
+    """Rewrite a state before it loads: its schedule is kept, under this optimizer's scaling."""
+    own = optimizer.param_groups
+    saved = [dict(group) for group in state["param_groups"]]
     if len(own) != len(saved) and all("width_mult" in group for group in saved):
         raise MupkitError(
             f"This state has {len(saved)} groups, and the optimizer {len(own)}. If it is of a "
@@ -72,7 +76,8 @@ def on_load(step: ScaledStep, optimizer: Optimizer, state: dict[str, Any]) -> No
         return  # torch says so
     state["param_groups"] = saved
     _add_frozen(saved, own)
-    is_divided, is_foreign = _is_divided(saved, own), False
+    is_divided = _is_divided(saved, own)
+    is_foreign = False
     for theirs, ours in zip(saved, own, strict=True):
         if "width_mult" not in ours:
             continue

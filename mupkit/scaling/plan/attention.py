@@ -10,10 +10,10 @@ from torch import nn
 
 from mupkit.errors import MupkitError
 from mupkit.scaling.plan import hooks, placement
+from mupkit.scaling.plan.columns import describe_columns
 from mupkit.scaling.plan.entries import Columns, Multiplier, Part
 from mupkit.scaling.plan.init import snapped_exponent
 from mupkit.scaling.plan.model_trace import ModelTrace, shapes_of, trace_model
-from mupkit.scaling.plan.parts import describe_columns
 from mupkit.scaling.plan.rules import attention_multiplier
 from mupkit.trace import comparison
 from mupkit.trace.attention import AttentionSite, multiplies_activations
@@ -37,7 +37,10 @@ def _cannot(module: str, why: str) -> MupkitError:
 
 
 def _unread_product(module: str, traced: ModelTrace) -> MupkitError:
-    """Linear attention multiplies twice: queries by keys, and the result by values."""
+    """Return the error for a product of activations that is no known attention.
+
+    Linear attention multiplies twice: queries by keys, and the result by values.
+    """
     assert traced.tape
     products = [
         op for op in traced.tape.ops if op.call.name == module and multiplies_activations(op)
@@ -114,9 +117,11 @@ class AttentionPlanner:
         if not site.kernel_scale and size != before.head_size:
             raise _cannot(site.module, "the scale that its kernel applies cannot be read")
         if site.head_size != before.head_size:
-            wide_ratio, ratio = site.head_size / before.head_size, size / before.head_size
+            wide_ratio = site.head_size / before.head_size
+            ratio = size / before.head_size
         else:
-            wide_ratio, ratio = self.wide.width / self.base.width, self.width / self.base.width
+            wide_ratio = self.wide.width / self.base.width
+            ratio = self.width / self.base.width
         exponent = snapped_exponent(site.scale / before.scale, wide_ratio) if before.scale else 0.0
         return float(attention_multiplier(before.head_size, size) / ratio**exponent)
 
@@ -160,7 +165,7 @@ class AttentionPlanner:
         return self.honoured[f"{key} scores"]
 
     def _projection(self, traced: ModelTrace, site: AttentionSite) -> tuple[Part, ...]:
-        """The weights and bias that make the queries."""
+        """Return the weights and bias that make the queries."""
         source = site.query.source
         if source is None:
             raise _cannot(site.module, "its queries come from no weight")
@@ -189,11 +194,10 @@ class AttentionPlanner:
             if placement.uses_within(traced, call) and is_proportional(value, query):
                 columns = _columns(site.module, value, query)
                 # One norm for both queries and keys applies the factor twice.
+                assert traced.tape
+                siblings = (other for other in traced.tape.calls if other.parent is call.parent)
                 shared = any(
-                    other.module is call.module
-                    and other is not call
-                    and other.parent is call.parent
-                    for other in (traced.tape.calls if traced.tape else ())
+                    other.module is call.module and other is not call for other in siblings
                 )
                 return Multiplier(
                     reason="attention",
@@ -232,7 +236,10 @@ class AttentionPlanner:
         return tuple(dict.fromkeys(parts))
 
     def _fits_target(self, parts: Sequence[Part]) -> bool:
-        """Columns that were carried from narrower builds miss if a count of heads was rounded."""
+        """Whether the parts' columns fit the target's tensors.
+
+        Columns that were carried from narrower builds miss if a count of heads was rounded.
+        """
         shapes = shapes_of(self.target)
         return all(p.columns.size == shapes[p.parameter][p.axis] for p in parts if p.columns)
 
@@ -259,12 +266,11 @@ class AttentionPlanner:
             folds = self._stretch_parts(site.module, before.folds, multiplier.folds)
             multiplier = multiplier.model_copy(update={"columns": columns, "folds": folds})
         fits = multiplier is None or self._fits_target(multiplier.folds)
-        if (
-            multiplier
-            and any(part.columns for part in multiplier.folds)
-            and (self.fold or not fits)
-        ):
-            folds = self._whole_tensors(site) or (multiplier.folds if fits else ())
+        is_partial = multiplier is not None and any(part.columns for part in multiplier.folds)
+        if multiplier and is_partial and (self.fold or not fits):
+            folds = self._whole_tensors(site)
+            if fits and not folds:
+                folds = multiplier.folds
             multiplier = multiplier.model_copy(update={"folds": folds})
         if self._honours_attribute(base_name) and (
             multiplier is None or multiplier.factor == factor
@@ -288,7 +294,7 @@ class AttentionPlanner:
     def plan(
         self, mult: float, zero_query: bool, keep: Sequence[str]
     ) -> tuple[list[Multiplier], list[Part]]:
-        """The multipliers that give 1/d attention, and the parts that a zero query clears."""
+        """Return the multipliers for 1/d attention, and the parts that a zero query clears."""
         modules = [name for name, _ in self.wide.model.named_modules()]
         kept = names.select(keep, modules, "keep_attention")
         pairing = Pairing(self.wide.shapes, self.base.shapes)

@@ -27,6 +27,8 @@ _PLAIN = (bool, int, float, str, type(None), torch.dtype)
 
 
 class Fingerprint(NamedTuple):
+    """Tells whether two builds made the same model, at a fraction of the cost of tracing them."""
+
     modules: list[Any]
     """Each one's name, class and plain attributes."""
     parameters: list[Any]
@@ -118,7 +120,9 @@ def _plan_cached(
 
 
 def _plan(build: Callable[..., nn.Module], target: nn.Module, request: Request) -> Planned:
-    cache, device, sizes = current_cache(), planning_device(target), narrow_sizes(request)
+    cache = current_cache()
+    device = planning_device(target)
+    sizes = narrow_sizes(request)
     models = [build_narrow(build, device, *size) for size in sizes]
     weights = sum(math.prod(p.shape) for model in models for p in model.parameters())
     if cache is None or weights > _MOST_WEIGHTS:

@@ -78,7 +78,7 @@ class TensorPlan(Data):
 
     @property
     def is_stack(self) -> bool:
-        """Version 1 did not say. A convolution's last axis never grows."""
+        """Whether it is a stack of matrices. A convolution's last axis never grows."""
         return self.stacked or (len(self.shape) > 2 and len(self.shape) - 1 in self.width_axes)
 
     @property

@@ -9,7 +9,7 @@ from mupkit.trace.uses import later_labels
 
 
 def expert_stacks(base: ModelTrace, second: ModelTrace) -> set[str]:
-    """The containers that gain children, none of which reads another's result."""
+    """Return the containers that gain children, none of which reads another's result."""
     more, fewer = sorted((base, second), key=lambda traced: -len(traced.shapes))
     ids = Pairing(more.shapes, fewer.shapes).ids
     blocks: dict[str, dict[Op, int]] = defaultdict(dict)
@@ -36,7 +36,7 @@ def outside(stacks: set[str], shapes: Shapes) -> Shapes:
 
 
 def growth(stacks: set[str], target: Shapes, base: Shapes) -> dict[str, float]:
-    """By tensor of an expert, the count of experts over the base model's."""
+    """Return, by tensor of an expert, the count of experts over the base model's."""
     ratios: dict[str, float] = {}
     for stack in stacks:
         now, then = ({_expert(name, stack) for name in side} - {None} for side in (target, base))

@@ -23,8 +23,9 @@ class FoldCheck(NamedTuple):
 
 
 def _telling_weights(model: nn.Module) -> dict[nn.Parameter, Tensor]:
-    """Zero biases and small scores would hide a wrong fold."""
-    noise, weights = torch.Generator().manual_seed(0), {}
+    """Return the weights with noise: zero biases and small scores would hide a wrong fold."""
+    noise = torch.Generator().manual_seed(0)
+    weights = {}
     for parameter in model.parameters():
         weight = parameter.detach()
         if weight.is_floating_point() and weight.numel():
@@ -42,29 +43,35 @@ def check_folds(
     multipliers: Sequence[Multiplier],
     hooked: Sequence[Multiplier],
 ) -> FoldCheck:
-    """`multipliers` are those of `second`, and `hooked` the same ones in the hooked form."""
-    model, multipliers = second.model, [m for m in multipliers if m.folds]
+    """Find the folds that change what the model returns.
+
+    `multipliers` are those of `second`, and `hooked` the same ones in the hooked form.
+    """
+    model = second.model
+    multipliers = [m for m in multipliers if m.folds]
     if not (multipliers and second.passes):
         return FoldCheck(set(), set())
     weights = _telling_weights(model)
     fixed = {value.tensor.shape for value in fixed_outputs(base, second)}
 
     def differing(tried: Sequence[Multiplier]) -> list[torch.Size]:
-        folds, places = folds_of(tried), {(m.reason, m.module) for m in tried}
+        folds = folds_of(tried)
+        places = {(m.reason, m.module) for m in tried}
         with comparison.borrowed(model, weights):
             hooks.apply_multipliers(model, [m for m in hooked if (m.reason, m.module) in places])
             expected = comparison.outputs_of(model, second.passes)
         folded = {p: fold_tensor(weights[p], folds.get(n, ())) for n, p in model.named_parameters()}
         with comparison.borrowed(model, folded):
             results = comparison.outputs_of(model, second.passes)
-        pairs, limit = zip(results, expected, strict=True), comparison.tolerance(weights)
+        pairs = zip(results, expected, strict=True)
+        limit = comparison.tolerance(weights)
         return [b.shape for a, b in pairs if comparison.relative_error(a, b) > limit]
 
     def changes_logits(shapes: list[torch.Size]) -> bool:
         return any(shape in fixed or not fixed for shape in shapes)
 
     reasons = {multiplier.reason for multiplier in multipliers}
-    with float32_if(lambda: comparison.can_run(model, weights, second.passes)):
+    with float32_if(lambda: comparison.runs_with(model, weights, second.passes)):
         if not (shapes := differing(multipliers)):
             return FoldCheck(set(), set())
         by_reason = {r: differing([m for m in multipliers if m.reason == r]) for r in reasons}

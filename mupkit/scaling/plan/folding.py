@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 from torch import Tensor
 
+from mupkit.scaling.plan.columns import scale_part
 from mupkit.scaling.plan.entries import Multiplier, Part
-from mupkit.scaling.plan.parts import scale_part
 from mupkit.scaling.plan.plan import Plan
 from mupkit.util import names
 
@@ -42,7 +42,7 @@ def folds_of(multipliers: Iterable[Multiplier]) -> Folds:
 
 
 def fold_tensor(tensor: Tensor, folds: Sequence[tuple[Part, float]]) -> Tensor:
-    """A scaled copy, or with nothing to fold the tensor itself."""
+    """Return a scaled copy, or with nothing to fold the tensor itself."""
     if not folds:
         return tensor
     precise = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
@@ -71,7 +71,8 @@ def folded(plan: Plan, hooked_reasons: Collection[str] = ()) -> Plan:
         return not m.folds or any(part.columns for part in m.folds) or m.reason in hooked_reasons
 
     multipliers = tuple(m.model_copy(update={"hooked": stays(m)}) for m in plan.multipliers)
-    tensors, notes = dict(plan.tensors), [*plan.notes]
+    tensors = dict(plan.tensors)
+    notes = [*plan.notes]
     for name, folds in folds_of(m for m in multipliers if not m.hooked).items():
         absorbed = tensors[name].absorbed * math.prod(factor for _, factor in folds)
         changes = {"absorbed": float(f"{absorbed:.15g}"), "offset": folds[0][0].offset}

@@ -20,7 +20,7 @@ from mupkit.util import names
 
 
 def _constant(traced: ModelTrace, use: Use) -> float:
-    """A use's multiplier, less any factor that may be there to scale a product of activations."""
+    """Return a use's multiplier, less any factor that scales a product of activations."""
     call = use.op.call
     alone = sum(other.is_layer for other in placement.uses_within(traced, call)) == 1
     ops = [value.producer for value in lineage(use.weight)]
@@ -32,7 +32,7 @@ def _constant(traced: ModelTrace, use: Use) -> float:
 
 
 def branches_of(traced: ModelTrace) -> list[Value]:
-    """The residual branches of the evaluation pass."""
+    """Return the residual branches of the evaluation pass."""
     if not (tape := traced.tape):
         return []
     branches = find_branches(tape, traced.uses)
@@ -40,7 +40,7 @@ def branches_of(traced: ModelTrace) -> list[Value]:
 
 
 def branch_constant(traced: ModelTrace) -> float:
-    """The model's own usual constant on its residual branches."""
+    """Return the model's own usual constant on its residual branches."""
     factors = [factor_of(v.producer for v in lineage(branch)) for branch in branches_of(traced)]
     return abs(median(factors or [1.0]))
 
@@ -60,12 +60,12 @@ class ForwardPlanner:
         return float((self.width / self.base.width) ** exponent)
 
     def _native_factor(self, use: Use) -> float:
-        """How much the model's own constants here grow from the base, as Gemma's does."""
+        """Return how much the model's own constants here grow from the base, as Gemma's does."""
         base_uses = self.base.uses_of(use.parameter, use.kind)
         return self._at_target(use.multiplier / base_uses[0].multiplier if base_uses else 1.0)
 
     def inner_constants(self) -> dict[str, float]:
-        """By tensor, the growth of the model's own constant on it, such as 1 / sqrt(fan-in).
+        """Return the growth of the model's own constant on each tensor, as of 1 / sqrt(fan-in).
 
         The table has no multiplier there, so the tensor absorbs the inverse.
         """
@@ -91,7 +91,7 @@ class ForwardPlanner:
         return [name for name, tensor in self.tensors.items() if tensor.role in roles]
 
     def _on_holder(self, name: str, **fields: object) -> Multiplier:
-        """For a tensor that no forward pass reached: trust its module to be the layer."""
+        """Put a multiplier on the module that holds a tensor which no forward pass reached."""
         holder = names.owner(name)
         if not holder:
             raise MupkitError(f"Cannot place a multiplier for {name}. Pass an example= using it.")
@@ -118,7 +118,7 @@ class ForwardPlanner:
         return multipliers
 
     def _undo_in_readout(self, multiplier: Multiplier, name: str) -> Multiplier:
-        """Folded into a tied table, a factor would reach the readout too."""
+        """Add the folds that keep a tied table's factor from reaching the readout."""
         if not self.tensors[name].tied_readout:
             return multiplier
         folds = list(multiplier.folds)
@@ -152,7 +152,7 @@ class ForwardPlanner:
         return multipliers
 
     def _on_bias(self, layer: Use, factor: float) -> list[Multiplier]:
-        """`output_mult` scales the logits whole, so unlike 1/m it covers the bias."""
+        """Put `output_mult` on a readout's bias. Unlike 1/m, it scales the logits whole."""
         ops = {layer.op, *layer.after}
         return [
             placement.on_parameters(use, (placement.part_of(use),), reason="readout", factor=factor)
@@ -161,7 +161,7 @@ class ForwardPlanner:
         ]
 
     def on_modules(self, factors: Mapping[str, float], reason: str) -> list[Multiplier]:
-        """Factors on the outputs of modules that the user named."""
+        """Return multipliers on the outputs of the modules that the user named."""
         modules = [name for name, _ in self.wide.model.named_modules()]
         ops = self.wide.tape.ops if self.wide.tape else []
         outputs = {

@@ -14,10 +14,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from mupkit.errors import MupkitError
+from mupkit.scaling.plan.columns import scale_columns, scale_part
 from mupkit.scaling.plan.entries import Multiplier
-from mupkit.scaling.plan.parts import scale_columns, scale_part
 from mupkit.util import compat
-from mupkit.util.compat import base_of, innermost_function_mode
 
 # By function, the position of its first factor.
 _PRODUCTS = {
@@ -35,7 +34,7 @@ _PRODUCTS = {
 
 def _is_activation(value: Any) -> bool:
     is_batched = isinstance(value, Tensor) and value.ndim > 2
-    return is_batched and not isinstance(base_of(value), nn.Parameter)
+    return is_batched and not isinstance(compat.base_of(value), nn.Parameter)
 
 
 class _FirstProduct(TorchFunctionMode):
@@ -50,26 +49,13 @@ class _FirstProduct(TorchFunctionMode):
         if not self.is_done and func in _PRODUCTS:
             at = _PRODUCTS[func]
             if "query" in kwargs:
-                self.is_done, kwargs = True, kwargs | {"query": kwargs["query"] * self.factor}
+                self.is_done = True
+                kwargs = kwargs | {"query": kwargs["query"] * self.factor}
             elif len(args) > at and all(map(_is_activation, args[at : at + 2])):
-                self.is_done, args = True, (*args[:at], args[at] * self.factor, *args[at + 1 :])
+                self.is_done = True
+                args = (*args[:at], args[at] * self.factor, *args[at + 1 :])
         # torch.compile cannot follow the method, which is written in Python, from inside a mode.
         return (torch.unflatten if func is Tensor.unflatten else func)(*args, **kwargs)
-
-
-def begin(factor: float) -> None:
-    _FirstProduct(factor).__enter__()
-
-
-def end(module: str, *, has_failed: bool) -> None:
-    mode = innermost_function_mode()
-    if isinstance(mode, _FirstProduct):
-        mode.__exit__(None, None, None)
-        if not (mode.is_done or has_failed):
-            raise MupkitError(
-                f"{module} ran its attention in another way than when it was planned, and so "
-                "skipped its multiplier. Scale the scores in the model, and pass keep_attention."
-            )
 
 
 @dataclass(frozen=True)
@@ -116,13 +102,25 @@ class _RevealParameters(_Hook):
 
 
 class _BeginScores(_Hook):
+    """Scales attention's scores where no module's output can: after a norm that has no gain."""
+
     def __call__(self, module: nn.Module, args: Any) -> None:
-        begin(self.multiplier.factor)
+        _FirstProduct(self.multiplier.factor).__enter__()
 
 
 class _EndScores(_Hook):
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
-        end(self.multiplier.module, has_failed=output is None)
+        mode = compat.innermost_function_mode()
+        if not isinstance(mode, _FirstProduct):
+            return
+        mode.__exit__(None, None, None)
+        has_failed = output is None
+        if not (mode.is_done or has_failed):
+            raise MupkitError(
+                f"{self.multiplier.module} ran its attention in another way than when it was "
+                "planned, and so skipped its multiplier. Scale the scores in the model, and pass "
+                "keep_attention."
+            )
 
 
 def has_hook(module: nn.Module, multiplier: Multiplier) -> bool:
@@ -131,7 +129,7 @@ def has_hook(module: nn.Module, multiplier: Multiplier) -> bool:
 
 
 def apply_multiplier(module: nn.Module, multiplier: Multiplier) -> None:
-    """A hook that the module has already is not added again."""
+    """Put a multiplier on a module, unless it has that hook already."""
     if has_hook(module, multiplier):
         return
     compat.compile_apart(module)
@@ -169,9 +167,9 @@ def remove_hooks(module: nn.Module, multiplier: Multiplier | None = None) -> Non
 
 
 def find_module(root: nn.Module, name: str) -> nn.Module | None:
-    """The module that a plan's name means now, inside any wrappers that keep its behaviour."""
+    """Return the module that a plan's name means now, inside any transparent wrappers."""
     module = root
-    for key in name.split(".") if name else ():
+    for key in filter(None, name.split(".")):
         child = getattr(module, key, None)
         if not isinstance(child, nn.Module):
             return None

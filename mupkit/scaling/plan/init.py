@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from mupkit.errors import MupkitError
+from mupkit.scaling.plan.columns import scale_part
 from mupkit.scaling.plan.entries import TensorPlan
-from mupkit.scaling.plan.parts import scale_part
 from mupkit.scaling.plan.plan import Plan
 from mupkit.trace.device import in_float64
 from mupkit.trace.state import forked_rng
@@ -38,12 +38,16 @@ class _ExactDraws(OperatorMode):
 
     def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if kwargs.get("device") == torch.device("meta"):
-            kwargs, self.was_meta = kwargs | {"device": torch.device("cpu")}, True
-        result, name = operator(*args, **kwargs), operator_name(operator)
+            kwargs = kwargs | {"device": torch.device("cpu")}
+            self.was_meta = True
+        result = operator(*args, **kwargs)
+        name = operator_name(operator)
         if name not in ("uniform", "rand", "normal", "randn") or not 0 < result.numel() <= _SMALL:
             return result
         in_place = is_in_place(operator)
-        first, second = [*args[1:3], *(0.0, 1.0)[len(args[1:3]) :]] if in_place else (0.0, 1.0)
+        # The bounds, or the mean and the std.
+        first = args[1] if in_place and len(args) > 1 else 0.0
+        second = args[2] if in_place and len(args) > 2 else 1.0
         count = result.numel()
         if name in ("uniform", "rand"):
             quantiles = (torch.randperm(count) + 0.5) / count if count > 1 else torch.tensor(0.79)
@@ -69,7 +73,9 @@ def require_initialized(model: nn.Module) -> None:
     matrices = {n: p.detach() for n, p in model.named_parameters() if p.is_floating_point()}
     sizes = {n: float(p.abs().max()) for n, p in matrices.items() if p.ndim > 1 and p.numel()}
     unset = [name for name, size in sizes.items() if size and not 1e-20 < size < 1e10]
-    if unset := unset or ([] if any(sizes.values()) else list(sizes)):
+    if not any(sizes.values()):
+        unset = list(sizes)
+    if unset:
         raise MupkitError(
             f"build leaves {names.summarize(unset)} without an init. Give parametrize the function "
             "that initializes the model as init=, and call it outside any context that skips inits."
@@ -84,7 +90,8 @@ def _center_and_std(parameter: Tensor, *, centered: bool = True) -> tuple[float,
     # Several times as fast as std_mean. The shift keeps a constant tensor's std at exactly 0.
     first = float(sample[0])
     offset = float(sample.sub_(first).mean())
-    mean, std = first + offset, math.sqrt(sample.sub_(offset).square_().mean())
+    mean = first + offset
+    std = math.sqrt(sample.sub_(offset).square_().mean())
     # A gain drawn around 1 keeps its center; everything else is drawn around 0.
     off_zero = std == 0 or (sample.numel() >= 16 and abs(mean) > 3 * std)
     if centered and sample.numel() > 1 and off_zero:
@@ -93,19 +100,19 @@ def _center_and_std(parameter: Tensor, *, centered: bool = True) -> tuple[float,
 
 
 def std_of(parameter: Tensor, *, centered: bool = True) -> float:
-    """A tensor's std, or else its root mean square; 0 for a constant."""
+    """Return a tensor's std, or else its root mean square; 0 for a constant."""
     return 0.0 if is_constant(parameter) else _center_and_std(parameter, centered=centered)[1]
 
 
 def snapped_exponent(ratio: float, base: float) -> float:
-    """The half-integer e for which base^e is nearest to ratio."""
+    """Return the half-integer e for which base^e is nearest to ratio."""
     if base == 1 or ratio <= 0:
         return 0.0
     return round(2 * math.log(ratio) / math.log(base)) / 2
 
 
 def _correction(tensor: TensorPlan, measured_std: float) -> float:
-    """The plan's factor, unless the tensor itself shows that its init follows another law."""
+    """Return the plan's factor, unless the tensor shows that its init follows another law."""
     needed = tensor.std / measured_std
     count = min(math.prod(tensor.base_shape), math.prod(tensor.shape))
     noise = max(0.02, 5 / math.sqrt(count))
@@ -130,7 +137,7 @@ def planned_size(plan: Plan, tensor: TensorPlan) -> float:
 
 
 def factor_needed(plan: Plan, tensor: TensorPlan, std: float) -> float:
-    """What brings a random tensor from the model's own init to the plan's, before `absorbed`."""
+    """Return what takes a random tensor from its own init to the plan's, before `absorbed`."""
     return plan.init_scale * (1.0 if plan.is_at_base else _correction(tensor, std))
 
 

@@ -60,7 +60,7 @@ class ModelTrace:
 
     @cached_property
     def magnitudes(self) -> dict[str, str]:
-        """For each weight-normed layer, the name of its direction by that of its magnitude."""
+        """The name of each weight-normed layer's direction, by that of its magnitude."""
         return {use.magnitude: use.parameter for use in self.layers.values() if use.magnitude}
 
     @cached_property
@@ -77,7 +77,7 @@ class ModelTrace:
         return [use for use in self._by_name.get(name, ()) if kind in (None, use.kind)]
 
     def until_layers(self, value: Value) -> set[Op]:
-        """The operators that depend on a value, up to and including the next layers."""
+        """Return the operators that depend on a value, up to and including the next layers."""
         return downstream(value, self.layers.__contains__)
 
     def layers_after(self, value: Value) -> list[Use]:
@@ -95,7 +95,7 @@ class ModelTrace:
 
 
 def fixed_outputs(narrow: ModelTrace, wide: ModelTrace) -> list[Value]:
-    """The outputs of `wide` that have no width dimension: logits, and not hidden states."""
+    """Return the outputs of `wide` that have no width dimension: logits, and not hidden states."""
     if not (narrow.tape and wide.tape):
         return []
     pairs = zip(narrow.tape.outputs, wide.tape.outputs, strict=False)

@@ -20,7 +20,7 @@ def uses_within(traced: ModelTrace, call: Call) -> list[Use]:
 
 
 def part_of(use: Use, columns: Columns | None = None) -> Part:
-    """What scales a use. A weight-normed layer ignores its weight's size, and has a magnitude."""
+    """Return what scales a use: its weight, or a weight-normed layer's magnitude."""
     axis = 1 - use.in_axis if columns and use.in_axis is not None else 0
     return Part(
         parameter=use.magnitude or use.parameter,
@@ -31,7 +31,7 @@ def part_of(use: Use, columns: Columns | None = None) -> Part:
 
 
 def _linear_path(value: Value, call: Call, weighted: set[Op]) -> set[Op]:
-    """Operators from a module's last weights to its output; empty unless all are linear."""
+    """Return the operators from a module's last weights to its output, if all are linear."""
     path: set[Op] = set()
     pending = [value]
     while pending:
@@ -56,7 +56,7 @@ def _linear_path(value: Value, call: Call, weighted: set[Op]) -> set[Op]:
 def output_parts(
     traced: ModelTrace, call: Call, value: Value, columns: Columns | None = None
 ) -> tuple[Part, ...]:
-    """The parameters that, scaled together, scale one output of a module; () if none do."""
+    """Return the parameters that, scaled together, scale one output of a module; () if none do."""
     inside = uses_within(traced, call)
     path = _linear_path(value, call, {use.op for use in inside if use.kind != "bias"})
     final = [use for use in inside if use.op in path]
@@ -76,7 +76,7 @@ def output_parts(
 
 
 def nearest_output(traced: ModelTrace, value: Value) -> tuple[Call, Value] | None:
-    """The innermost module with weights that returned this value, or what it was made from."""
+    """Return the innermost module with weights that returned a value, or its source."""
     links = list(lineage(value))
     op = links[-1].producer
     if op and op.name == "add" and not any(link.returned_by for link in links):
@@ -97,7 +97,7 @@ def on_output(traced: ModelTrace, value: Value, **fields: Any) -> Multiplier | N
 
 
 def on_parameters(use: Use, parts: tuple[Part, ...], **fields: Any) -> Multiplier:
-    """The last resort: show the module that holds a parameter a scaled copy while it runs."""
+    """Put a factor on a copy of a parameter, which its module sees while it runs."""
     # BERT's readout reads, as its own, a bias that is named after its parent.
     holder, _, key = use.parameter.rpartition(".")
     if getattr(use.op.call.module, key, None) is origin(use.weight).tensor:
@@ -106,7 +106,7 @@ def on_parameters(use: Use, parts: tuple[Part, ...], **fields: Any) -> Multiplie
 
 
 def on_lookup(traced: ModelTrace, use: Use, **fields: Any) -> Multiplier:
-    """A factor on one embedding table or input layer, and on nothing that is added to it."""
+    """Put a factor on one embedding table or input layer, and on nothing that is added to it."""
     call = use.op.call
     inside = uses_within(traced, call)
     if sum(other.is_layer for other in inside) == 1 and all(u.kind != "gain" for u in inside):
@@ -116,7 +116,7 @@ def on_lookup(traced: ModelTrace, use: Use, **fields: Any) -> Multiplier:
 
 
 def _callers(use: Use) -> set[str]:
-    """The modules that were running at a use."""
+    """Return the modules that were running at a use."""
     call: Call | None = use.op.call
     running = set()
     while call and call.parent:  # the outermost is no call of the model's
@@ -126,7 +126,7 @@ def _callers(use: Use) -> set[str]:
 
 
 def _feeder(traced: ModelTrace, use: Use, **fields: Any) -> Multiplier | None:
-    """A factor on the module whose output a matmul reads, if no other layer reads that."""
+    """Put a factor on the module whose output a matmul reads, if no other layer reads that."""
     assert use.operand and traced.tape
     if feeder := on_output(traced, use.operand, **fields):
         outputs = (value for op in traced.tape.ops for value in op.outputs)
@@ -144,7 +144,7 @@ def _is_own_module(traced: ModelTrace, use: Use) -> bool:
 
 
 def on_matmuls(traced: ModelTrace, uses: list[Use], **fields: Any) -> list[Multiplier]:
-    """A factor on the input of every matmul with one weight, so that a bias is left alone."""
+    """Put a factor on the input of every matmul with one weight, and so not on its bias."""
     name, weight = uses[0].parameter, (part_of(uses[0]),)
     tied = bool(traced.uses_of(name, "lookup"))
     in_modules = all(_is_own_module(traced, use) for use in uses)
@@ -154,7 +154,9 @@ def on_matmuls(traced: ModelTrace, uses: list[Use], **fields: Any) -> list[Multi
     multipliers = []
     for use, feeder in zip(uses, feeders, strict=True):
         # A tied table cannot absorb its readout's factor, but the layer before the readout can.
-        folds = (feeder.folds if feeder else ()) if tied else weight
+        folds: tuple[Part, ...] = weight
+        if tied:
+            folds = feeder.folds if feeder else ()
         if in_modules:
             module = use.op.call.name
             multipliers.append(Multiplier(module=module, site="input", folds=folds, **fields))
@@ -166,7 +168,7 @@ def on_matmuls(traced: ModelTrace, uses: list[Use], **fields: Any) -> list[Multi
 
 
 def _way_round(traced: ModelTrace, multiplier: Multiplier, hooked: set[str]) -> str | None:
-    """A weight of the multiplier's module that some pass uses without the multiplier."""
+    """Return a weight of the multiplier's module that some pass uses without the multiplier."""
     prefix = f"{multiplier.module}." if multiplier.module else ""
     for name in (part.parameter for part in multiplier.folds):
         uses = traced.uses_of(name) if name.startswith(prefix) else []

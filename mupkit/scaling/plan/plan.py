@@ -1,5 +1,6 @@
 """The plan: every scaling fact about one model, as plain data keyed by name."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 from pydantic import PositiveInt
@@ -88,7 +89,40 @@ class Plan(Versioned):
     __str__ = __repr__
 
     def _repr_html_(self) -> str:
-        return table.as_cell(self)
+        from mupkit.view import html  # training never needs the template library
+
+        title = f"Plan: width {self.width} from base width {self.base_width}"
+        if self.depth and self.base_depth:
+            title += f", depth {self.depth} from base depth {self.base_depth}"
+        tensors = table.of_tensors(self._rows(OPTIMIZERS["adamw"]), self.tensors)
+        multipliers = table.of_multipliers(self.multipliers, folded=self.folded)
+        return html.cell(title, [], [tensors, multipliers], self.notes)
+
+    def _rows(self, rule: OptimizerRule) -> list[table.TensorRow]:
+        zeroed = {part.parameter for part in self.zeroed if part.columns is None}
+        multipliers = table.local_multipliers(self.tensors, self.in_forward)
+        rows = []
+        for name, tensor in self.tensors.items():
+            factors = self.tensor_rule(name, rule, {})
+            absorbed = tensor.absorbed
+            decay = 1 / factors.lr
+            if rule.coupled_decay:
+                decay *= absorbed ** (rule.absorbed_power - 2)
+            std = tensor.std * self.init_scale * absorbed or math.nan
+            rows.append(
+                table.TensorRow(
+                    tensor=name,
+                    role=tensor.role,
+                    shape=tensor.shape,
+                    base_shape=tensor.base_shape,
+                    std=0.0 if name in zeroed else std,
+                    multiplier=multipliers[name],
+                    lr_factor=factors.lr,
+                    decay_factor=decay,
+                    eps_factor=math.nan if factors.eps is None else factors.eps / absorbed,
+                )
+            )
+        return rows
 
     def to_frame(self, optimizer: str = "adamw") -> "pd.DataFrame":
         """Return a table with one row for each tensor.
@@ -105,7 +139,7 @@ class Plan(Versioned):
 
         if optimizer not in OPTIMIZERS:
             raise MupkitError(f"optimizer is one of {', '.join(OPTIMIZERS)}, not {optimizer!r}.")
-        rows = table.tensor_rows(self, OPTIMIZERS[optimizer])
+        rows = self._rows(OPTIMIZERS[optimizer])
         return pd.DataFrame(rows, columns=table.TensorRow._fields)
 
     @property
@@ -147,7 +181,8 @@ class Plan(Versioned):
         keys = (
             rule.group_keys(tensor.role, tensor.shape, tensor.is_stack) if rule.group_keys else {}
         )
-        lr, eps = self.lr_factor(name, rule, options), tensor.factors[rule.family].eps
+        lr = self.lr_factor(name, rule, options)
+        eps = tensor.factors[rule.family].eps
         return TensorRule(lr, eps, rule.absorbed_power, rule.coupled_decay, keys)
 
     def factor(self, name: str, quantity: str, muon_adjust: str | None = None) -> float:

@@ -42,7 +42,7 @@ def call_build(build: Callable[..., nn.Module], width: int, depth: int | None) -
 def build_narrow(
     build: Callable[..., nn.Module], device: torch.device, width: int, depth: int | None
 ) -> nn.Module:
-    """Its weights are drawn on the CPU, so that every device measures the same init."""
+    """Build a model to measure. It is drawn on the CPU, so every device sees the same init."""
     try:
         model = init.build_to_measure(lambda: call_build(build, width, depth))
     except MupkitError:
@@ -87,7 +87,7 @@ class Planned(NamedTuple):
 
 
 def narrow_sizes(request: Request) -> tuple[tuple[int, int | None], ...]:
-    """Two widths at the target's depth, and the base width at the base depth if that differs."""
+    """Return two widths at the target's depth, and the base size if its depth differs."""
     width, base_width = request.width, request.base_width
     second_width = width if 2 * width <= base_width else 2 * base_width
     sizes = (base_width, request.depth), (second_width, request.depth)
@@ -109,7 +109,7 @@ class Planner:
         self._results: dict[Any, Any] = {}
 
     def _once(self, key: Any, work: Callable[[], Result]) -> Result:
-        """For work on the narrow builds alone, which targets of other widths can share."""
+        """Do work on the narrow builds once, for targets of any width to share."""
         key = key, repr(self.roles)
         if key not in self._results:
             self._results[key] = work()
@@ -123,7 +123,7 @@ class Planner:
         return experts.outside(self.experts, shapes)
 
     def trace_target(self, target: nn.Module, width: int) -> ModelTrace:
-        """The second build stands in for a target that cannot be run, or need not be."""
+        """Trace the target. The second build stands in for one that cannot or need not be run."""
         alike = self._layers(self.second.shapes).keys() == self._layers(shapes_of(target)).keys()
         # A training pass may write to weights, as to a codebook, and these are the user's.
         spared = alike and len(self.base.passes) > 1
@@ -137,14 +137,14 @@ class Planner:
         return self.second
 
     def _branch_factor(self, request: Request) -> float:
-        """The depth rule, less what the model's own constants on its branches do already."""
+        """Return the depth rule, less what the model's own constants on its branches do already."""
         own = branch_constant(self.base) / branch_constant(self.tuned)
         rule = branch_multiplier(Scale(depth=request.m_depth, depth_alpha=request.depth_alpha))
         factor = float(rule / request.m_depth ** init.snapped_exponent(own, request.m_depth))
         return 1.0 if math.isclose(factor, 1) else factor
 
     def plan(self, target: nn.Module, wide: ModelTrace, request: Request) -> Plan:
-        """The plan with its multipliers in the forward pass."""
+        """Return the plan with its multipliers in the forward pass."""
         builds = self.base, self.second, self.tuned
         tensors = plan_tensors(shapes_of(target), self.roles, *builds, request)
         for name, m in experts.growth(self.experts, shapes_of(target), self.base.shapes).items():
@@ -180,7 +180,7 @@ class Planner:
         )
 
     def _confirming_width(self) -> int | None:
-        """The widest multiple of the base that is cheap to build, going by the two builds."""
+        """Return the widest multiple of the base that should be cheap to build."""
         at_base, at_second = (
             sum(map(math.prod, t.shapes.values())) for t in (self.base, self.second)
         )
@@ -189,7 +189,7 @@ class Planner:
         return next((ratio * self.base.width for ratio in ratios), None)
 
     def _drifting_layers(self, bare: Plan, request: Request) -> list[str]:
-        """Two narrow builds are noisy, so a wider one has the last word."""
+        """Warn of inputs that drift. Narrow builds are noisy, so a wider one has the last word."""
         warnings = list(drifting_layers(self.base, self.second, bare))
         if warnings and (width := self._confirming_width()):
             with suppress(MupkitError):  # the model may not have this width

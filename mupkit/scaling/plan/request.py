@@ -54,7 +54,7 @@ class Request:
 
     @property
     def key(self) -> str:
-        """All but the example, as it is now: the caller may change a dict that it passed."""
+        """All but the example, as text: the caller may later change a dict that it passed."""
         return repr(replace(self, example=None))
 
     @property
@@ -62,7 +62,7 @@ class Request:
         return self.depth / self.base_depth if self.depth and self.base_depth else 1.0
 
     def width_rule_alone(self) -> Self:
-        """The same request without tuned constants, zeros, the depth rule or folding."""
+        """Return the same request without tuned constants, zeros, the depth rule or folding."""
         return replace(
             self,
             base_depth=self.depth,

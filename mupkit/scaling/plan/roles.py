@@ -62,7 +62,8 @@ class _Classifier:
         self.later_layers = later_labels(wide.tape, self.growing_layers) if wide.tape else {}
 
     def _unknown(self, name: str, why: str) -> MupkitError:
-        shapes, pattern = self.wide.shapes, names.abbreviate(name)
+        shapes = self.wide.shapes
+        pattern = names.abbreviate(name)
         if any(shapes[other] != shapes[name] for other in fnmatch.filter(shapes, pattern)):
             pattern = name
         return MupkitError(
@@ -72,7 +73,10 @@ class _Classifier:
         )
 
     def _growing_axes(self, name: str) -> tuple[int, ...]:
-        """A size that is rounded up, such as one key/value head, may grow in the target alone."""
+        """Return the axes whose size differs between the builds.
+
+        A size that is rounded up, such as one key/value head, may grow in the target alone.
+        """
         base, wide = self.narrow.shapes[self.narrow_name[name]], self.wide.shapes[name]
         sizes = zip(base, wide, self.target.get(name, wide), strict=True)
         return tuple(axis for axis, seen in enumerate(sizes) if len(set(seen)) > 1)
@@ -81,7 +85,7 @@ class _Classifier:
         return self.wide.uses_of(self.wide.stand_ins.get(name, [name])[0])
 
     def _summed_axes(self, name: str) -> tuple[int, ...] | None:
-        """The growing axes that the tensor's layer sums over; None if it is in no known layer."""
+        """Return the growing axes that a tensor's layer sums over; None if it has no layer."""
         module = self.wide.model.get_submodule(names.owner(name))
         axes, shape = self.axes[name], self.wide.shapes[name]
         for use in self._uses(name):
@@ -129,7 +133,7 @@ class _Classifier:
         )
 
     def _narrowing_role(self, name: str) -> Role:
-        """For a layer from the width to a fixed size."""
+        """Return the role of a layer from the width to a fixed size."""
         matmuls = [use for use in self._uses(name) if use.kind == "matmul"]
         if matmuls:
             if not any(self.later_layers[use.op] for use in matmuls):
@@ -143,7 +147,7 @@ class _Classifier:
         raise self._unknown(name, "no forward pass reached it (example= may), to see its use")
 
     def _matrix_side(self, name: str, use: Use) -> int | None:
-        """Which of its last two axes a layer sums over, in a tensor that has more.
+        """Return which of its last two axes a layer sums over, in a tensor that has more.
 
         einsum copies such a weight, and then only the length that is summed over tells.
         """
@@ -168,12 +172,16 @@ class _Classifier:
 
     def _is_one_of_each(self, name: str) -> bool:
         """Whether its first axis numbers experts, as that of a stack beside it does."""
-        shapes, owner = self.wide.shapes, names.owner(name)
+        shapes = self.wide.shapes
+        owner = names.owner(name)
         stacks = (n for n in shapes if names.owner(n) == owner and self._is_stack(n))
         return any(shapes[stack][0] == shapes[name][0] for stack in stacks)
 
     def _is_state(self, name: str) -> bool:
-        """A recurrent kernel takes its first state as a copy for each sequence."""
+        """Whether a tensor is a recurrent layer's first state.
+
+        A recurrent kernel takes its first state as a copy for each sequence.
+        """
         return any(
             use.kind == "opaque" and any(op.name in _COPIES for op in upstream(use.weight))
             for use in self._uses(name)
@@ -222,7 +230,7 @@ class _Classifier:
 def classify(
     narrow: ModelTrace, wide: ModelTrace, target: Shapes, given: Mapping[str, Role]
 ) -> dict[str, Classified]:
-    """The role of every tensor of `wide`. `given` maps name patterns to roles."""
+    """Return the role of every tensor of `wide`. `given` maps name patterns to roles."""
     chosen: dict[str, Role] = {}
     for pattern, role in given.items():
         if role not in get_args(Role):

@@ -56,7 +56,7 @@ class TensorRule(NamedTuple):
 
 
 def matrix_shape(shape: Sequence[int], stacked: bool) -> tuple[int, int, int]:
-    """Count, rows and columns. Experts are a stack of matrices, and a convolution is one."""
+    """Return the count, rows and columns. Experts are a stack; a convolution is one matrix."""
     if stacked:
         return math.prod(shape[:-2]), shape[-2], shape[-1]
     return 1, math.prod(shape[:1]), math.prod(shape[1:])
@@ -80,7 +80,7 @@ def attention_multiplier(base_head_size: int, head_size: int) -> float:
 
 
 def _gradient(role: Role, scale: Scale) -> float:
-    """The size of a gradient's entries."""
+    """Return the size of a gradient's entries."""
     shared = branch_multiplier(scale) / scale.experts
     if role == "fixed":
         return shared
@@ -88,18 +88,27 @@ def _gradient(role: Role, scale: Scale) -> float:
 
 
 def _adam(role: Role, scale: Scale) -> Factors:
-    """Entries step by `lr`. A hidden layer sums `fan_in` of them, and the blocks' changes add."""
+    """Return the factors for a sign-like step.
+
+    Entries step by `lr`. A hidden layer sums `fan_in` of them, and the blocks' changes add.
+    """
     lr = scale.depth ** (scale.depth_alpha - 1) / (scale.fan_in if role == "hidden" else 1.0)
     return Factors(lr=lr, eps=_gradient(role, scale))
 
 
 def _sgd(role: Role, scale: Scale) -> Factors:
-    """Entries step by `lr` times the gradient, and should step as they do under Adam."""
+    """Return the factors for a step that is proportional to the gradient.
+
+    Entries step by `lr` times the gradient, and should step as they do under Adam.
+    """
     return Factors(lr=_adam(role, scale).lr / _gradient(role, scale))
 
 
 def _muon(role: Role, scale: Scale) -> Factors:
-    """A hidden matrix's step has spectral norm `lr`. Other tensors take Adam's step."""
+    """Return the factors for an orthogonalized step.
+
+    A hidden matrix's step has spectral norm `lr`. Other tensors take Adam's step.
+    """
     if role != "hidden":
         return _adam(role, scale)
     return Factors(
@@ -117,7 +126,7 @@ def _muon_group(role: Role, shape: Shape, stacked: bool) -> dict[str, Any]:
 
 
 def _muon_shape_factor(role: Role, matrices: Shape, options: dict[str, Any]) -> float:
-    """What `torch.optim.Muon` multiplies `lr` by, and sqrt(count), which `m_out` counts too."""
+    """Return `torch.optim.Muon`'s factor on `lr`, times sqrt(count), which `m_out` counts too."""
     if role != "hidden":
         return 1.0
     count, rows, columns = matrices

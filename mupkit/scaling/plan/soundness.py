@@ -37,7 +37,10 @@ def added_layers(base: Shapes, target: Shapes) -> Iterator[str]:
 
 
 def stream_injections(deep: ModelTrace, tuned: ModelTrace, m_depth: float) -> Iterator[str]:
-    """`deep` and `tuned` are at the target's depth and at the base depth."""
+    """Warn of blocks that add to the residual stream something besides a branch.
+
+    `deep` and `tuned` are at the target's depth and at the base depth.
+    """
     if deep.tape and tuned.tape:
         ours = find_injections(deep.tape, branches_of(deep))
         theirs = find_injections(tuned.tape, branches_of(tuned))
@@ -53,7 +56,10 @@ def stream_injections(deep: ModelTrace, tuned: ModelTrace, m_depth: float) -> It
 
 
 def normalized_layers(traced: ModelTrace, plan: Plan) -> Iterator[str]:
-    """A norm takes the 1/m out again, so the layer's change outgrows its start."""
+    """Warn of narrowing layers whose output is normalized.
+
+    A norm takes the 1/m out again, so the layer's change outgrows its start.
+    """
     normalized = []
     for name, tensor in plan.tensors.items():
         if tensor.role in ("readout", "latent") or tensor.tied_readout:
@@ -73,13 +79,16 @@ def normalized_layers(traced: ModelTrace, plan: Plan) -> Iterator[str]:
 
 
 def _averages(op: Op) -> bool:
-    """A sum that is then scaled counts too. `drifting_layers` judges its constant."""
+    """Whether an operator takes a mean.
+
+    A sum that is then scaled counts too. `drifting_layers` judges its constant.
+    """
     scaled = op.name == "sum" and factor_of(op.outputs[0].consumers) != 1
     return scaled or op.name == "mean" or "avg_pool" in op.name
 
 
 def missing_readout(base: ModelTrace, second: ModelTrace, plan: Plan) -> Iterator[str]:
-    """An output of fixed size must come from the width through a 1/m."""
+    """Warn of an output of fixed size that comes from the width through no 1/m."""
 
     def ends_path(op: Op) -> bool:
         return op in second.layers or multiplies_activations(op) or _averages(op)
@@ -108,7 +117,7 @@ _OUTPUT = "the model's output"
 
 
 def _input_sizes(traced: ModelTrace, base: ModelTrace) -> dict[str, float]:
-    """By layer, the size of its input times the constants around it; then that of the output."""
+    """Return the size of each layer's input times the constants around it, and the output's."""
     sizes: dict[str, float] = {}
     for use in traced.layers.values():
         if use.operand:
@@ -119,13 +128,13 @@ def _input_sizes(traced: ModelTrace, base: ModelTrace) -> dict[str, float]:
 
 
 def _computed_weights(traced: ModelTrace) -> dict[str, float]:
-    """By layer, the size of a weight that is not a parameter but is computed from one."""
+    """Return, by layer, the size of a weight that is not a parameter but is computed from one."""
     indirect = (use for use in traced.layers.values() if use.operand and not use.direct)
     return {use.parameter: rms(origin(use.weight).tensor) for use in indirect}
 
 
 def _widened(weight: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Each unit repeated, to fill a larger shape."""
+    """Repeat each unit of a weight, to fill a larger shape."""
     for axis, (old, new) in enumerate(zip(weight.shape, shape, strict=True)):
         weight = weight.index_select(axis, torch.arange(new, device=weight.device) * old // new)
     return weight
@@ -144,7 +153,7 @@ class _Drift:
         return math.log(size / expected, self.second.width / self.base.width) if usable else 0.0
 
     def _measure(self, weights: dict[str, Tensor]) -> tuple[dict[str, float], dict[str, float]]:
-        """By layer, the exponents by which its input and any computed weight miss the rules."""
+        """Return the exponents by which layers' inputs and computed weights miss the rules."""
         model = self.second.model
         with borrowed(model, {self.parameters[name]: w for name, w in weights.items()}):
             hooks.apply_multipliers(model, self.plan.multipliers)
@@ -154,7 +163,8 @@ class _Drift:
         for name, size in _input_sizes(traced, self.base).items():
             expected = self.base_inputs.get(name, 0.0)
             if tensor := self.plan.tensors.get(name):
-                scale, size = Scale(tensor.m_in, tensor.m_out), size * tensor.absorbed
+                scale = Scale(tensor.m_in, tensor.m_out)
+                size = size * tensor.absorbed
                 if tensor.role in NARROWING or tensor.tied_readout:
                     expected *= readout_multiplier(scale)
                 wanted = base_weights.get(name, 0.0) * init_std(tensor.role, scale)
@@ -174,7 +184,7 @@ class _Drift:
         return self._measure(dict(weights))
 
     def when_trained(self) -> dict[str, float]:
-        """With the base's units repeated, and weights that scale as Adam's steps do.
+        """Measure with the base's units repeated, and weights that scale as Adam's steps do.
 
         Sums then add up in line, as they do after training, and the builds share their noise.
         """
@@ -188,7 +198,10 @@ class _Drift:
 
 
 def _beyond_noise(exponents: dict[str, float], shapes: Shapes) -> dict[str, float]:
-    """The exponents that show a drift. Like layers of several blocks tell how noisy each is."""
+    """Return the exponents that show a drift.
+
+    Like layers of several blocks tell how noisy each is.
+    """
     groups = defaultdict(list)
     for name in exponents:
         groups[names.abbreviate(name), shapes.get(name)].append(name)
@@ -205,7 +218,7 @@ def _beyond_noise(exponents: dict[str, float], shapes: Shapes) -> dict[str, floa
 
 
 def drifting_layers(base: ModelTrace, second: ModelTrace, plan: Plan) -> Iterator[str]:
-    """The rules take it that every layer's input keeps its size. `plan` is that of `second`."""
+    """Warn of layers whose input changes its size with the width. `plan` is that of `second`."""
     if not second.tape or base.shapes.keys() != second.shapes.keys():
         return
     drift = _Drift(base, second, plan)

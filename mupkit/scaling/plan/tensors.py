@@ -13,7 +13,10 @@ from mupkit.trace.identity import Pairing, Shapes
 
 
 def _as_magnitude(lengths: TensorPlan, direction: TensorPlan) -> TensorPlan:
-    """A weight-normed layer has the planned std if its magnitudes grow as |direction| does."""
+    """Return the plan of a weight norm's magnitudes.
+
+    A weight-normed layer has the planned std if its magnitudes grow as |direction| does.
+    """
     entries, base_entries = (
         math.prod(whole) / math.prod(part)
         for whole, part in (
@@ -27,7 +30,7 @@ def _as_magnitude(lengths: TensorPlan, direction: TensorPlan) -> TensorPlan:
 
 
 def _sibling(name: str, in_narrow: str, sibling_in_narrow: str) -> str:
-    """The target's name for a tensor in the same module as `name`."""
+    """Return the target's name for a tensor in the same module as `name`."""
     return name.removesuffix(in_narrow.rpartition(".")[2]) + sibling_in_narrow.rpartition(".")[2]
 
 
@@ -39,7 +42,10 @@ def plan_tensors(
     tuned: ModelTrace,
     request: Request,
 ) -> dict[str, TensorPlan]:
-    """`base` and `second` are narrow builds at the target's depth; `tuned` has the base depth."""
+    """Plan each of the target's tensors.
+
+    `base` and `second` are narrow builds at the target's depth; `tuned` has the base depth.
+    """
     in_second, in_base = (Pairing(shapes, traced.shapes).counterparts for traced in (second, base))
     by_depth = Pairing(base.shapes, tuned.shapes, (request.depth or 0) - (request.base_depth or 0))
     if request.m_depth != 1 and not by_depth.ids:

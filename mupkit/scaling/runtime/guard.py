@@ -3,18 +3,68 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Iterable
+from typing import Any, Iterable, Mapping
 
+import torch
 from torch import Tensor, nn
 
 from mupkit.errors import MupkitError
-from mupkit.scaling.runtime.clipping import ClippingTest
-from mupkit.scaling.runtime.rates import Factors, Stepper, cause, judge, read_rate, steppers_of
+from mupkit.scaling.runtime.rates import LrFactors, Stepper, cause, judge, read_rate, steppers_of
 from mupkit.scaling.runtime.samples import sample
 from mupkit.scaling.runtime.step import frozen_members
 from mupkit.scaling.runtime.updates import Update, UpdateWatch, log, members_of
 
 _MOST_IDLE_PASSES = 4096  # that move no weight, as in a warm-up or under gradient accumulation
+_SAME = 1e-5  # a norm in float32 is rounded by less than this
+
+
+class ClippingTest:
+    """Notices that the gradients' plain norm is held at a limit from one update to the next.
+
+    A weight that has absorbed a multiplier c has 1/c of the gradient. A readout's then takes over
+    the plain norm as the model widens. Adam's step ignores that, and SGD's shrinks with it.
+    """
+
+    def __init__(self) -> None:
+        self.is_needed = self.is_blind = False
+        self._earlier: list[tuple[float, float]] = []
+        self._latest: tuple[float, float] | None = None
+
+    def read(self, absorbed: Mapping[Tensor, float]) -> None:
+        """Take the plain norm and the unfolded one, once in an update that SGD takes."""
+        if self._latest or all(factor == 1 for factor in absorbed.values()):
+            return
+        self.is_needed = True
+        pairs = [(p.grad, factor) for p, factor in absorbed.items() if p.grad is not None]
+        is_flattened = any(hasattr(parameter, "_fsdp_flattened") for parameter in absorbed)
+        is_plain = all(type(g) is Tensor and not g.is_sparse for g, _ in pairs)
+        if is_flattened or not is_plain or any(g.element_size() < 4 for g, _ in pairs):
+            self.is_blind = True
+            return
+        norms = [(float(torch.linalg.vector_norm(g.detach())), factor) for g, factor in pairs]
+        plain = math.hypot(*(norm for norm, _ in norms))
+        self._latest = plain, math.hypot(*(norm * factor for norm, factor in norms))
+
+    def end_update(self, *, has_moved: bool) -> None:
+        latest, self._latest = self._latest, None
+        if not (latest and has_moved and 0 < latest[0] < math.inf):
+            return
+        plain, unfolded = latest
+        tolerance = _SAME + 1e-6 / plain  # torch adds 1e-6 to the norm that it divides by
+        repeats = sum(
+            math.isclose(plain, then, rel_tol=tolerance)
+            and not math.isclose(unfolded, unfolded_then, rel_tol=10 * tolerance)
+            for then, unfolded_then in self._earlier
+        )
+        self._earlier.append(latest)
+        # Once in thousands of runs two norms agree by chance, but not on a round number.
+        is_round = math.isclose(plain, float(f"{plain:.2g}"), rel_tol=tolerance)
+        if repeats >= (1 if is_round else 2):
+            raise MupkitError(
+                f"The gradients are clipped to a norm of {plain:.3g}. Folded weights have larger "
+                "gradients in a wider model, so that clipping shrinks SGD's steps with the width. "
+                "Clip with mupkit.clip_grad_norm_(model, max_norm), or pass fold=False."
+            )
 
 
 class Guard(UpdateWatch):
@@ -41,7 +91,7 @@ class Guard(UpdateWatch):
         """Raise unless the model's tensors, of which these are samples, are the plan's."""
         raise NotImplementedError
 
-    def factors(self) -> dict[str, Factors]:
+    def factors(self) -> dict[str, LrFactors]:
         """Return the plan's, by the names that the model's parameters have now."""
         raise NotImplementedError
 
@@ -57,7 +107,7 @@ class Guard(UpdateWatch):
         super().arm(parameters)
 
     def note_load(self, gaps: list[str]) -> None:
-        """The weights are a checkpoint's from here on, and did not move by an update."""
+        """Note that the weights are a checkpoint's from here on, and did not move by an update."""
         self.is_resumed, self.before, self.gaps = True, None, gaps
 
     def on_any_step(self, optimizer: Any, held: dict[str, nn.Parameter]) -> None:
@@ -70,7 +120,9 @@ class Guard(UpdateWatch):
                 self.is_resumed = self.has_optimizer_state = True
 
     def _require_current_tensors(self, optimizer: Any) -> None:
-        members, parameters, stale = members_of(optimizer), self.parameters(), []
+        members = members_of(optimizer)
+        parameters = self.parameters()
+        stale = []
         for key in members.keys() & self._former.keys() - set(map(id, parameters.values())):
             (name, shape), tensor = self._former[key], members[key]
             current = parameters.get(name)
@@ -139,7 +191,9 @@ class Guard(UpdateWatch):
     def _judge(self, update: Update, steppers: dict[str, Stepper]) -> None:
         if update.steppers or update.others:
             self._verify()
-        parameters, factors, rates = self.parameters(), self.factors(), {}
+        parameters = self.parameters()
+        factors = self.factors()
+        rates = {}
         for name in factors.keys() & {*update.moved, *steppers}:
             stepper = steppers.get(name)
             is_elsewhere = name not in update.samples  # another rank holds all of it
@@ -162,7 +216,10 @@ class Guard(UpdateWatch):
             )
 
     def _is_settled(self, steppers: dict[str, Stepper]) -> bool:
-        """No scheduler can undo a scaled step, so one update of it shows all that there is."""
+        """Whether the guard may leave early.
+
+        No scheduler can undo a scaled step, so one update of it shows all that there is.
+        """
         is_scaled = bool(steppers) and all(stepper.is_scaled for stepper in steppers.values())
         needs_more = self.is_strict or self._clipping.is_needed or self._unfrozen
         return is_scaled and self.has_gradient <= steppers.keys() and not needs_more

@@ -18,7 +18,7 @@ _TELLING = 1.2  # factors that are closer than this cannot be told apart
 _EXACT, _PLANNED, _MEASURED = 1.03, 1.1, 1.15
 
 
-class Factors(NamedTuple):
+class LrFactors(NamedTuple):
     """The plan's factors on one tensor's learning rate."""
 
     adam: float
@@ -51,7 +51,7 @@ class Stepper(NamedTuple):
 class Rate(NamedTuple):
     lr: float
     own_scale: float
-    factors: Factors
+    factors: LrFactors
     """The same twice, if the kind of step is known."""
     kind: str
     is_measured: bool
@@ -73,7 +73,8 @@ def _number(value: Any) -> float:
 
 def steppers_of(optimizer: Any) -> list[Stepper]:
     """Return one for each group, and then those of the tensors that were unfrozen."""
-    step, name = getattr(optimizer, "mup_step", None), type(optimizer).__name__
+    step = getattr(optimizer, "mup_step", None)
+    name = type(optimizer).__name__
     groups = [dict(group) for group in optimizer.param_groups]
     if step is None:
         return [Stepper(name, group, False, _number(group.get("lr"))) for group in groups]
@@ -83,21 +84,21 @@ def steppers_of(optimizer: Any) -> list[Stepper]:
     return [Stepper(name, group, "width_mult" in group, _number(group["lr"])) for group in stepped]
 
 
-def _stated(stepper: Stepper, planned: Factors) -> tuple[str, Factors] | None:
+def _stated(stepper: Stepper, planned: LrFactors) -> tuple[str, LrFactors] | None:
     """Return the kind of step and the factors that the group or the class shows, if either does."""
     group, name = stepper.group, stepper.class_name
     is_special = stepper.is_scaled or group.get("use_muon") or group.get("step_rule")
     if not is_special and name.endswith(("Adam", "AdamW")):
-        return "sign-like", Factors(planned.adam, planned.adam)
+        return "sign-like", LrFactors(planned.adam, planned.adam)
     if not is_special and name.endswith("SGD"):
-        return "proportional", Factors(planned.sgd, planned.sgd)
+        return "proportional", LrFactors(planned.sgd, planned.sgd)
     if "width_mult" in group:
-        return "its own", Factors(1 / group["width_mult"], 1 / group["width_mult"])
+        return "its own", LrFactors(1 / group["width_mult"], 1 / group["width_mult"])
     return None
 
 
 def read_rate(
-    before: Tensor, after: Tensor, gradient: Tensor | None, stepper: Stepper | None, plan: Factors
+    before: Tensor, after: Tensor, gradient: Tensor | None, stepper: Stepper | None, plan: LrFactors
 ) -> Rate | None:
     """Return a tensor's learning rate: from how it moved, or else from its group.
 
@@ -105,10 +106,13 @@ def read_rate(
     """
     lr, own_scale = (stepper.lr, stepper.own_scale) if stepper else (0.0, 1.0)
     stated = _stated(stepper, plan) if stepper else None
-    by_sign, by_gradient = sign_step(before, after), gradient_step(before, after, gradient)
+    by_sign = sign_step(before, after)
+    by_gradient = gradient_step(before, after, gradient)
     if by_sign and not by_gradient and not (stepper and stepper.group.get("step_rule")):
         measured = lr if _near(by_sign, lr, _MEASURED) else by_sign
-        return Rate(measured, own_scale, Factors(plan.adam, plan.adam), "sign-like", True, stepper)
+        return Rate(
+            measured, own_scale, LrFactors(plan.adam, plan.adam), "sign-like", True, stepper
+        )
     if stated and lr > 0:
         return Rate(lr, own_scale, stated[1], stated[0], False, stepper)
     if by_gradient and not by_sign:
@@ -152,7 +156,8 @@ def judge(rates: Mapping[str, Rate]) -> dict[str, float]:
         # This optimizer scales its steps itself, so what its groups say is no evidence.
         rates = {name: rate for name, rate in rates.items() if rate.is_measured}
     bare = {name: rate._replace(stepper=None) for name, rate in rates.items()}
-    distinct, excesses = set(bare.values()), {}
+    distinct = set(bare.values())
+    excesses = {}
     for rate in distinct:
         under_adam, under_sgd = (_excess(rate, distinct, family) for family in (0, 1))
         if 1.0 in (under_adam, under_sgd):

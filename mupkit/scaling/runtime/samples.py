@@ -58,7 +58,8 @@ def has_structure(values: Tensor) -> bool:
 
 def sign_step(before: Tensor, after: Tensor) -> float | None:
     """Return the amount by which nearly all entries moved, as in Adam's first step, if they did."""
-    weights, moves = before.flatten().double().abs(), (after.double() - before).flatten().abs()
+    weights = before.flatten().double().abs()
+    moves = (after.double() - before).flatten().abs()
     # Decay and rounding both grow with the weight, so the smaller weights tell more.
     chosen = (moves > 0) & (weights <= weights.median())
     if chosen.sum() < _LEAST_ENTRIES:
@@ -73,7 +74,8 @@ def gradient_step(before: Tensor, after: Tensor, gradient: Tensor | None) -> flo
     """Return the multiple of the gradient that the entries fell by, as under SGD, if they did."""
     if gradient is None or gradient.shape != before.shape or before.numel() < _LEAST_ENTRIES:
         return None
-    fall, slope = (before.double() - after).flatten(), gradient.double().flatten()
+    fall = (before.double() - after).flatten()
+    slope = gradient.double().flatten()
     if not fall.dot(slope) > 0.999 * fall.norm() * slope.norm():
         return None
     return float(fall.dot(slope) / slope.dot(slope))

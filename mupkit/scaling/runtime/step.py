@@ -53,7 +53,8 @@ def frozen_members(group: dict[str, Any]) -> list[tuple[Any, dict[str, Any]]]:
 
 def _differences(group: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
     def differs(key: str) -> bool:
-        ours, theirs = group[key], other.get(key)
+        ours = group[key]
+        theirs = other.get(key)
         return ours is not theirs and (torch.is_tensor(ours) or ours != theirs)
 
     return {key: group[key] for key in group if key not in ("params", "lr", "mup") and differs(key)}
@@ -99,7 +100,8 @@ class _Method:
 
     def __init__(self, optimizer: Any, function: Callable[..., Any]) -> None:
         # Weakly, so that a dropped optimizer frees its state at once.
-        self._optimizer, self.__func__ = weakref.ref(optimizer), function
+        self._optimizer = weakref.ref(optimizer)
+        self.__func__ = function
         self.__signature__ = inspect.signature(functools.partial(function, None))
         self.__name__ = function.__name__
 
@@ -192,14 +194,18 @@ class ScaledStep:
         self._tensor_reads += any(torch.is_tensor(group["lr"]) for group in groups)
         # Each read of a tensor waits for the device. A warm-up may hold the first two at zero.
         if self.stated is None and self._tensor_reads <= 3:
-            lrs, earlier = [float(group["lr"]) for group in groups], self._lrs
+            lrs = [float(group["lr"]) for group in groups]
+            earlier = self._lrs
             self._lrs = lrs
             if lrs != earlier:
                 self._read_scheduler([group for group, lr in zip(groups, lrs) if lr > 0])
         return bool(self._divides)
 
     def _read_scheduler(self, groups: Sequence[dict[str, Any]]) -> None:
-        """Only a division by `width_mult` can tell apart the parts of the caller's own group."""
+        """Decide from the written rates whether the scheduler divides them.
+
+        Only a division by `width_mult` can tell apart the parts of the caller's own group.
+        """
         if all(group["width_mult"] == 1 for group in groups):
             return
         divides = _looks_divided(groups)
@@ -224,12 +230,14 @@ class ScaledStep:
 
     def _scale(self, optimizer: Any) -> None:
         self.restore(optimizer)
-        is_divided, added = self.is_divided(optimizer), []
+        is_divided = self.is_divided(optimizer)
+        added = []
         for carrier in filter(frozen_members, optimizer.param_groups):
             added += unfrozen_groups(carrier, is_divided=is_divided)
             self._set(carrier, "params", carrier["params"][: carrier["mup"]["trainable"]])
         optimizer.param_groups += added
-        self._added, self.is_stepping = len(added), True
+        self._added = len(added)
+        self.is_stepping = True
         for group in optimizer.param_groups:
             for key, value in self.settings(optimizer, group, is_divided).items():
                 self._set(group, key, value)
@@ -243,7 +251,7 @@ class ScaledStep:
         self._undo, self._added, self.is_stepping = [], 0, False
 
     def before_update(self, optimizer: Any) -> None:
-        """The gradients are complete, and the groups are scaled."""
+        """Called once the gradients are complete and the groups are scaled."""
 
     def before_step(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._scale(optimizer)
@@ -253,7 +261,7 @@ class ScaledStep:
             return args, kwargs
 
         def with_base_settings() -> Any:
-            """A closure may read or write a learning rate, as Lightning's does."""
+            """Run the closure unscaled: it may read or write a rate, as Lightning's does."""
             self.restore(optimizer)
             loss = closure()
             self._scale(optimizer)

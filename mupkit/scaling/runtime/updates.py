@@ -6,6 +6,7 @@ which then hears of every optimizer's step.
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import weakref
@@ -14,14 +15,68 @@ from typing import Any, Iterator, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from mupkit.errors import MupkitError
 from mupkit.scaling.runtime.rates import Stepper, steppers_of
 from mupkit.scaling.runtime.samples import samples_of
-from mupkit.scaling.runtime.step_hooks import step_hooks
 
 _MOST_OTHER_STEPS = 16  # of other models, after which the watch sleeps until a gradient comes
 log = logging.getLogger("mupkit")
+_REGISTER = {
+    "before_step": register_optimizer_step_pre_hook,
+    "after_step": register_optimizer_step_post_hook,
+}
+
+
+class StepHooks:
+    """One pair of torch's global optimizer hooks, which is there only while someone listens.
+
+    It calls each listener's `before_step` and `after_step`, with the optimizer and its closure.
+    """
+
+    def __init__(self) -> None:
+        self._listeners: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._handles: dict[str, Any] = {}
+        self._running: str | None = None
+
+    def add(self, listener: Any) -> None:
+        if listener not in self._listeners:
+            self._listeners[listener] = weakref.finalize(listener, self._tidy)
+        for event in _REGISTER.keys() - self._handles.keys():
+            hook = torch.compiler.disable(functools.partial(self._call, event))
+            self._handles[event] = _REGISTER[event](hook)
+
+    def remove(self, listener: Any) -> bool:
+        """Return False if a hook must stay until this is called again, outside a step."""
+        if listener in self._listeners:
+            self._listeners.pop(listener).detach()
+        return self._tidy()
+
+    def _call(self, event: str, optimizer: Any, args: Any, kwargs: Any) -> None:
+        self._running = event
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        try:
+            for listener in list(self._listeners):
+                getattr(listener, event)(optimizer, closure)
+            self._tidy()
+        finally:
+            self._running = None
+
+    def _tidy(self) -> bool:
+        if list(self._listeners):
+            return True
+        for event, handle in list(self._handles.items()):
+            # While torch walks a table of hooks, only the last of them may leave it.
+            if event != self._running or list(handle.hooks_dict_ref())[-1] == handle.id:
+                self._handles.pop(event).remove()
+        return not self._handles
+
+
+step_hooks = StepHooks()
 
 
 class Update(NamedTuple):
@@ -41,7 +96,8 @@ class _GradientHook:
     __torch_unserializable__ = True  # or pickling the parameter would warn
 
     def __init__(self, watch: UpdateWatch, name: str) -> None:
-        self._watch, self._name = weakref.ref(watch), name
+        self._watch = weakref.ref(watch)
+        self._name = name
 
     def __call__(self, gradient: Tensor) -> None:
         watch = self._watch()
@@ -69,7 +125,9 @@ class UpdateWatch:
     """Calls its own empty methods, for a subclass to fill, until it is told to leave."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self.is_done, self._other_steps = weakref.ref(model), False, 0
+        self._model = weakref.ref(model)
+        self.is_done = False
+        self._other_steps = 0
         self._handles: list[Any] = []
         self._scaled_steps: weakref.WeakSet[Any] = weakref.WeakSet()
         # Since the last backward pass began:
@@ -82,16 +140,16 @@ class UpdateWatch:
         self._others: dict[int, Stepper] = {}
 
     def on_any_step(self, optimizer: Any, held: dict[str, nn.Parameter]) -> None:
-        """An optimizer, which holds these of the model's tensors, is about to step."""
+        """Called before the step of an optimizer, which holds these of the model's tensors."""
 
     def on_own_step(self, optimizer: Any, *, has_gradients: bool) -> None:
-        """It holds some, and `before` has samples of the weights."""
+        """Called next if it holds any. `before` has samples of the weights."""
 
     def on_moved(self, optimizer: Any, held: dict[str, nn.Parameter]) -> None:
-        """It has moved them. `stepped_by` does not say so yet."""
+        """Called once it has moved them, and before `stepped_by` says so."""
 
     def on_update(self, update: Update) -> None:
-        """Every optimizer has stepped, or the next pass has begun. Perhaps nothing moved."""
+        """Called once all optimizers have stepped, or the next pass begins. Perhaps none moved."""
 
     def is_muted(self) -> bool:
         return False
@@ -136,7 +194,7 @@ class UpdateWatch:
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
-        """Only a fault of the run may stop it. One of the watch's own must not."""
+        """Leave on any error. A fault of the run stops it, and one of the watch is only logged."""
         try:
             yield
         except MupkitError:
@@ -153,11 +211,13 @@ class UpdateWatch:
             with self._watching():
                 self.wake()
                 self._end_update()
-            self.has_gradient, self.stepped_by = set(), {}
+            self.has_gradient = set()
+            self.stepped_by = {}
         self.has_gradient.add(name)
 
     def _held(self, optimizer: Any) -> dict[str, nn.Parameter]:
-        members, parameters = members_of(optimizer), self.parameters().items()
+        members = members_of(optimizer)
+        parameters = self.parameters().items()
         return {name: p for name, p in parameters if id(p) in members and p.requires_grad}
 
     def _is_apart(self, optimizer: Any) -> bool:

@@ -14,7 +14,7 @@ def _mask(columns: Columns, size: int, device: torch.device) -> Tensor:
 
 
 def describe_columns(mask: Tensor) -> Columns | None:
-    """The repeating pattern that a mask follows, if it has one."""
+    """Return the repeating pattern that a mask follows, if it has one."""
     before = torch.cat([mask.new_zeros(1), mask[:-1]])
     starts = (mask & ~before).nonzero().flatten().tolist()
     if not starts:
@@ -34,7 +34,7 @@ def scale_columns(tensor: Tensor, factor: float, columns: Columns | None, axis: 
 
 
 def scale_part(tensor: Tensor, part: Part, factor: float) -> Tensor:
-    """The parameter's value when the given part of its effect is multiplied by `factor`."""
+    """Return the parameter's value when the given part of its effect is multiplied by `factor`."""
     if part.offset:
         return scale_columns(tensor + part.offset, factor, part.columns, part.axis) - part.offset
     return scale_columns(tensor, factor, part.columns, part.axis)
