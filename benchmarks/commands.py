@@ -1,4 +1,4 @@
-"""Two commands beside an earlier commit's: `python -m benchmarks.commands [COMMIT]`."""
+"""Time two whole commands, alone or beside a commit's: `python -m benchmarks.commands [COMMIT]`."""
 
 import os
 import subprocess
@@ -17,47 +17,49 @@ COMMANDS = {"check": (["check"], 5), "sweep": (SWEEP, 3)}
 """Each with its number of rounds."""
 
 
-def seconds(source: Path, words: list[str], out: Path, **variables: str) -> float:
-    """From the start of Python to its exit."""
+def seconds(source: Path, words: list[str], out: Path) -> float:
+    """Time a command from the start of Python to its exit."""
     out.mkdir()
     command = [sys.executable, "-m", "mupkit", *words, "--out", "."]
-    if source == ROOT:
-        command.append("--no-fold")  # the form that the earlier commit has
-    environment = os.environ | {"PYTHONPATH": str(source)} | variables
+    environment = os.environ | {"PYTHONPATH": str(source)}
     began = time.perf_counter()
     subprocess.run(command, cwd=out, env=environment, check=True, capture_output=True)
     return time.perf_counter() - began
 
 
-def _losses(folder: Path) -> pd.Series:
+def check_out(commit: str, folder: Path) -> Path:
+    subprocess.run(["git", "clone", "--quiet", "--no-checkout", ROOT, folder], check=True)
+    subprocess.run(["git", "-C", folder, "checkout", "--quiet", commit], check=True)
+    return folder
+
+
+def losses(folder: Path) -> pd.Series:
     return pd.read_csv(folder / "trials.csv").set_index(["parametrization", "width", "lr"])["loss"]
 
 
-def main(commit: str, scratch: Path) -> None:
-    earlier = scratch / "earlier"
-    subprocess.run(["git", "clone", "--quiet", "--no-checkout", ROOT, earlier], check=True)
-    subprocess.run(["git", "-C", earlier, "checkout", "--quiet", commit], check=True)
-    sources = {"then": earlier, "now": ROOT}
-    subprocess.run([sys.executable, "-m", "compileall", "-q", earlier / "mupkit"], check=True)
+def main(commit: str | None, scratch: Path) -> None:
+    sources = {"ours": ROOT}
+    if commit:
+        sources["theirs"] = check_out(commit, scratch / "source")
+    for source in sources.values():
+        subprocess.run([sys.executable, "-m", "compileall", "-q", source / "mupkit"], check=True)
     for name, (words, rounds) in COMMANDS.items():
-        times = [
-            [seconds(path, words, scratch / f"{name}-{key}-{n}") for key, path in sources.items()]
+        times = pd.DataFrame(
+            {
+                key: seconds(path, words, scratch / f"{name}-{key}-{n}")
+                for key, path in sources.items()
+            }
             for n in range(rounds)
-        ]
-        then, now = map(median_and_range, zip(*times, strict=True))
-        ratio = median_and_range(before / after for before, after in times)
-        print(f"{name}: {then} s at {commit}, and {now} s now: {ratio} times as fast", flush=True)
-    # The number of threads changes how sums are rounded, and a high learning rate magnifies that.
-    seconds(earlier, [*SWEEP, "--lrs", "2^-8", "2^-6"], scratch / "one thread", OMP_NUM_THREADS="1")
-    for name in ("one thread", "sweep-then-0"):
-        gaps = (_losses(scratch / name) - _losses(scratch / "sweep-now-0")).abs()
-        threads = "one thread" if name == "one thread" else "all threads"
-        print(
-            f"Loss gap to {commit} on {threads}: median {gaps.median():.1e}, most {gaps.max():.1e}"
         )
+        print(f"{name}: {median_and_range(times['ours'])} s", flush=True)
+        if commit:
+            ratio = median_and_range(times["ours"] / times["theirs"])
+            print(f"{name}: {ratio} times as long as at {commit}", flush=True)
+    if commit:
+        gaps = (losses(scratch / "sweep-ours-0") - losses(scratch / "sweep-theirs-0")).abs()
+        print(f"The sweep's losses differ from those at {commit} by at most {gaps.max():.1e}.")
 
 
 if __name__ == "__main__":
-    commit = sys.argv[1] if sys.argv[1:] else "572a90d"
     with tempfile.TemporaryDirectory() as folder:
-        main(commit, Path(folder))
+        main(sys.argv[1] if sys.argv[1:] else None, Path(folder))

@@ -77,6 +77,11 @@ def distance(first, second):
     return largest((first[key].float() - second[key].float()).abs().max() for key in first)
 
 
+def differ(first, second, by=0.0):
+    """Whether two tensors are further apart than this. Unlike `not allclose`, it fails on NaN."""
+    return bool((first - second).abs().max() > by)
+
+
 def perturb(model):
     """Move biases and gains off their constants, where a wrong factor would not show."""
     with torch.no_grad():

@@ -14,6 +14,7 @@ from tests.helpers import (
     TOKENS,
     check_patched,
     check_plain,
+    differ,
     distance,
     hf,
     one_each,
@@ -54,7 +55,7 @@ def test_export_kernels_and_labels_all_give_the_same_logits(family):
     for logits in (plain(TOKENS).logits, fused(TOKENS).logits, model(TOKENS, labels=TOKENS).logits):
         torch.testing.assert_close(logits, expected, atol=5e-5, rtol=1e-4)
     plain.load_state_dict(model.state_dict())
-    assert not torch.allclose(plain(TOKENS).logits, expected, atol=1e-2)
+    assert differ(plain(TOKENS).logits, expected, by=1e-2)
 
 
 def test_output_mult_covers_a_bias_that_the_readout_shares_with_its_parent():
@@ -136,7 +137,7 @@ def test_inner_model_is_saved_with_its_attention_scale(tmp_path):
     loaded, expected = transformers.AutoModel.from_pretrained(tmp_path), inner(TOKENS)[0]
     torch.testing.assert_close(loaded(TOKENS)[0], expected, atol=5e-5, rtol=1e-4)
     loaded.load_state_dict(inner.state_dict())
-    assert not torch.allclose(loaded(TOKENS)[0], expected, atol=1e-2)
+    assert differ(loaded(TOKENS)[0], expected, by=1e-2)
 
 
 def test_trainer_resumes_from_its_checkpoint_and_saves_a_plain_model(tmp_path):

@@ -10,7 +10,15 @@ from torch.nn import functional as F
 
 import mupkit
 from mupkit import MupkitError, MupkitWarning, parametrize, plan_of
-from tests.helpers import TOKENS, causes, change_exponent, check_patched, check_plain, seeded
+from tests.helpers import (
+    TOKENS,
+    causes,
+    change_exponent,
+    check_patched,
+    check_plain,
+    differ,
+    seeded,
+)
 from zoo.builtin import WIDTHS, neox, text_batches
 from zoo.plain import NanoGPT, labelled, mlp
 
@@ -139,7 +147,7 @@ def test_scores_after_a_norm_without_a_gain_take_the_multiplier(style):
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     torch.testing.assert_close(compiled(TOKENS)[0], model(TOKENS)[0])
     by_hand.temperature = 1.0
-    assert not torch.allclose(model.attn(x), by_hand(x), atol=1e-3)
+    assert differ(model.attn(x), by_hand(x), by=1e-3)
 
 
 def test_heads_may_grow_behind_a_norm_without_a_gain():

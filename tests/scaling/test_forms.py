@@ -83,7 +83,8 @@ def test_other_form_that_is_copied_in_is_refused_at_the_first_step():
 @pytest.mark.parametrize(("kind", "lr"), [("adamw", 0.05), ("sgd", 0.3)])
 def test_weights_that_have_moved_far_are_still_the_models_own(kind, lr, fold):
     source, model = trained("mlp", fold, kind, lr, 25), parametrize(mlp, 128, 32, fold=fold)
-    assert not 0.7 < source[6].weight.std() / model[6].weight.std() < 1.4
+    ratio = source[6].weight.std() / model[6].weight.std()
+    assert ratio < 0.7 or ratio > 1.4
     model.load_state_dict(dict(source.state_dict()))
     assert distance(model, source) == 0
 

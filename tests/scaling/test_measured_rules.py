@@ -126,7 +126,7 @@ def test_muon_on_an_input_layer_moves_it_alike_with_few_inputs_and_many(inputs):
         return (model[0](x) - before).std().item()
 
     assert change(128) == pytest.approx(change(32), rel=0.1)
-    assert change(128, base_width=128) != pytest.approx(change(32), rel=0.3)
+    assert abs(change(128, base_width=128) / change(32) - 1) > 0.3
 
 
 class Bottleneck(nn.ModuleList):

@@ -20,6 +20,7 @@ from tests.helpers import (
     TOKENS,
     check_patched,
     check_plain,
+    differ,
     distance,
     perturb,
     python,
@@ -65,7 +66,7 @@ def test_base_width_is_the_plain_model_bit_for_bit(build):
     train(plain, torch.optim.AdamW(plain.parameters(), lr=1e-2))
     train(patched, mupkit.make_optimizer(patched, "adamw", 1e-2))
     assert distance(plain, patched) == 0
-    assert not torch.equal(logits(seeded(build, 64)), logits(seeded(parametrize, build, 64, 32)))
+    assert differ(logits(seeded(build, 64)), logits(seeded(parametrize, build, 64, 32)))
 
 
 @every_model
@@ -91,8 +92,8 @@ def test_curves_are_flat(kind, plain, lr, tied):
     good = check_patched(build, kind, lr, quick=False, options={"fold": False})
     bad = check_plain(build, plain, lr, quick=False)
     assert (good.verdict, bad.verdict) == ("pass", "fail")
-    assert slopes(good).max() < 0.2
-    assert slopes(good).drop(["embed_out", "(model)"]).min() > -0.2
+    assert slopes(good).max(skipna=False) < 0.2
+    assert slopes(good).drop(["embed_out", "(model)"]).min(skipna=False) > -0.2
     assert slopes(bad).max() > 0.8
 
 
@@ -173,7 +174,7 @@ def test_export_gives_the_same_logits(build):
     plain.load_state_dict(mupkit.export_state_dict(model))
     torch.testing.assert_close(logits(plain), logits(model), atol=2e-5, rtol=1e-4)
     plain.load_state_dict(model.state_dict())
-    assert not torch.allclose(logits(plain), logits(model), atol=1e-2)
+    assert differ(logits(plain), logits(model), by=1e-2)
 
 
 @every_model

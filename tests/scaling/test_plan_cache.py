@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import mupkit
 from mupkit.trace.speedups import caching_plans, current_cache
-from tests.helpers import distance, hf, seeded
+from tests.helpers import distance, hf, largest, seeded
 from zoo.builtin import neox
 from zoo.plain import labelled, mlp
 
@@ -57,7 +57,7 @@ def test_reused_plans_give_the_same_models_at_every_width(build, fold):
     with caching_plans():
         cached = models()
     assert list(map(mupkit.plan_of, cached)) == list(map(mupkit.plan_of, fresh))
-    assert max(map(distance, cached, fresh)) == 0
+    assert largest(map(distance, cached, fresh)) == 0
     assert mupkit.plan_of(cached[2]) is mupkit.plan_of(cached[3])
     assert mupkit.plan_of(fresh[2]) is not mupkit.plan_of(fresh[3])
 

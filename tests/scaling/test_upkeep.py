@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 import mupkit
 from mupkit import MupkitError, parametrize
-from tests.helpers import TOKENS, change_exponent, check_patched, hf, perturb, seeded, train
+from tests.helpers import TOKENS, change_exponent, check_patched, differ, hf, perturb, seeded, train
 from zoo.builtin import neox
 from zoo.plain import NanoGPT, StockEncoder, labelled, mlp
 
@@ -130,7 +130,7 @@ def test_penalty_beside_the_loss_is_no_skipped_multiplier():
     optimizer, before = mupkit.make_optimizer(model), model(X)
     (model(X).square().mean() + model[-1].weight.square().sum()).backward()
     optimizer.step()
-    assert not torch.equal(model(X), before)
+    assert differ(model(X), before)
 
 
 @both_forms
