@@ -2,6 +2,8 @@ import json
 import resource
 import signal
 import sys
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
@@ -11,11 +13,21 @@ import mupkit
 from mupkit.cli.arguments import build_parser
 from mupkit.cli.options import run_config
 from tests.cli.helpers import BIG, contents, run
-from tests.helpers import ROOT, hf, python
+from tests.helpers import ROOT, every, hf, python
 from zoo import cases
 from zoo.models import Dials, Transformer
 
 QUICK = ["--widths", "64,128", "256", "--seeds", "1"]
+PASSING = [
+    ["--model", ROOT / "zoo/plain.py:mlp"],
+    *(["--config", path] for path in sorted((ROOT / "configs").glob("tiny-*.yml"))),
+    ["--optimizer", "sgd", "--seeds", "3"],
+    ["--optimizer", "adam"],
+    ["--optimizer", "muon"],
+    ["--model", "hf:bert"],
+    ["--model", "zoo.plain:NanoGPT"],
+    ["--widths", "32", "--depths", "2", "4", "8"],
+]
 warm_up = cases.warm_up
 
 
@@ -34,6 +46,17 @@ def interrupted(width):
     return right(width)
 
 
+@contextmanager
+def small_disk():
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, hard))
+    try:
+        with patch.object(sys, "dont_write_bytecode", True):  # it would be cut off
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
+
+
 def test_main_job(tmp_path):
     result = python(ROOT / "scripts/coord_check.py", "--widths", 64, 128, 256, 512, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
@@ -42,6 +65,7 @@ def test_main_job(tmp_path):
     assert (report["verdict"], report["control"]["verdict"]) == ("pass", "fail")
     assert report["version"] == 2
     last = pd.read_csv(out / "coords.csv").query("t == 4 and module == 'layers.1'")
+    assert last["l1"].notna().all()  # the mean would pass over NaN
     l1 = last.groupby(["parametrization", "width"])["l1"].mean()
     assert l1["mup", 512] / l1["mup", 64] == pytest.approx(1, abs=0.25)
     assert l1["sp", 512] / l1["sp", 64] > 10
@@ -52,16 +76,7 @@ def test_main_job(tmp_path):
 
 @pytest.mark.parametrize(
     "flags",
-    [
-        *(["--config", path] for path in sorted((ROOT / "configs").glob("tiny-*.yml"))),
-        ["--optimizer", "sgd", "--seeds", "3"],
-        ["--optimizer", "adam"],
-        ["--optimizer", "muon"],
-        ["--model", "hf:bert"],
-        ["--model", "zoo.plain:NanoGPT"],
-        ["--model", ROOT / "zoo/plain.py:mlp"],
-        ["--widths", "32", "--depths", "2", "4", "8"],
-    ],
+    every(len(PASSING), PASSING),
     ids=lambda flags: str(flags[1])[-20:],
 )
 def test_check_passes(flags, tmp_path, capsys):
@@ -70,6 +85,7 @@ def test_check_passes(flags, tmp_path, capsys):
     assert "Control: fail" in out
 
 
+@pytest.mark.slow
 def test_widths_and_depths_pass_beside_a_control_that_fails_on_both(tmp_path, capsys):
     sizes = ["--widths", 32, 128, "--depths", 2, 8]
     status, out, err = run(capsys, "check", *QUICK, *sizes, "--out", tmp_path)
@@ -78,6 +94,7 @@ def test_widths_and_depths_pass_beside_a_control_that_fails_on_both(tmp_path, ca
     assert ("width^" in symptoms, "depth^" in symptoms) == (True, True)
 
 
+@pytest.mark.slow
 def test_hugging_face_config_file(tmp_path, capsys):
     hf("llama")(64).config.save_pretrained(tmp_path)
     assert (
@@ -109,6 +126,7 @@ def test_big_config_is_checked_through_a_proxy(tmp_path, capsys):
     assert "absent/pile is absent" in out
 
 
+@pytest.mark.slow
 def test_layers_that_were_asked_for_are_not_called_shrunk(tmp_path, capsys):
     run(capsys, "check", "--widths", "32,64", "--seeds", 1, "--layers", 5, "--out", tmp_path)
     report = mupkit.Report.load(tmp_path)
@@ -132,10 +150,10 @@ def test_optimizer_is_taken_from_deepspeeds_file(section, name, decay, tmp_path)
     assert settings.optimizer_options["weight_decay"] == decay
 
 
-def test_ctrl_c_saves_the_widths_that_finished(tmp_path):
+def test_ctrl_c_saves_the_widths_that_finished(tmp_path, capsys):
     model = ["--model", f"{__name__}:interrupted", "--optimizer", "zoo.models:optimizer_for"]
-    result = python("-m", "mupkit", "check", *QUICK, *model, "--out", tmp_path)
-    assert (result.returncode, "Traceback" in result.stderr) == (130, False)
+    status, _, err = run(capsys, "check", *QUICK, *model, "--out", tmp_path)
+    assert (status, "Traceback" in err) == (130, False)
     assert set(mupkit.Report.load(tmp_path).frame["width"]) == {64, 128}
 
 
@@ -187,18 +205,15 @@ def test_missing_extra_names_the_install_command(monkeypatch, capsys):
     assert "pip install optuna" in err
 
 
-def test_failed_write_spoils_no_earlier_result(tmp_path):
+def test_failed_write_spoils_no_earlier_result(tmp_path, capsys):
     mupkit.Report([], notes=["earlier"]).save(tmp_path)
     (tmp_path / "text").write_text("some words " * 99)
     before = contents(tmp_path)
-
-    def small_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
-
     flags = ["--widths", "32,64", "--seeds", 1, "--out", tmp_path, "--data", tmp_path / "text"]
-    result = python("-B", "-m", "mupkit", "check", *flags, preexec_fn=small_disk)
-    assert result.returncode == 2
-    assert "File too large" in result.stderr
+    with small_disk():
+        status, _, err = run(capsys, "check", *flags)
+    assert status == 2
+    assert "File too large" in err
     assert contents(tmp_path) == before
 
 

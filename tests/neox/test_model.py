@@ -49,8 +49,8 @@ def test_alibi_has_the_slopes_of_bloom_and_hides_the_future(heads):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"pos_emb": "alibi", "head_size": 8},
-        {"use_qk_layernorm": True},
+        pytest.param({"pos_emb": "alibi", "head_size": 8}, marks=pytest.mark.slow),
+        pytest.param({"use_qk_layernorm": True}, marks=pytest.mark.slow),
         {"use_qk_layernorm": True, "norm": "rmsnorm", "pos_emb": "alibi"},
     ],
 )

@@ -82,7 +82,7 @@ def test_the_comparison_sees_each_factor(tied, factor, monkeypatch):
     assert reference.miss(loop(reference, setup, setup.make_optimizer)) > 2 * SAME
 
 
-@pytest.mark.parametrize("family", every(3, HUGGING_FACE))
+@pytest.mark.parametrize("family", every(len(HUGGING_FACE), HUGGING_FACE))
 def test_hugging_faces_trainer(tmp_path, family):
     from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
@@ -116,6 +116,7 @@ def test_hugging_faces_trainer(tmp_path, family):
     assert reference.miss(train(lambda model: None)) > OTHER
 
 
+@pytest.mark.slow
 def test_lightning(tied):
     import lightning
 
@@ -146,6 +147,7 @@ def test_lightning(tied):
     assert reference.miss(train(one_rate(setup))) > OTHER
 
 
+@pytest.mark.slow
 def test_two_pipeline_stages_and_sharded_inits(tied):
     folder, setup, reference = tied
     torch.save((reference.batches, reference.lrs), folder / "steps.pt")
