@@ -94,8 +94,8 @@ def test_records_that_do_not_belong_together_are_refused(name, options, message,
     ("dials", "subject"),
     [
         (Dials(mult={"readout": -0.5}), "the multiplier of last.weight"),
-        (Dials(std={"hidden": 0}), "the init of"),
-        (Dials(scheduler=cases.warm_up), "the schedule of"),
+        pytest.param(Dials(std={"hidden": 0}), "the init of", marks=pytest.mark.slow),
+        pytest.param(Dials(scheduler=cases.warm_up), "the schedule of", marks=pytest.mark.slow),
     ],
 )
 def test_records_from_before_and_after_an_edit_are_refused_by_name(dials, subject, here, capsys):

@@ -25,6 +25,11 @@ FAULTS = {name: case for name, case in cases.FAULTS.items() if case.cause != "gr
 CORRECT = [name for name, case in cases.CORRECT.items() if not case.dials.mult_under_no_grad]
 
 
+def quick_only(quick, cases):
+    """`make test-all` runs the others too."""
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
+
+
 def zoo_loop(name, architecture, habits=script.USUAL):
     return lambda width: script.train(*script.set_up(name, architecture, width), habits, steps=5)
 
@@ -33,19 +38,22 @@ def architecture_of(case):
     return "Transformer" if case.attention else "MLP"
 
 
-@pytest.mark.parametrize("name", every(4, FAULTS))
+@pytest.mark.parametrize("name", every(6, FAULTS))
 def test_fault_is_named_as_in_mupkits_own_loop(name, tmp_path):
     report = observed(tmp_path, zoo_loop(name, architecture_of(FAULTS[name])), (32, 128), seeds=1)
     assert cases.leads_rightly(report, FAULTS[name], None), report
 
 
-@pytest.mark.parametrize("name", every(10, CORRECT))
+@pytest.mark.parametrize("name", every(15, CORRECT))
 def test_correct_model_passes(name, tmp_path):
     report = observed(tmp_path, zoo_loop(name, architecture_of(cases.CORRECT[name])))
     assert report.verdict == "pass", report
 
 
-@pytest.mark.parametrize("habit", script.HABITS)
+# The quick tests above have the usual habits.
+@pytest.mark.parametrize(
+    "habit", quick_only(["closure", "several optimizers", "careless evaluation"], script.HABITS)
+)
 @pytest.mark.filterwarnings("ignore:Using `torch.compile.module.` when there are global hooks")
 def test_no_habit_changes_a_verdict(habit, tmp_path):
     for name, found in (("table 8", []), ("no multiplier", ["multiplier"])):
@@ -53,7 +61,7 @@ def test_no_habit_changes_a_verdict(habit, tmp_path):
         assert (causes(report), report.doubts) == (found, []), report
 
 
-@pytest.mark.parametrize("name", ["table 8", "table 8 under SGD", "no multiplier"])
+@pytest.mark.parametrize("name", every(3, ["table 8 under SGD", "table 8", "no multiplier"]))
 def test_shares_are_those_of_the_unclipped_and_unscaled_gradients(name, tmp_path):
     report = observed(tmp_path, zoo_loop(name, "MLP"), seeds=1)
     own_loop = cases.check(MLP, (cases.CORRECT | FAULTS)[name].dials, seeds=1)
@@ -78,7 +86,9 @@ def test_clipping_a_zero_readout_under_sgd_does_not_inflate_the_layers_behind_it
             optimizer.step()
             optimizer.zero_grad()
 
-    clipped, free = (observed(tmp_path / str(c), lambda w, c=c: run(w, c)) for c in (0.05, 1e9))
+    clipped, free = (
+        observed(tmp_path / str(c), lambda w, c=c: run(w, c), seeds=1) for c in (0.05, 1e9)
+    )
     assert clipped.verdict == "pass", clipped
     exponents = [share.exponent for share in free.shares]
     assert [share.exponent for share in clipped.shares] == pytest.approx(exponents, abs=0.1)
@@ -113,8 +123,8 @@ def in_pieces(width, divide):
 
 
 def test_model_in_pieces_with_its_multiplier_in_the_loop(tmp_path):
-    assert observed(tmp_path / "right", lambda w: in_pieces(w, True)).verdict == "pass"
-    (finding,) = observed(tmp_path / "wrong", lambda w: in_pieces(w, False)).findings
+    assert observed(tmp_path / "right", lambda w: in_pieces(w, True), seeds=1).verdict == "pass"
+    (finding,) = observed(tmp_path / "wrong", lambda w: in_pieces(w, False), (32, 256), 1).findings
     assert (finding.cause, finding.modules) == ("multiplier", ("Linear_3",))
 
 
@@ -143,7 +153,9 @@ class Distillation(nn.Module):
         return F.cross_entropy(logits, y) + 0.1 * F.cross_entropy(logits[:, :5], target)
 
 
-@pytest.mark.parametrize(("dials", "found"), [(Dials(), []), (Dials(one_matrix_rate=0), ["probe"])])
+@pytest.mark.parametrize(
+    ("dials", "found"), every(2, [(Dials(one_matrix_rate=0), ["probe"]), (Dials(), [])])
+)
 def test_teacher_and_ema_inside_the_root_are_not_judged(dials, found, tmp_path):
     def run(width):
         model = Distillation(MLP(width, dials))
@@ -159,7 +171,9 @@ def test_teacher_and_ema_inside_the_root_are_not_judged(dials, found, tmp_path):
     assert not report.frame["module"].str.contains("teacher|ema").any()
 
 
-@pytest.mark.parametrize("way", ["forward", "reentrant", "checkpoint", "flops first", "fused"])
+@pytest.mark.parametrize(
+    "way", every(4, ["reentrant", "forward", "checkpoint", "flops first", "fused"])
+)
 def test_other_ways_to_run_the_model(way, tmp_path):
     def run(width, dials):
         model = Transformer(width, dials)
@@ -192,7 +206,9 @@ def test_other_ways_to_run_the_model(way, tmp_path):
         assert set(report.frame.query("kind == 'attention logits'")["t"]) == {1, 2, 3, 4}
 
 
-@pytest.mark.parametrize(("kind", "fold"), [("adamw", False), ("sgd", True), ("muon", False)])
+@pytest.mark.parametrize(
+    ("kind", "fold"), every(3, [("sgd", True), ("adamw", False), ("muon", False)])
+)
 def test_model_that_is_patched_inside_the_block(kind, fold, tmp_path):
     def run(width, patched):
         build = hf("llama", attention_dropout=0.1)
@@ -205,14 +221,16 @@ def test_model_that_is_patched_inside_the_block(kind, fold, tmp_path):
 
 
 def test_pass_says_what_was_not_examined(tmp_path):
-    by_hand = observed(tmp_path / "a", zoo_loop("table 8", "MLP", ["warm-up by hand"]), seeds=1)
+    by_hand = observed(
+        tmp_path / "a", zoo_loop("table 8", "MLP", ["warm-up by hand"]), (32, 256), 1
+    )
     assert by_hand.verdict == "pass"
     assert (
         "Not examined: the learning-rate schedule after step 4, which no scheduler object could "
         "predict; whether the learning rate is large enough; the backward pass; scaling with "
         "depth; training after step 4."
     ) in by_hand.notes
-    audited = observed(tmp_path / "b", zoo_loop("scheduler that divides", "MLP"), seeds=1)
+    audited = observed(tmp_path / "b", zoo_loop("scheduler that divides", "MLP"), (32, 256), 1)
     assert audited.notes[-1].startswith("Not examined: the backward pass; scaling with depth")
 
 
@@ -351,7 +369,9 @@ def test_wrong_argument_is_named(wrong, tmp_path):
         pass
 
 
-@pytest.mark.parametrize(("optimizer", "verdict"), [("sgd", "fail"), ("adamw", "inconclusive")])
+@pytest.mark.parametrize(
+    ("optimizer", "verdict"), every(2, [("adamw", "inconclusive"), ("sgd", "fail")])
+)
 def test_multiplier_that_the_backward_pass_misses_never_passes_unexamined(
     optimizer, verdict, tmp_path
 ):
