@@ -8,7 +8,8 @@ from mupkit.util.fields import not_used
 
 
 def run(args: Namespace) -> int:
-    config, notes = options.run_config(args), []
+    config = options.run_config(args)
+    notes = []
     if args.steps:
         if config.lr_decay_iters not in (None, args.steps):
             notes += not_used(["lr_decay_iters"], "--steps sets the schedule's length too")

@@ -12,14 +12,12 @@ from mupkit.errors import MupkitError, MupkitWarning, describe, diagnosing
 from mupkit.proxy.export import MODEL_FILES
 from mupkit.scaling.model.patch import is_patched, plan_of
 from mupkit.scaling.plan import Plan
-from mupkit.util import files
+from mupkit.util import files, migrations
 from mupkit.util.folders import RUNS, Name, OutputFolder, checksums, names_in
 from mupkit.util.runs import Identity, differences, digest, newest_first
 from mupkit.util.stored import Data, Measured, Versioned
 
 _CHECKPOINT, _METRICS = "checkpoint.json", "metrics.jsonl"
-# What one process, DeepSpeed and PyTorch's distributed checkpoints write.
-_STATE_FILES = ("state.pt", "state/*", "zero_to_fp32.py", "*.distcp", ".metadata")
 
 
 class Checkpoint(Versioned):
@@ -30,7 +28,6 @@ class Checkpoint(Versioned):
     settings: dict[str, Any]
     plan: dict[str, Any] | None
     """In its stored form, with a version of its own."""
-    # Version 1 has no checksums.
     checksums: dict[Name, str] = {}
     metrics_checksum: str | None = None
 
@@ -43,7 +40,7 @@ class Metrics(Data):
 
 
 def default_folder(identity: Identity) -> Path:
-    """The one that holds this run already, or else one named by its settings."""
+    """Return the folder that holds this run already, or else one named by its settings."""
     for file in newest_first(RUNS.glob(f"train-*/{_CHECKPOINT}")):
         with suppress(MupkitError):
             if not differences(Checkpoint.load(file).settings, identity):
@@ -52,32 +49,36 @@ def default_folder(identity: Identity) -> Path:
 
 
 def _scaling(plan: Plan) -> Any:
+    """Return the parts of a plan that must stay the same for a run to go on."""
     tensors = {name: (t.role, t.m_in, t.m_out, t.m_depth) for name, t in plan.tensors.items()}
     return tensors, {(m.reason, round(m.factor, 9)) for m in plan.multipliers}, plan.folded
 
 
 class RunFolder:
-    """`checkpoint.json` names the one complete state folder, and is replaced last."""
+    """A run's files. `checkpoint.json` names the one complete state, and is replaced last."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.output, file = path, OutputFolder(path), path / _CHECKPOINT
+        self.path = path
+        self.output = OutputFolder(path)
+        file = path / _CHECKPOINT
         self.checkpoint = Checkpoint.load(file) if file.exists() else None
         self.step = self.checkpoint.step if self.checkpoint else 0
 
     def _metrics(self) -> list[bytes]:
-        """The log's whole lines."""
+        """Return the log's whole lines."""
         log = self.path / _METRICS
         with files.reading(log):
             lines = log.read_bytes().splitlines(keepends=True) if log.exists() else []
         return [line.rstrip() + b"\n" for line in lines if line.endswith(b"\n")]
 
     def _adopt(self, checkpoint: Checkpoint, identity: Identity) -> None:
-        """Put a run on record that has none, as version 1 has not, and give it checksums."""
-        saved = names_in(self.path, *(f"step-{checkpoint.step}/{name}" for name in _STATE_FILES))
+        """Put a run on record that has none, such as a copy, and give its state checksums."""
+        saved = names_in(self.path, *migrations.unrecorded_state_files(checkpoint.step))
         # The log ends at the step whose save a kill may have cut short.
-        partial = [f"step-{len(self._metrics())}/{name}" for name in _STATE_FILES]
-        finished = checkpoint.step == checkpoint.settings["train_iters"]
-        self.output.adopt(saved + names_in(self.path, *partial, *(MODEL_FILES if finished else ())))
+        others = migrations.unrecorded_state_files(len(self._metrics()))
+        if checkpoint.step == checkpoint.settings["train_iters"]:
+            others += MODEL_FILES
+        self.output.adopt(saved + names_in(self.path, *others))
         recorded = {name: self.output.record[name][0] for name in saved}
         changes = {"settings": identity | checkpoint.settings, "checksums": recorded}
         checkpoint.model_copy(update=changes).save(self.path / _CHECKPOINT)

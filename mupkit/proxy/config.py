@@ -15,6 +15,7 @@ from mupkit.neox.settings import Architecture
 from mupkit.proxy.data.corpus import Mixture
 from mupkit.proxy.data.tokenizer import stated_vocabulary
 from mupkit.scaling.plan.rules import OPTIMIZERS
+from mupkit.util import migrations
 from mupkit.util.fields import (
     Choice,
     Count,
@@ -31,6 +32,10 @@ from mupkit.util.files import PathLike
 
 VERSION = 1
 SIZES = ("hidden_size", "num_layers", "padded_vocab_size", "seq_length")
+TOTAL_BATCH = "train_batch_size"
+MICRO_BATCH = "train_micro_batch_size_per_gpu"
+BATCH_KEYS = (TOTAL_BATCH, MICRO_BATCH, "gradient_accumulation_steps")
+_DEFAULT_ROWS = 8
 # NeoX's and DeepSpeed's "Adam" decays as AdamW does; "adam_l2" is torch.optim.Adam.
 _ALIASES = {"adam": "adamw", "cpu_adam": "adamw", "adam_l2": "adam"}
 
@@ -54,9 +59,9 @@ class OptimizerSection(Settings):
 class TunedAt(Settings):
     """The batch and the length of the trials that a config's settings came from."""
 
-    train_batch_size: Count
-    seq_length: Count
-    train_iters: Count
+    train_batch_size: Count | None = None
+    seq_length: Count | None = None
+    train_iters: Count | None = None
 
 
 class RunConfig(Settings):
@@ -132,12 +137,12 @@ class RunConfig(Settings):
     """What was asked for beside the files. Checks and sweeps shrink only the rest."""
 
     def updated(self, **changes: Any) -> Self:
-        """A validated copy. None restores a field's default."""
+        """Return a validated copy. None restores a field's default."""
         stated = {key: getattr(self, key) for key in self.model_fields_set}
         return self.neox.validate(type(self), stated | changes)
 
     def with_lr(self, lr: float | None) -> Self:
-        """`adam_lr` keeps its ratio to a stated `lr`."""
+        """Return a copy with this learning rate. `adam_lr` keeps its ratio to a stated one."""
         params = self.optimizer.params
         if params.adam_lr and params.lr:
             lr = lr or OPTIMIZERS[self.optimizer_name].default_lr
@@ -146,7 +151,7 @@ class RunConfig(Settings):
         return self.updated(optimizer=self.optimizer.model_copy(update={"params": params}))
 
     def with_weight_decay(self, decay: float) -> Self:
-        """Set it in the optimizer's section too, if it is stated there."""
+        """Return a copy with this decay, in the optimizer's section too if it is stated there."""
         if self.optimizer.params.weight_decay is None:
             return self.updated(weight_decay=decay)
         params = self.optimizer.params.model_copy(update={"weight_decay": decay})
@@ -166,10 +171,14 @@ class RunConfig(Settings):
 
     @property
     def folds(self) -> bool:
-        """Whether the model is folded. A config that mupkit wrote says so, if it is."""
-        if self.mup_fold is None:
-            return not (self.clips_sgd or "mupkit_version" in self.neox.sources)
-        return self.mup_fold
+        """Whether the model is folded."""
+        return not self.clips_sgd if self.mup_fold is None else self.mup_fold
+
+    @property
+    def form_is_chosen(self) -> bool:
+        """Whether a file or a flag states `mup_fold`."""
+        stated = self.overrides.get("mup_fold", self.neox.values.get("mup_fold"))
+        return as_option(stated) is not None
 
     @property
     def architecture(self) -> Architecture:
@@ -198,7 +207,7 @@ class RunConfig(Settings):
         return {"weight_decay": self.weight_decay} | stated
 
     def vocabulary(self, data: Mixture | None, *, stated: bool = True) -> int:
-        """The config's if it is `stated`, or else the tokenizer's, padded as GPT-NeoX pads it."""
+        """Return the config's if it is `stated`, or else the tokenizer's, padded as in NeoX."""
         if stated and self.padded_vocab_size:
             return self.padded_vocab_size
         if data and data.tokenizer:
@@ -255,27 +264,25 @@ def read_config(
         neox = replace(neox, values=values, sources=neox.sources | {"optimizer": str(deepspeed)})
     if not (overrides.get("mupkit_model") or neox.values.get("mupkit_model")):
         neox = neox.with_default_model()
+    values = migrations.upgrade_config(neox.values)
     origins = {"neox": neox, "deepspeed_file": deepspeed_file, "left_auto": left_auto}
-    config = neox.validate(RunConfig, neox.values | origins | {"overrides": overrides})
+    config = neox.validate(RunConfig, values | origins | {"overrides": overrides})
     if config.mupkit_version > VERSION:
         raise MupkitError(
             f"{neox.sources['mupkit_version']} has format version {config.mupkit_version}, newer "
             f"than this mupkit's {VERSION}. Upgrade mupkit."
         )
-    changes, kind = dict(overrides), overrides.get("optimizer", config.optimizer.type)
+    changes = dict(overrides)
+    kind = overrides.get("optimizer", config.optimizer.type)
     if overrides.get("optimizer") == "adam":
-        kind, changes["weight_decay"] = "adam_l2", 0.0  # L2 decay does not transfer
+        kind = "adam_l2"
+        changes["weight_decay"] = 0.0  # L2 decay does not transfer
     elif kind == "adam" and section and section.get("params", {}).get("adam_w_mode") is False:
         kind = "adam_l2"
     elif kind == "cpu_torch_adam":
-        kind = "adam"  # version 1 of a run means L2 decay by the other name
+        kind = "adam"  # the same optimizer, so the same run
     changes["optimizer"] = config.optimizer.model_copy(update={"type": kind})
     return config.updated(**changes).with_lr(overrides.get("lr", config.optimizer.params.lr))
-
-
-TOTAL_BATCH, MICRO_BATCH = "train_batch_size", "train_micro_batch_size_per_gpu"
-BATCH_KEYS = (TOTAL_BATCH, MICRO_BATCH, "gradient_accumulation_steps")
-_DEFAULT_ROWS = 8
 
 
 class BatchSize(NamedTuple):
@@ -285,7 +292,10 @@ class BatchSize(NamedTuple):
 
 
 def batch_size(config: RunConfig, replicas: int) -> BatchSize:
-    """Two sizes give the third. The flag goes over DeepSpeed's file, and that over NeoX's."""
+    """Return a step's batch, from the three sizes that NeoX and DeepSpeed let a config state.
+
+    Two of them give the third. The flag goes over DeepSpeed's file, and that over NeoX's.
+    """
     in_file = {
         key: config.deepspeed_file[key] for key in BATCH_KEYS if key in config.deepspeed_file
     }
@@ -303,7 +313,7 @@ def batch_size(config: RunConfig, replicas: int) -> BatchSize:
     used = dict(
         zip(BATCH_KEYS, (rows, rows / (accumulation * replicas), accumulation), strict=True)
     )
-    asked = [*((key, config.neox.values.get(key)) for key in BATCH_KEYS), *in_file.items()]
+    asked = [(key, config.neox.values.get(key)) for key in BATCH_KEYS] + [*in_file.items()]
     unused = [f"{key} {value}" for key, value in asked if as_option(value) not in (None, used[key])]
     instead = f"a step takes {rows} sequences, in {accumulation} x {replicas} micro-batches"
     return BatchSize(rows, accumulation, not_used(unused, instead))

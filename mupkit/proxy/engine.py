@@ -15,7 +15,7 @@ from mupkit.util.fields import not_used
 
 
 class EngineOptions(NamedTuple):
-    """Each overrides the config."""
+    """The flags that choose an engine. Each overrides the config."""
 
     kind: str | None = None
     precision: str | None = None
@@ -46,7 +46,7 @@ def _pipe_stages(config: RunConfig, options: EngineOptions) -> tuple[int, list[s
 
 
 def _kind(config: RunConfig, options: EngineOptions) -> str | None:
-    """None for one process."""
+    """Return the engine's name; None for one process."""
     flagged = options.zero_stage is not None or (options.pipe_stages or 1) > 1
     wants_deepspeed = flagged or bool(config.deepspeed_file or config.left_auto)
     if options.kind in ("ddp", "fsdp2") and wants_deepspeed:
@@ -62,12 +62,12 @@ def stage_count(config: RunConfig, options: EngineOptions) -> int:
 
 
 def replicas(config: RunConfig, options: EngineOptions) -> int:
-    """How many copies of the model share a batch."""
+    """Return how many copies of the model share a batch."""
     return world.size() // stage_count(config, options)
 
 
 def numerics(config: RunConfig) -> dict[str, Any]:
-    """The sections of DeepSpeed's file that change results in ways that the engine's name hides."""
+    """Return the sections of DeepSpeed's file that change results, unseen in the engine's name."""
     keys = ("fp16", "bf16", "bfloat16", "data_types")
     return {key: config.deepspeed_file[key] for key in keys if key in config.deepspeed_file}
 
@@ -75,7 +75,7 @@ def numerics(config: RunConfig) -> dict[str, Any]:
 def _precision(
     config: RunConfig, options: EngineOptions, file: dict[str, Any], sections: dict[str, Any]
 ) -> tuple[str, list[str]]:
-    """From the flag, DeepSpeed's file or the NeoX config, in that order."""
+    """Return the precision of the flag, DeepSpeed's file or the NeoX config, and notes."""
     if options.precision:
         return options.precision, []
     stated = "bf16" if config.precision == "bfloat16" else config.precision
@@ -90,8 +90,9 @@ def _precision(
 
 
 def planning_engine(config: RunConfig, options: EngineOptions | None = None) -> Engine:
-    """Where to plan a model that is not trained. Half precision would only slow a CPU down."""
-    device, file = world.local_device(), with_precision_sections(config.deepspeed_file)[0]
+    """Return an engine for planning alone. Half precision would only slow a CPU down."""
+    device = world.local_device()
+    file, _ = with_precision_sections(config.deepspeed_file)
     sections = config.model_dump(include={"fp16", "bf16"}, exclude_none=True)
     precision, _ = _precision(config, options or EngineOptions(), file, sections)
     return Engine(device=device, precision="fp32" if device.type == "cpu" else precision)

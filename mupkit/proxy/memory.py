@@ -19,14 +19,14 @@ _WEIGHT, _GRADIENT, _STATE = 4, 4, 10  # the state is two moments, and room to s
 
 
 class Needs(NamedTuple):
-    """One rank's, in bytes."""
+    """The memory that one rank needs, in bytes."""
 
     device: float
     host: float
 
 
 def _sharding(engine: Engine) -> tuple[int, bool, bool]:
-    """The ZeRO stage that the engine amounts to, and whether it offloads weights and state."""
+    """Return the ZeRO stage that an engine amounts to, and if it offloads weights and state."""
     if isinstance(engine, DeepSpeedEngine):
         zero: Any = engine.config.get("zero_optimization", {})
         weights, state = (
@@ -39,13 +39,13 @@ def _sharding(engine: Engine) -> tuple[int, bool, bool]:
 
 
 def _activations(model: nn.Module, are_kept: bool) -> int:
-    """Numbers for each token: each matrix's input and output, or else the largest one's."""
+    """Count one token's activations: each matrix's input and output, or else the largest one's."""
     sizes = [sum(p.shape) for p in model.parameters() if p.ndim == 2]
     return sum(sizes) if are_kept else max(sizes, default=0)
 
 
 def needs(weights: int, activations: int, engine: Engine, stages: int = 1) -> Needs:
-    """`activations` counts the numbers that one micro-batch keeps for its backward pass."""
+    """Estimate one rank's memory. `activations` are the numbers that a micro-batch keeps."""
     stage, offloads_weights, offloads_state = _sharding(engine)
     size = DTYPES[engine.precision].itemsize
     parts = [_WEIGHT, _GRADIENT, _STATE]
@@ -54,7 +54,11 @@ def needs(weights: int, activations: int, engine: Engine, stages: int = 1) -> Ne
     weight = weights * parts[0] / (engine.ranks if stage == 3 else 1)
     gradient = weights * parts[1] / (engine.ranks if stage >= 2 else stages)
     state = weights * parts[2] / (engine.ranks if stage >= 1 else stages)
-    offloaded = weight * offloads_weights + (gradient + state) * offloads_state
+    offloaded = 0.0
+    if offloads_weights:
+        offloaded += weight
+    if offloads_state:
+        offloaded += gradient + state
     on_device = weight + gradient + state - offloaded + activations * size / stages
     built = weights * _WEIGHT  # each rank builds the whole model, on the host
     if engine.device is None or engine.device.type != "cuda":
@@ -63,12 +67,12 @@ def needs(weights: int, activations: int, engine: Engine, stages: int = 1) -> Ne
 
 
 def _ranks_on_this_host() -> int:
-    """As torchrun and DeepSpeed's launcher give it."""
+    """Return the count that torchrun or DeepSpeed's launcher gives."""
     return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
 
 
 def tokens_in(batch: Any) -> int:
-    """A row of anything but token ids counts as one."""
+    """Count a batch's tokens. A row of anything but token ids counts as one."""
     first = next((tensor for tensor in tensors_of(batch) if tensor.ndim), torch.empty(0))
     return len(first) if first.is_floating_point() else first.numel()
 
@@ -76,7 +80,7 @@ def tokens_in(batch: Any) -> int:
 def require_memory(
     recipe: Recipe, engine: Engine, width: int, depth: int | None, tokens: int, stages: int = 1
 ) -> Needs | None:
-    """Return the estimate, if there is one. `tokens` are those of a whole step, over all ranks."""
+    """Raise if a size cannot fit, and return the estimate. `tokens` are a step's, on all ranks."""
     tokens //= engine.accumulation * engine.ranks // stages
     config, model = recipe.config, recipe.model.on_meta(width, depth)
     if model is not None:

@@ -1,4 +1,4 @@
-"""Batches in the form that a model takes."""
+"""Find out what input a model takes, and make batches in that form."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -32,14 +32,15 @@ class TextBatches:
 
 
 def _find_runner(model: nn.Module) -> tuple[Engine, Example, Tape]:
-    """Where a narrow model runs, which moves it there, and on what input.
+    """Find where a narrow model runs, and on what input. The model is moved there.
 
     The run's own engine is not chosen yet. Only shapes are read, so any that works will do.
     """
     device = world.local_device()
-    engines = [Engine(), Engine(device=device), Engine(device=device, precision="bf16")]
-    if device.type == "cpu":
-        del engines[1]
+    engines = [Engine()]
+    if device.type != "cpu":
+        engines.append(Engine(device=device))
+    engines.append(Engine(device=device, precision="bf16"))
     failures = []
     for engine in engines:
         try:
@@ -51,7 +52,7 @@ def _find_runner(model: nn.Module) -> tuple[Engine, Example, Tape]:
 
 
 def token_table(model: nn.Module) -> int | None:
-    """The vocabulary of a user's model: the rows of the table that its input looks up."""
+    """Return a model's vocabulary: the rows of the table that its input looks up."""
     try:
         *_, tape = _find_runner(model)
     except MupkitError:
@@ -69,7 +70,7 @@ def _output(engine: Engine, model: nn.Module, run: Example) -> Any:
 
 
 def longest_input(model: nn.Module, length: int) -> int:
-    """A user's model may have fewer positions than was asked for."""
+    """Return `length`, or a shorter one if the user's model has fewer positions."""
     engine, *_ = _find_runner(model)
     for shorter in (length, 32, 16, 8):
         try:
@@ -81,7 +82,7 @@ def longest_input(model: nn.Module, length: int) -> int:
 
 
 def random_batches(model: nn.Module, rows: int, count: int) -> list[Any]:
-    """For a model that takes no tokens: random inputs, with labels that can be learned."""
+    """Return random inputs with labels that can be learned, for a model that takes no tokens."""
     try:
         engine, run, tape = _find_runner(model)
     except MupkitError as error:
@@ -93,14 +94,11 @@ def random_batches(model: nn.Module, rows: int, count: int) -> list[Any]:
     shape = logits_of(_output(engine, model, run)).shape
     noise = torch.Generator().manual_seed(0)
     teacher = torch.randn(first.tensor[0].numel(), shape[1:].numel(), generator=noise)
+    has_classes = len(shape) > 1 and shape[-1] > 1
     batches = []
     for _ in range(count):
         inputs = torch.randn(rows, *first.tensor.shape[1:], generator=noise)
         scores = (inputs.flatten(1) @ teacher / len(teacher) ** 0.5).view(rows, *shape[1:])
-        batches.append(
-            (
-                inputs.to(first.tensor.dtype),
-                scores.argmax(-1) if len(shape) > 1 and shape[-1] > 1 else scores,
-            )
-        )
+        labels = scores.argmax(-1) if has_classes else scores
+        batches.append((inputs.to(first.tensor.dtype), labels))
     return batches

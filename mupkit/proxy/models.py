@@ -50,15 +50,15 @@ class ModelSpec:
         return self.build(width) if depth is None else self.build(width, depth)
 
     def batch(self, inputs: Tensor, targets: Tensor) -> Any:
-        """The batch that teaches this model, given tokens and the ones that follow them."""
+        """Return the batch that teaches this model, given tokens and the ones that follow them."""
         return inputs, targets
 
     def multipliers(self, config: RunConfig) -> dict[str, float]:
-        """The config's constants on modules that only this model has."""
+        """Return the config's constants on modules that only this model has."""
         return {}
 
     def config_values(self, width: int, depth: int | None) -> dict[str, Any]:
-        """The keys with which a config builds this model at a size."""
+        """Return the keys with which a config builds this model at a size."""
         grow = "heads" if self.head_size else "head_size"
         return {"hidden_size": width, "num_layers": depth or self.depth, "mup_grow": grow}
 
@@ -66,7 +66,7 @@ class ModelSpec:
         return {}
 
     def changed_ratios(self, widths: Iterable[int]) -> list[str]:
-        """A note for each proportion that some of these widths cannot keep."""
+        """Return a note for each proportion that some of these widths cannot keep."""
         ratios, notes = {width: self.ratios(width) for width in sorted(set(widths))}, []
         for key, stated in self.stated_ratios.items():
             changed = [
@@ -79,11 +79,11 @@ class ModelSpec:
         return notes
 
     def with_rounded_sizes(self) -> "ModelSpec | None":
-        """The model that version 1 of a run means by the same settings, if that is another."""
+        """Return the model that these settings give with `rounded_sizes`, if that is another."""
         return None
 
     def on_meta(self, width: int, depth: int | None = None) -> nn.Module | None:
-        """None if the model does not build on the meta device."""
+        """Return the model without weights; None if it does not build on the meta device."""
         try:
             with torch.device("meta"):
                 return self.at(width, depth)
@@ -95,7 +95,7 @@ class ModelSpec:
         self.on_meta(width)
 
     def problem(self, width: int) -> str | None:
-        """Why a width cannot work, if it cannot."""
+        """Say why a width cannot work, if it cannot."""
         try:
             self.try_width(width)
         except (ValueError, AssertionError, ZeroDivisionError) as error:
@@ -127,7 +127,7 @@ def _neox_ratios(architecture: Architecture) -> dict[str, float]:
 
 
 def _stated_ratios(ratios: dict[str, float], heads: int) -> dict[str, float]:
-    """A single key-value head stays single, so its group is meant to change."""
+    """Return the ratios to keep. A single key-value head stays single, so its group changes."""
     return {key: value for key, value in ratios.items() if (key, value) != (KV_GROUP, heads)}
 
 
@@ -166,9 +166,9 @@ class _HuggingFace(ModelSpec):
         return ratios_of(self.build.resized(width))
 
     def with_rounded_sizes(self) -> ModelSpec | None:
-        return (
-            None if self.build.rounded else replace(self, build=replace(self.build, rounded=True))
-        )
+        if self.build.rounded:
+            return None
+        return replace(self, build=replace(self.build, rounded=True))
 
     def batch(self, inputs: Tensor, targets: Tensor) -> Any:
         if not self.build.masked:
@@ -232,7 +232,8 @@ def _huggingface(
     vocab_size = vocab_size or full.vocab_size
     overrides: dict[str, Any] = {"vocab_size": vocab_size}
     if is_model_type(name):  # its default size is an accident, often of billions of weights
-        width, proxy = DEFAULT_MODEL["hidden_size"], proxy or []
+        width = DEFAULT_MODEL["hidden_size"]
+        proxy = proxy or []
     heads, head_size = _heads(config, count, width // count, proxy)
     notes: list[str] = []
     if proxy is not None:
@@ -248,7 +249,8 @@ def _huggingface(
             if (vars(full).get(key) or 0) > 8:
                 overrides |= {key: 8, "num_experts_per_tok": 2}
                 sizes["experts"] = getattr(full, key), 8
-        depth, notes = min(depth, 2), _shrunk(sizes)
+        depth = min(depth, 2)
+        notes = _shrunk(sizes)
     elif vocab_size != full.vocab_size:
         notes = [
             f"The vocabulary is {vocab_size}, where hf:{name} has {full.vocab_size}. "
@@ -270,7 +272,7 @@ def _huggingface(
 def load_model(
     config: RunConfig, vocab_size: int | None, proxy: Sequence[int] | None = None
 ) -> ModelSpec:
-    """With `proxy`, the widths to check (empty if unknown), a big model is made small."""
+    """Return a config's model. With `proxy`, the widths to check if known, it is made small."""
     spec = config.mupkit_model
     if spec is None:
         return _builtin(config, vocab_size or 256, proxy)

@@ -35,7 +35,7 @@ class OwnCode:
 
 
 def import_source(spec: str) -> ModuleType:
-    """The module of `package.module:name` or `path/to/file.py:name`."""
+    """Import the module of `package.module:name` or `path/to/file.py:name`."""
     source, _, name = spec.rpartition(":")
     if not source or not name:
         raise MupkitError(f"Expected module:function, not {spec!r}.")
@@ -68,7 +68,7 @@ def largest_lr(spec: str, model: nn.Module) -> float:
 
 
 def scheduled(spec: str, model: nn.Module, own_lr: float, lr: float) -> Optimizer:
-    """`lr` takes the place of `own_lr`, and the groups keep their ratios."""
+    """Return the user's optimizer with `lr` in place of `own_lr`. Its groups keep their ratios."""
     optimizer = one_optimizer(import_function(spec))(model)
     for group in optimizer.param_groups:
         group[LR_SCALE] = float(group["lr"]) / own_lr

@@ -1,7 +1,7 @@
 """A model spec and a config: makes models and optimizers, in muP or plain."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -16,16 +16,14 @@ from mupkit.proxy.config import RunConfig
 from mupkit.proxy.data.tokenizer import load_tokenizer
 from mupkit.proxy.models import ModelSpec, load_model
 from mupkit.proxy.own_code import LR_SCALE, import_function, largest_lr, scheduled
-from mupkit.scaling.model import fresh_init
-from mupkit.scaling.model.parametrize import apply_plan, parametrize
+from mupkit.scaling.model.parametrize import parametrize
 from mupkit.scaling.model.patch import is_in_mup, is_patched, plan_of
 from mupkit.scaling.optim.choice import resolve
 from mupkit.scaling.optim.construct import Group
 from mupkit.scaling.optim.optimizers import make_optimizer
-from mupkit.scaling.plan import Plan
+from mupkit.scaling.plan.entries import TensorPlan
 from mupkit.scaling.plan.rules import OPTIMIZERS
 from mupkit.trace.state import forked_rng
-from mupkit.util.runs import FORM_IS_CHOSEN, ROUNDED, Identity, keeps_form
 
 
 @dataclass
@@ -34,28 +32,24 @@ class Recipe:
     config: RunConfig
     base_width: int
     base_depth: int | None = None
+    most_depth: int | None = None
+    """That of the deepest plain model, if it is not the model's own."""
 
     def __post_init__(self) -> None:
-        self._plans: dict[tuple[int, int | None, bool], Plan] = {}
         self.optimizer_class, _ = resolve(self.config.optimizer_name)
         self.rule = OPTIMIZERS[self.config.optimizer_name]
         self.model.require([self.base_width])
 
     def build(self, width: int, depth: int | None = None, *, mup: bool) -> nn.Module:
-        """The control for a depth rule is muP without it; for width, the plain model."""
-        model, config, key = self.model, self.config, (width, depth, mup)
+        """Return the model in muP, or else its control: plain, or in muP with no depth rule."""
+        model, config = self.model, self.config
         if not (mup or self.base_depth):
             if config.mupkit_optimizer and not self.is_in_mup:
                 # The same model, with a plan of ones, in case the function calls make_optimizer.
                 return parametrize(lambda width: model.at(width, depth), width, width)
             return model.at(width, depth)
-        guard = not (config.folds and config.clips_sgd)  # only a stored run is both
-        if key in self._plans:
-            patched = apply_plan(model.at(width, depth), self._plans[key], guard=guard)
-            fresh_init.rescale(patched, is_new=True)
-            return patched
         deep = bool(mup and self.base_depth)
-        patched = parametrize(
+        return parametrize(
             model.at if deep else lambda width: model.at(width, depth),
             width,
             self.base_width,
@@ -70,14 +64,12 @@ class Recipe:
             zero_query=config.mup_zero_query,
             multipliers=model.multipliers(config),
             fold=config.folds,
-            guard=guard,
+            guard=not (config.folds and config.clips_sgd),  # only a stored run is both
             embedding_lr_exponent=config.mup_embedding_lr_exponent,
         )
-        self._plans[key] = plan_of(patched)
-        return patched
 
     def is_plain_at(self, width: int, depth: int | None) -> bool:
-        """Whether muP changes nothing, as at the base size with no multiplier tuned."""
+        """Return whether muP changes nothing, as at the base size with no multiplier tuned."""
         if width != self.base_width or self.base_depth not in (None, depth or self.model.depth):
             return False
         with forked_rng():
@@ -85,33 +77,11 @@ class Recipe:
         return plan.init_scale == 1 and not (plan.multipliers or plan.zeroed)
 
     def notes(self, widths: Iterable[int]) -> list[str]:
-        """What a run at these widths does otherwise than its config may suggest."""
+        """Say what a run at these widths does otherwise than its config may suggest."""
         notes = self.model.changed_ratios([self.base_width, *widths])
-        if self.config.clips_sgd and self.config.mup_fold is None:
+        if self.config.clips_sgd and not (self.config.folds or self.config.form_is_chosen):
             notes.append("SGD with clipping needs the multipliers as forward hooks, not folded.")
         return notes
-
-    def plan_notes(self) -> list[str]:
-        """What the widest plan so far says of the model."""
-        plans = sorted(self._plans.values(), key=lambda plan: plan.width)
-        return [*plans[-1].notes] if plans else []
-
-    def continuing(self, stored: Identity, identity: Identity) -> tuple[Self, Identity, list[str]]:
-        """Return the recipe that continues a stored run, its changes to `identity`, and notes."""
-        recipe, notes = self, []
-        changes: Identity = {}
-        if keeps_form(stored, identity) and self.config.folds != stored.get("mup_fold", False):
-            recipe = replace(recipe, config=self.config.updated(mup_fold=not self.config.folds))
-            changes |= {"mup_fold": recipe.config.folds, FORM_IS_CHOSEN: None}
-            form = "folded" if recipe.config.folds else "as forward hooks"
-            notes.append(f"The stored run keeps its multipliers {form}.")
-        if stored.get(ROUNDED, True) and (rounded := self.model.with_rounded_sizes()):
-            recipe, changes[ROUNDED] = replace(recipe, model=rounded), True
-            notes.append(
-                "The stored run keeps the rounded sizes that an earlier mupkit gave "
-                f"{self.model.name}."
-            )
-        return recipe, changes, notes
 
     def refuse_clipped_fold(self) -> None:
         """Raise if a new run would take steps that depend on the width."""
@@ -121,18 +91,19 @@ class Recipe:
                 "smaller steps in a wider model. Leave out --fold, or set gradient_clipping to 0."
             )
 
+    @cached_property
+    def _base_tensors(self) -> Mapping[str, TensorPlan]:
+        with forked_rng():
+            return plan_of(self.build(self.base_width, self.most_depth, mup=True)).tensors
+
     def _plain_groups(self, matrices: dict[str, nn.Parameter]) -> list[Group]:
-        """An optimizer that treats tensors unlike needs their roles even in a plain model."""
+        """Group a plain model's matrices, by their roles if the optimizer treats those unlike."""
         if not self.rule.group_keys:
             return [{"params": list(matrices.values())}]
-        if not self._plans:
-            with forked_rng():
-                self.build(self.base_width, mup=True)
-        tensors, split = next(iter(self._plans.values())).tensors, defaultdict(list)
+        split = defaultdict(list)
         for name, parameter in matrices.items():
-            keys = self.rule.group_keys(
-                tensors[name].role, tensors[name].shape, tensors[name].is_stack
-            )
+            tensor = self._base_tensors[name]
+            keys = self.rule.group_keys(tensor.role, tensor.shape, tensor.is_stack)
             split[tuple(keys.items())].append(parameter)
         # Stored optimizer states rely on this order.
         return [{"params": split[keys], **dict(keys)} for keys in sorted(split, reverse=True)]
@@ -159,13 +130,13 @@ class Recipe:
             return largest_lr(self.config.mupkit_optimizer, model)
 
     def with_own_lr(self) -> Self:
-        """Unless the config states a learning rate, the user's optimizer keeps its own."""
+        """Return the recipe with the lr of the user's optimizer, unless the config states one."""
         if not self.config.mupkit_optimizer or self.config.optimizer.params.lr:
             return self
         return replace(self, config=self.config.with_lr(self._own_lr))
 
     def optimizer(self, model: nn.Module) -> Any:
-        """As in GPT-NeoX, biases and norm gains do not decay."""
+        """Return the model's optimizer. As in GPT-NeoX, biases and norm gains do not decay."""
         if spec := self.config.mupkit_optimizer:
             return scheduled(spec, model, self._own_lr, self.config.lr)
         trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -193,7 +164,8 @@ class Recipe:
 
 def plan_on_meta(config: RunConfig, width: int | None) -> tuple[Recipe, nn.Module, list[str]]:
     """Return the config's recipe, its patched model without weights, and notes."""
-    vocab_size, notes = config.padded_vocab_size, unused_settings.in_any_command(config)
+    vocab_size = config.padded_vocab_size
+    notes = unused_settings.in_any_command(config)
     if not vocab_size and (config.mupkit_tokenizer or not config.mupkit_model):
         tokenizer = config.mupkit_tokenizer
         vocab_size = load_tokenizer(tokenizer).vocab_size if tokenizer else config.vocabulary(None)

@@ -20,7 +20,7 @@ def warmup_steps(config: RunConfig) -> int:
 
 
 def learning_rate(config: RunConfig, step: int) -> float:
-    """For the update that `step` updates precede."""
+    """Return the learning rate of the update that `step` updates precede."""
     total, peak = _length(config), config.lr
     warmup, floor = warmup_steps(config), min(config.min_lr, peak)
     if step < warmup:

@@ -1,11 +1,12 @@
-"""The command's sweep: a config's model under muP and its control, and the files it writes."""
+"""mupkit's trainer as the source of a sweep's trials."""
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
+
+import pandas as pd
 
 from mupkit.adapters.huggingface import is_model_type, load_config
 from mupkit.engines import Engine, world
@@ -13,8 +14,10 @@ from mupkit.errors import MupkitError, require
 from mupkit.proxy import unused_settings
 from mupkit.proxy.config import RunConfig
 from mupkit.proxy.memory import require_memory
+from mupkit.proxy.models import ModelSpec
 from mupkit.proxy.recipe import Recipe
-from mupkit.proxy.sweep_files import SweepSummary, as_frame, of_command, summarize, target_config
+from mupkit.proxy.run_identity import as_stored, identity_of
+from mupkit.proxy.sweep_files import summarize, target_config, trials_table, tuned_settings
 from mupkit.proxy.sweep_trials import (
     as_trained,
     default_settings,
@@ -23,24 +26,23 @@ from mupkit.proxy.sweep_trials import (
     train_trial,
     with_settings,
 )
-from mupkit.proxy.train import Progress
 from mupkit.proxy.training_data import TrainingData, load_training_data
 from mupkit.scaling.plan.rules import OPTIMIZERS
 from mupkit.trace.speedups import caching_plans, collecting_new_objects_only
-from mupkit.tuning.design import CONFIRMING_SEEDS, Design, Grid
-from mupkit.tuning.page import as_page
-from mupkit.tuning.picture import as_png
-from mupkit.tuning.runner import FolderRunner
-from mupkit.tuning.stages import Findings, run_stages
-from mupkit.tuning.sweep_folder import PAGE, SweepFolder, default_folder
-from mupkit.tuning.trials import Size, TrialResult
+from mupkit.tuning.design import Design, Grid, confirming_seeds
+from mupkit.tuning.runner import Sweep, open_sweep
+from mupkit.tuning.source import Measurement, ReportLoss, TrialSource
+from mupkit.tuning.stages import Findings
+from mupkit.tuning.sweep_folder import SweepFolder, default_folder, shell_command
+from mupkit.tuning.trials import Size, Trial
+from mupkit.tuning.tuned import Tuned
 from mupkit.tuning.workers import worker_count
 from mupkit.util import files, limits, runs
 from mupkit.util.fields import as_option
 
 
 def _shortened(config: RunConfig, steps: int | None) -> RunConfig:
-    """A file's length, batch and sequences are for the big run."""
+    """Return a trial's config. A file's length, batch and sequences are for the big run."""
     return config.updated(
         train_iters=steps or 150,
         lr_decay_iters=None,
@@ -52,7 +54,7 @@ def _shortened(config: RunConfig, steps: int | None) -> RunConfig:
 
 
 def _own_depth(config: RunConfig) -> int | None:
-    """The depth in the user's config, whatever depth the trials were given."""
+    """Return the depth in the user's config, whatever depth the trials were given."""
     if "num_layers" in config.neox.sources:
         return config.updated(num_layers=as_option(config.neox.values["num_layers"])).num_layers
     spec = config.mupkit_model or ""
@@ -61,140 +63,152 @@ def _own_depth(config: RunConfig) -> int | None:
     return None
 
 
-def _design(recipe: Recipe, grid: Grid) -> Design:
-    config = recipe.config
-    starts = published_starts(recipe) if grid.search else []
-    return Design(
-        grid=grid,
-        defaults=default_settings(config),
-        ranges=ranges_around(config, starts) if grid.search else {},
-        starts=starts,
-        batch_size=config.train_batch_size,
-        steps=config.train_iters,
-        argument=lambda name: "--lrs" if name == "lr" else f"{name} in the config",
-    )
-
-
-@dataclass(frozen=True)
-class Sweep:
-    """Every rank calls `run`, and rank 0 then calls `conclude`."""
+@dataclass(kw_only=True)
+class ConfigTrials(TrialSource):
+    """A config's model under muP and its control, on mupkit's trainer."""
 
     recipe: Recipe
     data: TrainingData
+    engine: Engine
     grid: Grid
-    folder: SweepFolder
     identity: runs.Identity
     target: Size
-    rank: int
-    ranks: int
     workers: int
+    """How many trials there is room for at a time."""
     notes: list[str]
 
-    def run(self, progress: Progress) -> Findings:
-        """Run this rank's part of the trials that have no result yet."""
-        grid, clip = self.grid, self.recipe.config.gradient_clipping
-        precision = self.identity["trial_precision"]
-        engine = Engine(device=world.local_device(), precision=precision, clip=clip)
-        train = partial(train_trial, self.recipe, self.data, engine)
-        twin = partial(as_trained, self.recipe, engine)
-        pending = sum(not self.folder.has(key) for key in grid.all_keys())
-        with engine.planning():
-            design = _design(self.recipe, grid)
-        with (
-            progress(math.ceil(pending / self.ranks), 0) as advance,
-            caching_plans(),
-            collecting_new_objects_only(),
-        ):
+    def go_on_from(self, stored: runs.Identity | None) -> None:
+        if stored is None:
+            self.recipe.refuse_clipped_fold()
+        else:
+            self.recipe, self.identity, notes = as_stored(self.recipe, self.identity, stored)
+            self.notes += notes
+        self.notes += self.recipe.notes([*self.grid.widths, self.target.width])
 
-            def show(result: TrialResult) -> None:
-                loss = "pruned" if result.pruned else f"loss {result.loss:.3f}"
-                size = f"{grid.axis} {getattr(result, grid.axis)}"
-                advance(f"{result.parametrization}, {size}, {loss}")
+    def design(self) -> Design:
+        config = self.recipe.config
+        starts, ranges = [], {}
+        if self.grid.search:
+            with self.engine.planning():
+                starts = published_starts(self.recipe)
+            ranges = ranges_around(config, starts)
+        return Design(
+            grid=self.grid,
+            defaults=default_settings(config),
+            ranges=ranges,
+            starts=starts,
+            batch_size=config.train_batch_size,
+            steps=config.train_iters,
+            argument=lambda name: "--lrs" if name == "lr" else f"{name} in the config",
+        )
 
-            runner = FolderRunner(
-                self.folder, train, show, self.rank, self.ranks, workers=self.workers, twin=twin
-            )
-            return run_stages(design, runner)
+    def train(self, trial: Trial, report: ReportLoss) -> Measurement:
+        return train_trial(self.recipe, self.data, self.engine, trial, report)
 
-    def conclude(self, found: Findings) -> tuple[SweepSummary, Path | None]:
-        """Write the results. Return them, and the target's config if any settings were found."""
-        summary = SweepSummary(sp=summarize(found, "sp"), mup=summarize(found, "mup"))
-        contents = {
-            "trials.csv": files.to_csv(as_frame(found.grid + found.search)),
-            "sweep.png": as_png(found),
-            PAGE: as_page(found, self.folder.next_commands(self.target.width)),
-            "summary.json": summary.to_json(),
-        }
-        if later := [r for stage, r in found.by_stage() if stage in ("confirm", "vary")]:
-            contents["followups.csv"] = files.to_csv(as_frame(later))
+    def twin(self, trial: Trial) -> Trial:
+        return as_trained(self.recipe, self.engine, trial)
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        with caching_plans(), collecting_new_objects_only():
+            yield
+
+    def table(self, found: Findings) -> pd.DataFrame:
+        return trials_table(found, ("grid", "search"))
+
+    @property
+    def _tuned_depth(self) -> int | None:
+        return self.recipe.base_depth or self.recipe.model.depth
+
+    def tuned(self, found: Findings) -> Tuned:
+        proxy = self.identity | {"padded_vocab_size": self.recipe.config.padded_vocab_size}
+        return tuned_settings(found, proxy, self._tuned_depth)
+
+    def extra_files(self, found: Findings) -> dict[str, bytes]:
+        contents = {"summary.json": summarize(found).to_json()}
+        followups = trials_table(found, ("confirm", "vary"))
+        if not followups.empty:
+            contents["followups.csv"] = files.to_csv(followups)
         if found.best:
             recipe = with_settings(self.recipe, found.settings)
-            depth = recipe.base_depth or recipe.model.depth
-            if self.target.depth != depth:
-                recipe = replace(recipe, base_depth=depth)
+            if self.target.depth != self._tuned_depth:
+                recipe = replace(recipe, base_depth=self._tuned_depth)
             contents["target.yml"] = target_config(recipe, self.target.width, self.target.depth)
-            proxy = self.identity | {"padded_vocab_size": recipe.config.padded_vocab_size}
-            contents["tuned.json"] = of_command(found, proxy, depth).to_json()
-        self.folder.write_summary(contents)
-        return summary, self.folder.path / "target.yml" if found.best else None
+        return contents
+
+    def next_commands(self, folder: Path) -> dict[str, str]:
+        train = shell_command("train", "--config", path=folder / "target.yml")
+        return {f"Train width {self.target.width} with": train} | super().next_commands(folder)
 
 
-@contextmanager
-def open_sweep(
+def _default_lrs(config: RunConfig) -> list[float]:
+    """Return eight powers of two: around the lr of the user's optimizer, or where ours work."""
+    lowest = OPTIMIZERS[config.optimizer_name].lowest_octave
+    if config.mupkit_optimizer:
+        lowest = round(math.log2(config.lr)) - 4
+    return [2.0 ** (lowest + octave) for octave in range(8)]
+
+
+def _target_size(
+    config: RunConfig, model: ModelSpec, grid: Grid, width: int | None, depth: int | None
+) -> Size:
+    """Return the size for target.yml: the flags', or else the config's, or the grid's largest."""
+    stated_width = model.width if config.neox.sources else None
+    width = width or max(grid.widths[-1], stated_width or 0)
+    model.require([*grid.widths, width])
+    if depth and not model.depth:
+        raise MupkitError("--target-depth needs a model that takes a depth. See --layers.")
+    depth = depth or _own_depth(config) or max(grid.depths, default=model.depth)
+    limits.at_most(limits.LAYERS, depth or 0, "The config's number of layers")
+    return Size(width=width, depth=depth)
+
+
+def load_trials(
     config: RunConfig,
     *,
-    widths: Sequence[int] = (),
-    depths: Sequence[int] = (),
-    lrs: Sequence[float] | None = None,
-    seeds: int = 1,
-    steps: int | None = None,
-    search: int = 0,
-    confirm: int | None = None,
-    vary_batch: Sequence[int] = (),
-    vary_steps: Sequence[int] = (),
-    precision: str = "fp32",
-    target_width: int | None = None,
-    target_depth: int | None = None,
-    out: str | None = None,
-    jobs: int | None = None,
-    resume: bool = False,
-) -> Iterator[Sweep]:
-    """Refuse bad input, and hold the sweep's folder for the length of the block."""
+    widths: Sequence[int],
+    depths: Sequence[int],
+    lrs: Sequence[float] | None,
+    seeds: int,
+    steps: int | None,
+    search: int,
+    confirm: int | None,
+    vary_batch: Sequence[int],
+    vary_steps: Sequence[int],
+    precision: str,
+    target_width: int | None,
+    target_depth: int | None,
+    out: str | None,
+    jobs: int | None,
+) -> ConfigTrials:
+    """Return the trials that `mupkit sweep`'s flags ask for. Raise if they cannot run."""
     if search:
         require("optuna", "search")
     if depths and len(widths) > 1:
         raise MupkitError("--depths takes one width; sweep the widths in a run of their own.")
-    lrs_are_given = bool(lrs)
-    lrs = lrs or [2.0 ** (OPTIMIZERS[config.optimizer_name].lowest_octave + i) for i in range(8)]
-    if confirm is None:
-        confirm = CONFIRMING_SEEDS if search else 0
     grid = Grid(
         widths=[*widths],
         depths=[*depths],
-        space={"lr": [*lrs]},
+        space={"lr": [*(lrs or _default_lrs(config))]},
         seeds=seeds,
         search=search,
-        confirm=confirm,
+        confirm=confirming_seeds(confirm, search),
         vary_batch=[*vary_batch],
         vary_steps=[*vary_steps],
     )
     grid.require_within_limit()  # before a corpus is tokenized
     config = _shortened(config.updated(num_layers=depths[0]) if depths else config, steps)
     data = load_training_data(config, min(widths, default=None), config.train_batch_size or 8)
-    model, notes = data.model, data.notes + unused_settings.in_sweep(config, precision)
-    widths = widths or (model.suitable_widths()[:1] if depths else model.suitable_widths(32))
-    grid = grid.model_copy(update={"widths": [*widths]})
-    grid.require_within_limit()
-    stated_width = model.width if config.neox.sources else None
-    target_width = target_width or max(widths[-1], stated_width or 0)
-    model.require([*widths, target_width])
-    if target_depth and not model.depth:
-        raise MupkitError("--target-depth needs a model that takes a depth. See --layers.")
-    target_depth = target_depth or _own_depth(config) or max(depths, default=model.depth)
-    limits.at_most(limits.LAYERS, target_depth or 0, "The config's number of layers")
-    if not depths and target_depth != model.depth:
+    model = data.model
+    notes = data.notes + unused_settings.in_sweep(config, precision)
+    if not widths:
+        widths = model.suitable_widths()[:1] if depths else model.suitable_widths(32)
+        grid = grid.model_copy(update={"widths": [*widths]})
+        grid.require_within_limit()
+    target = _target_size(config, model, grid, target_width, target_depth)
+    if not depths and target.depth != model.depth:
         notes.append(
-            f"The trials have {model.depth} layers, and target.yml has {target_depth}, under the "
+            f"The trials have {model.depth} layers, and target.yml has {target.depth}, under the "
             "depth rule."
         )
 
@@ -204,26 +218,29 @@ def open_sweep(
     if base != widths[0] and not stated_base:
         notes.append(f"The base width stays {base}, as in the stored trials.")
     recipe = Recipe(model, data.config, base, min(depths, default=None))
-    alone = Engine(device=world.local_device(), precision=precision)
-    with alone.planning():
+    engine = Engine(device=world.local_device(), precision=precision, clip=config.gradient_clipping)
+    with engine.planning():
         recipe = recipe.with_own_lr()
-    if recipe.config.mupkit_optimizer and not lrs_are_given:
-        lrs = [2.0 ** (round(math.log2(recipe.config.lr)) + i) for i in range(-4, 4)]
-        grid = grid.model_copy(update={"space": {"lr": lrs}})
+    if not lrs:  # the lr of the user's optimizer is known only now
+        grid = grid.model_copy(update={"space": {"lr": _default_lrs(recipe.config)}})
     tokens = max([data.batches.rows, *vary_batch]) * data.batches.length
-    needed = require_memory(recipe, alone, widths[-1], max(depths, default=None), tokens)
-    workers = worker_count(jobs, needed.host if needed else math.inf)
-    identity = data.identity(base) | {"trial_precision": precision}
+    needed = require_memory(recipe, engine, widths[-1], max(depths, default=None), tokens)
+    return ConfigTrials(
+        recipe=recipe,
+        data=data,
+        engine=engine,
+        grid=grid,
+        workers=worker_count(jobs, needed.host if needed else math.inf),
+        identity=identity_of(data, base) | {"trial_precision": precision},
+        target=target,
+        notes=notes,
+    )
+
+
+def open_config_sweep(
+    trials: ConfigTrials, out: str | None, *, resume: bool
+) -> AbstractContextManager[Sweep]:
+    """Join a launcher's ranks, and open the sweep in `out` or else in its default folder."""
     rank, ranks = world.join() if world.launched() else (0, 1)
-    path = Path(out) if out else world.gather(default_folder(identity, grid))[0]
-    with runs.holding(path, rank, world.gather):
-        folder = SweepFolder(path)
-        if stored := folder.stored:
-            recipe, changes, size_notes = recipe.continuing(stored.settings, identity)
-            identity, notes = identity | changes, notes + size_notes
-        else:
-            recipe.refuse_clipped_fold()
-        notes += recipe.notes([*widths, target_width])
-        notes += folder.claim(identity, grid, rank, resume=resume, borrow=out is None)
-        target = Size(width=target_width, depth=target_depth)
-        yield Sweep(recipe, data, grid, folder, identity, target, rank, ranks, workers, notes)
+    path = Path(out) if out else world.gather(default_folder(trials.identity, trials.grid))[0]
+    return open_sweep(trials, path, rank, ranks, resume=resume, borrow=out is None)

@@ -1,12 +1,11 @@
-"""The command's summary: where each size's best lr lies, and what carrying one over costs."""
+"""The files of a sweep on mupkit's trainer: its tables, summary, target.yml and tuned settings."""
 
 import math
 import re
-from dataclasses import replace
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import yaml
 
@@ -19,15 +18,27 @@ from mupkit.proxy.sweep_trials import CONSTANTS, default_settings
 from mupkit.tuning import doubts
 from mupkit.tuning.design import Design
 from mupkit.tuning.fits import Fit
-from mupkit.tuning.result import as_tuned
-from mupkit.tuning.runner import FolderRunner, Measurement, Report
+from mupkit.tuning.runner import FolderRunner
+from mupkit.tuning.source import Measurement, ReportLoss
 from mupkit.tuning.stages import Findings, run_stages
 from mupkit.tuning.sweep_folder import SweepFolder
-from mupkit.tuning.transfer_verdict import carried_losses
+from mupkit.tuning.table import Columns, runs_table
+from mupkit.tuning.transfer_verdict import carried_losses, is_falling
 from mupkit.tuning.trials import Trial, TrialResult
 from mupkit.tuning.tuned import Tuned
 from mupkit.util.runs import Identity
 from mupkit.util.stored import Data, Measured, Versioned
+
+_COLUMNS = Columns(
+    before=(
+        "width", "depth", "parametrization", "lr", "seed", "search", "loss", "diverged", "flops",
+        "seconds", "rank",
+    ),
+    after=("pruned", "batch_size", "steps"),
+    with_defaults=False,
+)  # fmt: skip
+_RENAMED = {"mup_init_scale": "init_scale", "mup_embedding_mult": "embedding_mult"}
+_INVERTED = {"mup_attn_temp": "attention_mult", "mup_output_temp": "output_mult"}
 
 
 class Optimum(Data):
@@ -38,11 +49,11 @@ class Optimum(Data):
     """log2 of the best lr, from a parabola through that point and its neighbours."""
     on_edge: bool
     interval: tuple[float, float] | None = None
-    """Around `octave`. Version 1 has none."""
+    """Around `octave`."""
 
 
-class Outcome(Data):
-    """One parametrization's result."""
+class GridSummary(Data):
+    """For one parametrization: where each size's best lr lies, and what carrying one costs."""
 
     optima: dict[int, Optimum]
     drift: Measured
@@ -61,21 +72,16 @@ class SweepSummary(Versioned):
     FORMAT = "sweep-summary"
     VERSION = 2
 
-    sp: Outcome
-    mup: Outcome
+    sp: GridSummary
+    mup: GridSummary
 
 
-def as_frame(results: list[TrialResult]) -> pd.DataFrame:
-    """One row for each result. A trial that diverged or was pruned has an infinite loss."""
-    rows = []
-    for result in results:
-        row = result.model_dump(include={"parametrization", "width", "depth"})
-        row |= {"lr": result.settings["lr"], "seed": result.seed, "search": result.search}
-        row |= {"loss": result.score}
-        row |= result.model_dump(include={"diverged", "flops", "seconds", "rank"})
-        row |= result.settings | {"pruned": result.pruned}
-        rows.append(row | result.model_dump(include={"batch_size", "steps"}, exclude_none=True))
-    frame = pd.DataFrame(rows).astype({"search": "Int64", "depth": "Int64"})
+def trials_table(found: Findings, stages: Collection[str]) -> pd.DataFrame:
+    """Return these stages' trials, in the order of their sizes and settings."""
+    frame = runs_table(found, _COLUMNS, stages)
+    if frame.empty:
+        return frame
+    frame = frame.astype({"search": "Int64", "depth": "Int64"})
     return frame.sort_values(["parametrization", "width", "depth", "lr", "seed"], ignore_index=True)
 
 
@@ -90,7 +96,7 @@ def _optimum(fit: Fit, is_only_lr: bool) -> Optimum:
     )
 
 
-def summarize(found: Findings, parametrization: str) -> Outcome:
+def _summarize_grid(found: Findings, parametrization: str) -> GridSummary:
     grid, fits = found.design.grid, found.fits[parametrization]
     optima = {size: _optimum(fit, len(grid.space["lr"]) == 1) for size, fit in fits.items()}
     small, large = min(fits), max(fits)
@@ -101,15 +107,19 @@ def summarize(found: Findings, parametrization: str) -> Outcome:
     def flops(results: list[TrialResult]) -> float:
         return sum(result.flops for result in results) / grid.seeds
 
-    return Outcome(
+    return GridSummary(
         optima=optima,
         drift=doubts.drift(fits, "lr"),
         carried=carried,
-        bigger_is_better=bool((np.diff(np.minimum(list(carried.values()), 1e30)) < 0).all()),
+        bigger_is_better=is_falling(carried.values()),
         carried_flops=flops(trials[small]) + flops(at_carried_lr),
         retuned_flops=flops(trials[large]),
         warnings=found.grid_warnings[parametrization],
     )
+
+
+def summarize(found: Findings) -> SweepSummary:
+    return SweepSummary(sp=_summarize_grid(found, "sp"), mup=_summarize_grid(found, "mup"))
 
 
 class _Dumper(yaml.SafeDumper):
@@ -128,12 +138,12 @@ def to_yaml(values: dict[str, Any]) -> bytes:
 
 
 def _is_harmless(key: str, value: Any) -> bool:
-    """Whether a setting describes the model, or is a number. Other text may be a secret."""
+    """Return whether a setting describes the model, or is a number. Text may be a secret."""
     return key in Architecture.model_fields or key in REFUSED or isinstance(value, int | float)
 
 
 def target_config(recipe: Recipe, width: int, depth: int | None) -> bytes:
-    """The user's config, with the target's size and the recipe's settings."""
+    """Return target.yml: the user's config, with the target's size and the recipe's settings."""
     config = recipe.config
     others = {k: v for k, v in config.neox.values.items() if k not in RunConfig.model_fields}
     values = {key: value for key, value in others.items() if _is_harmless(key, value)}
@@ -150,13 +160,9 @@ def target_config(recipe: Recipe, width: int, depth: int | None) -> bytes:
     return to_yaml({k: v for k, v in values.items() if v is not None})
 
 
-_RENAMED = {"mup_init_scale": "init_scale", "mup_embedding_mult": "embedding_mult"}
-_INVERTED = {"mup_attn_temp": "attention_mult", "mup_output_temp": "output_mult"}
-
-
-def of_command(found: Findings, identity: Identity, depth: int | None) -> Tuned:
-    """Under the keywords of `parametrize`, where a multiplier is 1 / temperature."""
-    tuned = as_tuned(found, identity["base_width"])
+def tuned_settings(found: Findings, identity: Identity, depth: int | None) -> Tuned:
+    """Return the best settings as keywords of `parametrize`: a multiplier is 1 / temperature."""
+    tuned = found.as_tuned(identity["base_width"])
     settings: dict[str, Any] = {}
     intervals = {}
     for key, value in tuned.settings.items():
@@ -172,14 +178,14 @@ def of_command(found: Findings, identity: Identity, depth: int | None) -> Tuned:
 
 
 def read_tuned(path: Path) -> Tuned:
-    """A sweep by an earlier mupkit has no tuned.json, and is fitted from its trials."""
+    """Return a sweep's best settings. If it has trials but no tuned.json, fit them again."""
     if (path / "tuned.json").exists():
         return Tuned.load(path / "tuned.json")
     folder = SweepFolder(path)
     if folder.stored is None:
         raise MupkitError(f"{path} holds no sweep. Name the --out of `mupkit sweep`.")
 
-    def refuse(trial: Trial, report: Report) -> Measurement:
+    def refuse(trial: Trial, report: ReportLoss) -> Measurement:
         raise MupkitError(f"The sweep in {path} has not finished. Run it again to resume it.")
 
     identity, grid = folder.stored.identity, folder.stored.grid
@@ -188,9 +194,13 @@ def read_tuned(path: Path) -> Tuned:
             f"The sweep in {path} has not finished, or found nothing. Run it again to resume it."
         )
     config = RunConfig.model_validate({k: v for k, v in identity.items() if v is not None})
-    design = Design(grid=grid, defaults=default_settings(config))
-    design = replace(design, batch_size=config.train_batch_size, steps=config.train_iters)
+    design = Design(
+        grid=grid,
+        defaults=default_settings(config),
+        batch_size=config.train_batch_size,
+        steps=config.train_iters,
+    )
     found = run_stages(design, FolderRunner(folder, refuse))
     if not found.best:
         raise MupkitError(f"The sweep in {path} found nothing: {found.warnings[0]}")
-    return of_command(found, identity, min(grid.depths, default=config.num_layers))
+    return tuned_settings(found, identity, min(grid.depths, default=config.num_layers))

@@ -1,4 +1,4 @@
-"""The settings that the command tunes: their ranges, where a search starts, and how they apply."""
+"""A trial on mupkit's trainer: its settings, where a search of them starts, and its steps."""
 
 import math
 from dataclasses import replace
@@ -11,7 +11,7 @@ from mupkit.proxy.train import Trainer
 from mupkit.proxy.training_data import TrainingData
 from mupkit.scaling.model.patch import plan_of
 from mupkit.trace.state import forked_rng
-from mupkit.tuning.runner import Measurement, Report
+from mupkit.tuning.source import Measurement, ReportLoss
 from mupkit.tuning.trials import Settings, Trial, rounded
 
 CONSTANTS = ("mup_init_scale", "mup_embedding_mult", "mup_attn_temp", "mup_output_temp")
@@ -20,10 +20,11 @@ _PUBLISHED = {"Cerebras-GPT": (0.08, 10.0, 1.0), "BTLM": (0.073, 14.6, 2.22)}
 _PUBLISHED_WIDTH = 256
 _CONSTANT_REACH = 4.0
 _DECAY_REACH = 16.0
+_REPORTS = 10
 
 
 def default_settings(config: RunConfig) -> Settings:
-    """The config's own values of all that is tuned beside the learning rate."""
+    """Return the config's own values of all that is tuned beside the learning rate."""
     settings = config.model_dump(include={*CONSTANTS})
     if not config.mupkit_optimizer:  # the user's function chooses its own decay
         settings["weight_decay"] = config.optimizer_options["weight_decay"]
@@ -31,9 +32,11 @@ def default_settings(config: RunConfig) -> Settings:
 
 
 def with_settings(recipe: Recipe, settings: Settings) -> Recipe:
-    """`min_lr` keeps its ratio to the peak."""
-    config, changes = recipe.config, dict[str, Any](settings)
-    lr, decay = changes.pop("lr"), changes.pop("weight_decay", None)
+    """Return the recipe with a trial's settings. `min_lr` keeps its ratio to the peak."""
+    config = recipe.config
+    changes: dict[str, Any] = dict(settings)
+    lr = changes.pop("lr")
+    decay = changes.pop("weight_decay", None)
     if decay not in (None, default_settings(config).get("weight_decay")):
         config = config.with_weight_decay(decay)
     floor = config.min_lr * lr / config.lr
@@ -41,7 +44,7 @@ def with_settings(recipe: Recipe, settings: Settings) -> Recipe:
 
 
 def published_starts(recipe: Recipe) -> list[Settings]:
-    """The constants that give this model the activations that the published ones gave theirs.
+    """Return the constants that give this model the activations of the published models.
 
     Those are std * sqrt(width) for a hidden layer, and std * multiplier for the embedding.
     """
@@ -63,8 +66,9 @@ def published_starts(recipe: Recipe) -> list[Settings]:
 
 
 def ranges_around(config: RunConfig, starts: list[Settings]) -> dict[str, tuple[float, float]]:
-    """Each constant's range holds the config's value and the published ones, with room to spare."""
-    defaults, ranges = dict[str, Any](default_settings(config)), {}
+    """Return ranges that hold the config's values and the published ones, with room to spare."""
+    defaults: dict[str, Any] = default_settings(config)
+    ranges = {}
     for name in CONSTANTS:
         values: list[Any] = [point[name] for point in (defaults, *starts) if name in point]
         if name == "mup_embedding_mult":  # a smaller init needs a larger one
@@ -76,11 +80,8 @@ def ranges_around(config: RunConfig, starts: list[Settings]) -> dict[str, tuple[
     return ranges
 
 
-_REPORTS = 10
-
-
 def as_trained(recipe: Recipe, engine: Engine, trial: Trial) -> Trial:
-    """Where muP changes nothing, the control's trial is muP's own."""
+    """Return the trial, or muP's own for a control at a size where muP changes nothing."""
     if trial.parametrization != "mup":
         with engine.planning():
             if with_settings(recipe, trial.settings).is_plain_at(trial.width, trial.depth):
@@ -89,9 +90,12 @@ def as_trained(recipe: Recipe, engine: Engine, trial: Trial) -> Trial:
 
 
 def train_trial(
-    recipe: Recipe, data: TrainingData, engine: Engine, trial: Trial, report: Report
+    recipe: Recipe, data: TrainingData, engine: Engine, trial: Trial, report: ReportLoss
 ) -> Measurement:
-    """It reports the mean training loss of each tenth. Validation is the same at any batch size."""
+    """Return the validation loss, and `report` the mean training loss of each tenth on the way.
+
+    Validation is the same at any batch size.
+    """
     total = trial.steps or recipe.config.train_iters
     recipe = replace(recipe, config=recipe.config.updated(train_iters=total))
     batches = replace(data.batches, rows=trial.batch_size or data.batches.rows)
@@ -104,7 +108,9 @@ def train_trial(
         trial.parametrization == "mup",
         trial.seed,
     )
-    interval, steps, going = max(1, total // _REPORTS), 0, True
+    interval = max(1, total // _REPORTS)
+    steps = 0
+    going = True
     with trainer.started() as session:
         losses = []
         while going and steps < total:

@@ -1,8 +1,8 @@
 """A training run. Its batches, dropout and lr are functions of the step, so it can resume."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -25,15 +25,12 @@ from mupkit.proxy.export import export_run
 from mupkit.proxy.memory import require_memory
 from mupkit.proxy.own_code import LR_SCALE
 from mupkit.proxy.recipe import Recipe
-from mupkit.proxy.run_identity import layers_checksum, source_checksum
+from mupkit.proxy.run_identity import as_stored, identity_of, layers_checksum, source_checksum
 from mupkit.proxy.schedule import LENGTHS, WARMUP_STEPS, continued, learning_rate, warmup_steps
 from mupkit.proxy.training_data import TrainingData, load_training_data
 from mupkit.trace.state import forked_rng, reseed
 from mupkit.util import runs
 from mupkit.util.compat import set_optimizer_mode
-
-Progress = Callable[[int, int], AbstractContextManager[Callable[[str], None]]]
-"""(total, already done) -> a context that yields the function to call after each piece of work."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +75,7 @@ class Trainer:
         return Metrics(step=step + 1, lr=lr, loss=session.train(self.data.batches(self.seed, step)))
 
     def validate(self, session: Session) -> float:
-        """The same held-out batches for every seed and step."""
+        """Return the mean loss on held-out batches, which are the same for every seed and step."""
         session.model.eval()
         set_optimizer_mode(session.optimizer, training=False)
         count = max(1, self.recipe.config.eval_iters)
@@ -88,7 +85,7 @@ class Trainer:
         return sum(losses) / count
 
     def weights_are_finite(self, session: Session) -> bool:
-        """On every rank. A buffer may hold infinities, as a mask does."""
+        """Return whether they are on every rank. A buffer may hold infinities, as a mask does."""
         # Lists, since under ZeRO 3 and FSDP every rank must read every weight.
         weights = [bool(session.weight(name).isfinite().all()) for name in session.parameters]
         buffers = [not buffer.isnan().any() for buffer in session.model.buffers()]
@@ -116,9 +113,12 @@ class Training:
         due = step % config.checkpoint_factor == 0 or step == config.train_iters
         return due and self.folder.step < step <= config.train_iters
 
-    def run(self, progress: Progress) -> TrainingResult:
-        trainer, folder, config = self.trainer, self.folder, self.trainer.recipe.config
-        total, val_loss = config.train_iters, None
+    def run(self, progress: runs.Progress) -> TrainingResult:
+        """Train from the checkpoint on, and export the model unless it diverges."""
+        trainer, folder = self.trainer, self.folder
+        config = trainer.recipe.config
+        total = config.train_iters
+        val_loss = None
         with trainer.started() as session:
             folder.resume(session)
             with progress(total, folder.step) as advance:
@@ -149,19 +149,23 @@ class Training:
 def _trainer(
     config: RunConfig, width: int | None, mup: bool, options: EngineOptions
 ) -> tuple[Trainer, list[str]]:
+    """Return the trainer that a config asks for, and notes. Raise if it cannot run."""
     if "scheduler" in config.deepspeed_file:
         raise MupkitError("train takes its scheduler from --config, not from DeepSpeed's file.")
     batch = batch_size(config, replicas(config, options))
     data = load_training_data(config, width, batch.rows)
-    config, model, width = data.config, data.model, width or data.model.width
+    config, model = data.config, data.model
+    width = width or model.width
     if width is None:
         raise MupkitError(f"Give {model.name} a width with --width.")
-    base = (mup and config.base_width()[0]) or model.default_base_width(width)
+    stated_base = config.base_width()[0] if mup else None
+    base = stated_base or model.default_base_width(width)
     model.require([width])
     recipe = Recipe(model, config, base, config.mup_base_depth if mup else None)
     with planning_engine(config, options).planning():
         if recipe.is_in_mup:
-            mup, recipe = False, replace(recipe, base_depth=None)
+            mup = False
+            recipe = replace(recipe, base_depth=None)
         recipe = recipe.with_own_lr()
     data = replace(data, config=recipe.config)
     engine, engine_notes = choose_engine(config, options, batch)
@@ -180,7 +184,7 @@ def open_training(
     """Refuse bad input, and hold the run's folder for the length of the block."""
     trainer, notes = _trainer(config, width, mup, options)
     recipe, engine = trainer.recipe, trainer.engine
-    identity = trainer.data.identity(recipe.base_width) | {
+    identity = identity_of(trainer.data, recipe.base_width) | {
         "width": trainer.width,
         "depth": recipe.model.depth,
         "mup": mup,
@@ -190,7 +194,7 @@ def open_training(
         "deepspeed_numerics": numerics(config),
     }
     # A preempted job must resume by itself, but never with weights that are visibly another's.
-    if specs := runs.own_code(identity):
+    if specs := runs.own_functions(identity):
         identity["source_checksum"] = source_checksum(specs)
     if runs.own_model(identity):
         identity["layers_checksum"] = layers_checksum(recipe.model, recipe.base_width)
@@ -202,10 +206,10 @@ def open_training(
             runs.refuse_changes(
                 path, runs.differences(stored, identity, free=(*LENGTHS, WARMUP_STEPS))
             )
-            recipe, changes, size_notes = recipe.continuing(stored, identity)
+            recipe, identity, kept_notes = as_stored(recipe, identity, stored)
             config, schedule_notes = continued(recipe.config, stored, folder.step)
-            notes += runs.unverified(stored, identity) + schedule_notes + size_notes
-            identity |= config.model_dump(include={*LENGTHS}) | changes
+            notes += runs.unverified(stored, identity) + schedule_notes + kept_notes
+            identity |= config.model_dump(include={*LENGTHS})
             if config.lr_decay_style == "wsd":
                 identity[WARMUP_STEPS] = warmup_steps(config)
             trainer = replace(trainer, recipe=replace(recipe, config=config))

@@ -1,4 +1,4 @@
-"""The corpora that a config names for training and for validation, with their weights."""
+"""What `train` and `sweep` train on: the corpora that a config names, as a model's batches."""
 
 import os
 from dataclasses import dataclass, replace
@@ -6,15 +6,13 @@ from typing import NamedTuple
 
 from mupkit.errors import MupkitError
 from mupkit.proxy import unused_settings
-from mupkit.proxy.config import SIZES, RunConfig
+from mupkit.proxy.config import RunConfig
 from mupkit.proxy.data.corpus import Corpus, Mixture, load_corpus
 from mupkit.proxy.data.shards import exists
 from mupkit.proxy.model_inputs import TextBatches, longest_input, token_table
 from mupkit.proxy.models import ModelSpec, load_model
-from mupkit.proxy.run_identity import config_checksum
 from mupkit.util import limits
 from mupkit.util.fields import not_used
-from mupkit.util.runs import FORM_IS_CHOSEN, ROUNDED, Identity
 
 Sources = dict[str | None, float]
 """Each path's weight. None is the built-in text."""
@@ -70,8 +68,12 @@ def load_mixture(config: RunConfig, sources: Sources) -> Mixture:
 
 
 def load_corpora(config: RunConfig, held_out: int) -> Corpora:
-    """A corpus that is named for both gives its end, at least `held_out` tokens, to validation."""
-    training, (validation, notes) = training_sources(config), _validation_sources(config)
+    """Return the corpora for training and for validation.
+
+    One that is named for both gives its end, at least `held_out` tokens, to validation.
+    """
+    training = training_sources(config)
+    validation, notes = _validation_sources(config)
     real = {path: path and os.path.realpath(path) for path in [*training, *validation]}
     both = {real[path] for path in training} & {real[path] for path in validation}
     loaded = {path: _load(config, path) for path in real}
@@ -89,15 +91,6 @@ def load_corpora(config: RunConfig, held_out: int) -> Corpora:
     )
 
 
-# These change what a run reports, and not its result.
-_REPORTING = ("checkpoint_factor", "eval_interval", "mupkit_tuned_at")
-# The corpora's checksums stand for these.
-_SOURCES = (
-    "data_path", "train_data_paths", "valid_data_paths", "train_data_weights",
-    "valid_data_weights", "mupkit_encoding",
-)  # fmt: skip
-
-
 @dataclass(frozen=True)
 class TrainingData:
     config: RunConfig
@@ -107,36 +100,15 @@ class TrainingData:
     validation: TextBatches
     notes: list[str]
 
-    def identity(self, base_width: int) -> Identity:
-        """What must stay the same for a run to be resumed."""
-        config, parts = self.config, (self.batches.data, self.validation.data)
-        settings = config.model_dump(mode="json", exclude={*_REPORTING, *_SOURCES, *SIZES})
-        params = settings["optimizer"]["params"]
-        for key in ("adam_lr", "adam_weight_decay"):
-            if params[key] is None:  # version 1 lacks them
-                del params[key]
-        if not config.mupkit_model:
-            settings |= config.architecture.model_dump(mode="json")
-        return settings | {
-            "data": [part.fingerprint() for part in parts],
-            "corpus_checksums": [part.checksum() for part in parts],
-            "model_checksum": config_checksum(self.model, config.mupkit_model, base_width),
-            "seq_length": self.batches.length,
-            "base_width": base_width,
-            ROUNDED: False,
-            "mup_fold": config.folds,
-            FORM_IS_CHOSEN: config.mup_fold is not None,
-        }
-
 
 def load_training_data(config: RunConfig, width: int | None, rows: int) -> TrainingData:
-    """`rows` is the number of sequences in a step."""
+    """Return the full-size model with its batches, of `rows` sequences each."""
     for key in ("train_iters", "eval_iters"):
         limits.at_most(limits.STEPS, getattr(config, key), key)
     length = config.seq_length or 64
     training, held_out, notes = load_corpora(config, rows * length + 1)
     bytes_are_tokens = training.tokenizer is not None and not config.mupkit_tokenizer
-    notes[:0] = unused_settings.in_training(config, bytes_are_tokens=bytes_are_tokens)
+    notes = unused_settings.in_training(config, bytes_are_tokens=bytes_are_tokens) + notes
     vocab_size = config.vocabulary(training)
     config = config.updated(padded_vocab_size=vocab_size, train_batch_size=rows, seq_length=length)
     model = load_model(config, vocab_size)
@@ -151,5 +123,7 @@ def load_training_data(config: RunConfig, width: int | None, rows: int) -> Train
             notes.append(f"{model.name} fails on {length} tokens, so sequences have {longest}.")
             length = longest
     batches, validation = (TextBatches(part, model, rows, length) for part in (training, held_out))
-    batches(0), validation(0)  # refuse a short corpus or a stray token before any work
+    # Refuse a short corpus or a stray token before any work.
+    batches(0)
+    validation(0)
     return TrainingData(config, model, batches, validation, [*notes, *model.notes])

@@ -5,7 +5,7 @@ from contextlib import suppress
 from mupkit.errors import MupkitError
 from mupkit.neox import keys
 from mupkit.neox.settings import Architecture
-from mupkit.proxy.config import BATCH_KEYS, MICRO_BATCH, SIZES, TOTAL_BATCH, RunConfig, TunedAt
+from mupkit.proxy.config import BATCH_KEYS, MICRO_BATCH, SIZES, TOTAL_BATCH, RunConfig
 from mupkit.scaling.plan.rules import OPTIMIZERS
 from mupkit.util.fields import as_option, not_used
 
@@ -61,7 +61,7 @@ def in_any_command(config: RunConfig) -> list[str]:
 
 
 def in_check(config: RunConfig) -> list[str]:
-    """For `check` and `doctor`."""
+    """Return the notes for `check` and `doctor`."""
     for_long_runs = (TOTAL_BATCH, MICRO_BATCH, "gradient_clipping")
     stated = [
         key for key in for_long_runs if key in config.neox.sources or key in config.deepspeed_file
@@ -73,7 +73,7 @@ def in_check(config: RunConfig) -> list[str]:
 
 
 def in_training(config: RunConfig, *, bytes_are_tokens: bool) -> list[str]:
-    """For `train` and `sweep`."""
+    """Return the notes for `train` and `sweep`."""
     neox = config.neox
     notes = in_any_command(config) + neox.unused_notes(keys.TRAINING)
     decay = neox.asked_for({"weight_decay": config.weight_decay})
@@ -89,16 +89,13 @@ def in_training(config: RunConfig, *, bytes_are_tokens: bool) -> list[str]:
 
 
 def of_tuning(config: RunConfig) -> list[str]:
-    """For `train`, whose batch is spelled out in `config`: how it departs from a sweep's trials."""
-    stated = config.neox.values
-    if config.mupkit_tuned_at:
-        stated = config.mupkit_tuned_at.model_dump()
-    elif not {"mupkit_version", "mup_base_width"} <= stated.keys():  # an earlier target.yml
+    """Return a note if a run's batch or length is not that of the trials that tuned it."""
+    if not config.mupkit_tuned_at:
         return []
     changes = [
-        f"{key} {stated[key]} -> {getattr(config, key)}"
-        for key in TunedAt.model_fields
-        if as_option(stated.get(key)) not in (None, getattr(config, key))
+        f"{key} {tuned} -> {getattr(config, key)}"
+        for key, tuned in config.mupkit_tuned_at
+        if tuned not in (None, getattr(config, key))
     ]
     if not changes:
         return []
@@ -109,7 +106,7 @@ def of_tuning(config: RunConfig) -> list[str]:
 
 
 def in_sweep(config: RunConfig, precision: str) -> list[str]:
-    """`config` is the trials' own."""
+    """Return the further notes for a sweep, whose trials have this config."""
     neox = config.neox
     lengths = ("train_iters", "lr_decay_iters", "warmup", "seq_length", *BATCH_KEYS)
     used = {key: getattr(config, key) for key in lengths} | {MICRO_BATCH: None}

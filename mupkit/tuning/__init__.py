@@ -1,1 +1,1 @@
-"""Trials -> optima -> tuned settings, for any training function. Imports no torch."""
+"""Trials -> optima -> tuned settings, for any source of trials."""

@@ -49,7 +49,10 @@ class Curve:
 def follow(
     name: str, factor: float, starts: dict[Size, Settings], seeds: range, measure: Measure
 ) -> list[Curve]:
-    """The points are `factor` apart. All sizes go in step, so that ranks can share the trials."""
+    """Return a curve for each size, with points `factor` apart from its start.
+
+    All sizes go in step, so that ranks can share the trials.
+    """
     powers = {size: [-1, 0, 1] for size in starts}
 
     def values_at(size: Size) -> list[float]:

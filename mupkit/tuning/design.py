@@ -10,9 +10,15 @@ from mupkit.tuning.trials import Settings, Size, Trial, Value, search_key
 from mupkit.util import limits
 from mupkit.util.stored import Data
 
-CONFIRMING_SEEDS = 2
-"""After a search, unless the user says."""
+_CONFIRMING_SEEDS = 2
 _LR_NAMES = ("lr", "learning_rate")
+
+
+def confirming_seeds(stated: int | None, search: int) -> int:
+    """Return the number of fresh seeds. Unless the user says, only a search's winner gets any."""
+    if stated is not None:
+        return stated
+    return _CONFIRMING_SEEDS if search else 0
 
 
 class Grid(Data):
@@ -37,7 +43,7 @@ class Grid(Data):
 
     @property
     def sizes(self) -> list[Size]:
-        """The first is the one at which settings are tuned."""
+        """Each width at each depth. Settings are tuned at the first."""
         depths: Sequence[int | None] = self.depths or (None,)
         return [Size(width=width, depth=depth) for width, depth in product(self.widths, depths)]
 
@@ -47,22 +53,23 @@ class Grid(Data):
 
     @property
     def fresh_seeds(self) -> range:
-        """No grid reaches these, however it grows."""
+        """The seeds of the later stages. No grid reaches these, however it grows."""
         return range(limits.SEEDS, limits.SEEDS + (self.confirm or self.seeds))
 
     def label(self, parametrization: str) -> str:
-        control = "no depth rule" if self.depths else "SP"
-        return "muP" if parametrization == "mup" else control
+        if parametrization == "mup":
+            return "muP"
+        return "no depth rule" if self.depths else "SP"
 
     def require_within_limit(self) -> None:
-        """Widths that are not yet chosen count as one."""
+        """Raise if the grid has too many trials. Widths that are not yet chosen count as one."""
         sizes = max(1, len(self.widths)) * max(1, len(self.depths))
         points = math.prod(len(values) for values in self.space.values())
         count = len(self.parametrizations) * sizes * points * self.seeds
         limits.at_most(limits.GRID_TRIALS, count, "The number of trials")
 
     def trials(self) -> list[Trial]:
-        """Without those that depend on the results before them."""
+        """Return the trials that depend on no result before them."""
         points = [dict(zip(self.space, p, strict=True)) for p in product(*self.space.values())]
         axes = self.sizes, range(self.seeds), self.parametrizations, points
         return [
@@ -71,11 +78,11 @@ class Grid(Data):
         ]
 
     def all_keys(self) -> list[str]:
-        """Of the grid's trials and the search's."""
+        """Return the keys of the grid's trials and the search's."""
         return [trial.key for trial in self.trials()] + [*map(search_key, range(self.search))]
 
     def departures(self, stored: "Grid") -> list[str]:
-        """How this grid does otherwise than add to a stored one."""
+        """Describe each way in which this grid does more than add to a stored one."""
         kept = {
             # A search is run at the narrowest width, and the depth rule starts from the least.
             "widths": {*stored.widths} <= {*self.widths}
@@ -113,7 +120,7 @@ class Design:
         return next((name for name in _LR_NAMES if name in self.grid.space | self.ranges), None)
 
     def size_keywords(self, size: Size) -> dict[str, int | None]:
-        """The width, and the other sizes that this sweep varies."""
+        """Return the width, and the other sizes that this sweep varies."""
         keywords: dict[str, int | None] = {"width": size.width}
         if self.grid.depths:
             keywords["depth"] = size.depth

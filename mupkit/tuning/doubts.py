@@ -16,7 +16,7 @@ _RANGE_MARGIN = 0.03
 
 
 def of_grid(design: Design, size: int, results: Sequence[TrialResult], fit: Fit) -> list[str]:
-    """For one size's trials."""
+    """Return the warnings on one size's trials."""
     space, where = design.grid.space, f"{design.grid.axis} {size}"
     if not math.isfinite(fit.loss):
         return [
@@ -41,13 +41,13 @@ def of_grid(design: Design, size: int, results: Sequence[TrialResult], fit: Fit)
 
 
 def drift(fits: Mapping[int, Fit], name: str) -> float:
-    """Octaves between a setting's highest and lowest optimum; NaN if every trial diverged."""
+    """Return the octaves between a setting's extreme optima; NaN if every trial diverged."""
     optima: list[Any] = [f.estimates[name].value for f in fits.values() if math.isfinite(f.loss)]
     return math.log2(max(optima) / min(optima)) if optima and min(optima) > 0 else math.nan
 
 
 def of_transfer(design: Design, fits: Mapping[int, Fit]) -> list[str]:
-    """For the optima of several sizes, which muP should make the same."""
+    """Return a warning if the best learning rate moves with the size, as under muP it must not."""
     name, axis = design.lr_name, design.grid.axis
     if len(fits) < 2 or name not in next(iter(fits.values())).estimates:
         return []
@@ -60,7 +60,7 @@ def of_transfer(design: Design, fits: Mapping[int, Fit]) -> list[str]:
 
 
 def of_search(design: Design, winner: Settings) -> list[str]:
-    """For a winner that the search found."""
+    """Return a warning for each of the winner's settings that is at an end of its range."""
     warnings = []
     for name, (low, high) in search_ranges(design).items():
         value: Any = winner[name]

@@ -46,12 +46,12 @@ def is_numeric(values: Sequence[Value]) -> bool:
 
 
 def is_continuous(values: Sequence[Value]) -> bool:
-    """Integers may be counts, between which nothing is valid."""
+    """Return whether values between these are valid. Integers may be counts, and have none."""
     return is_numeric(values) and any(type(value) is float for value in values)
 
 
 def loss_table(results: Sequence[TrialResult], space: Space) -> Floats:
-    """One axis for each setting, and a last one for the seeds."""
+    """Return the losses, with one axis for each setting, and a last one for the seeds."""
     seeds = sorted({result.seed for result in results})
     table = np.full([*map(len, space.values()), len(seeds)], math.inf)
     for result in results:
@@ -65,7 +65,7 @@ def best_point(means: Floats) -> tuple[int, ...]:
 
 
 def _vertex(coordinates: Sequence[Floats], losses: Floats) -> Floats | None:
-    """The minimum of c + g.x + x.Hx/2, fitted to a block of points; None if there is none in it."""
+    """Fit c + g.x + x.Hx/2 to a block of points, and return its minimum if that is among them."""
     if not np.isfinite(losses).all():
         return None
     points, count = np.array([*product(*coordinates)]), len(coordinates)
@@ -83,7 +83,7 @@ def _vertex(coordinates: Sequence[Floats], losses: Floats) -> Floats | None:
 
 
 def _optimum(means: Floats, space: Space) -> list[Any]:
-    """A quadratic through the best point and its neighbours; in log2, if they are positive.
+    """Return the minimum of a quadratic around the best point; in log2, for positive values.
 
     Settings interact, as lr and decay do, so they are fitted together. Where that surface has no
     minimum among the neighbours, each gets a parabola of its own.
@@ -131,7 +131,7 @@ def _noise(table: Floats) -> tuple[float, int]:
 
 
 def _noisy_optima(means: Floats, space: Space, noise: float, freedom: int) -> list[list[Any]]:
-    """The optima that other seeds could have given. The size of the noise is uncertain too."""
+    """Draw the optima that other seeds could have given. The noise's size is uncertain too."""
     random = np.random.default_rng(0)
     errors = noise * np.sqrt(freedom / random.chisquare(freedom, _DRAWS))
     return [_optimum(means + random.normal(0, error, means.shape), space) for error in errors]
@@ -141,7 +141,9 @@ def fit_grid(results: Sequence[TrialResult], space: Space) -> Fit:
     """Fit one size's trials. With one seed, an interval spans the best point's neighbours."""
     table = loss_table(results, space)
     means = table.mean(-1)
-    at, optimum, (noise, freedom) = best_point(means), _optimum(means, space), _noise(table)
+    at = best_point(means)
+    optimum = _optimum(means, space)
+    noise, freedom = _noise(table)
     draws = _noisy_optima(means, space, noise, freedom) if freedom else []
     estimates = {}
     for axis, (name, values) in enumerate(space.items()):
@@ -151,7 +153,8 @@ def fit_grid(results: Sequence[TrialResult], space: Space) -> Fit:
             low, high = values[max(0, index - 1)], values[min(last, index + 1)]
             on_edge = last > 0 and index in (0, last) and values[index] != 0
         if is_numeric(values) and draws:
-            ordered, tail = sorted(draw[axis] for draw in draws), round(_DRAWS * (1 - COVERAGE) / 2)
+            ordered = sorted(draw[axis] for draw in draws)
+            tail = round(_DRAWS * (1 - COVERAGE) / 2)
             low, high = min(ordered[tail], optimum[axis]), max(ordered[-tail - 1], optimum[axis])
         estimates[name] = Estimate(
             value=optimum[axis], tried=values[index], low=low, high=high, on_edge=on_edge

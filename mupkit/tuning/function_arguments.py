@@ -1,43 +1,104 @@
 """Check the arguments of `mupkit.sweep`, and put each value in a form that can be stored."""
 
 import math
-import numbers
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
 from mupkit.errors import MupkitError
-from mupkit.tuning.design import Design
+from mupkit.tuning.design import Design, Grid, confirming_seeds
 from mupkit.tuning.fits import is_numeric
 from mupkit.tuning.trials import Settings, Value, rounded
-from mupkit.util import files, redaction
+from mupkit.util import files, limits, redaction
+
+Objects = Mapping[str, Mapping[Value, Any]]
+"""By setting and by a value's stored form, what the function is given."""
 
 
-def count(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise MupkitError(f"{name} takes integers from {least} up, not {value!r}.")
-    return int(value)
+def _as_python(value: Any) -> Any:
+    """Turn NumPy's, pandas' and torch's numbers and arrays into Python's."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
-def listed(name: str, values: Any) -> list[Any]:
-    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
-        raise MupkitError(f"{name} must be a list of values, not {values!r}.")
-    return values.tolist() if hasattr(values, "tolist") else [*values]
+def _ascending(ends: tuple[float, float]) -> tuple[float, float]:
+    if ends[0] >= ends[1]:
+        raise ValueError("low must be below high")
+    return ends
 
 
-def counts(name: str, values: Any) -> list[int]:
-    return sorted({count(name, value) for value in listed(name, values)})
+_Plain = BeforeValidator(_as_python)
+_Whole = Annotated[int, Field(strict=True, ge=0), _Plain]
+_Count = Annotated[int, Field(strict=True, ge=1), _Plain]
+_Counts = Annotated[list[_Count], _Plain, AfterValidator(lambda counts: sorted({*counts}))]
+_Number = Annotated[float, Field(strict=True, allow_inf_nan=False), _Plain]
+_Values = Annotated[list[Any], Field(min_length=1), _Plain]
+_Range = Annotated[tuple[_Number, _Number], _Plain, AfterValidator(_ascending)]
+
+
+class Arguments(BaseModel):
+    """Those of `mupkit.sweep`, which documents them."""
+
+    space: dict[Any, _Values]
+    ranges: dict[Any, _Range]
+    start: dict[Any, _Number]
+    widths: _Counts
+    depths: _Counts
+    seeds: _Count
+    search: _Whole
+    confirm: _Whole | None
+    vary_batch: _Counts
+    vary_steps: _Counts
+    batch_size: _Count | None
+    steps: _Count | None
+    base_width: _Count | None
+
+
+_NO_SPACE = 'space must map each setting to its values, as {"lr": [0.01, 0.02]}.'
+
+
+def _bad_start(name: Any, value: Any) -> str:
+    return f"start takes a number for a setting in ranges, not {name}={value!r}."
+
+
+def _explain(error: Mapping[str, Any], given: dict[str, Any]) -> str:
+    """Word one of pydantic's errors for the caller of `mupkit.sweep`."""
+    (argument, *place), value = error["loc"], error["input"]
+    if error["type"] == "dict_type":
+        return _NO_SPACE if argument == "space" else f"{argument} must be a dict, not {value!r}."
+    if argument == "start":
+        return _bad_start(place[0], value)
+    name = f"{argument}[{place[0]!r}]" if argument in ("space", "ranges") else argument
+    if argument == "ranges":
+        return f"{name} must be (low, high), not {given['ranges'].get(place[0], value)!r}."
+    if error["type"] == "list_type":
+        return f"{name} must be a list of values, not {value!r}."
+    if error["type"] == "too_short":
+        return f"{name} has no values."
+    least = 0 if argument in ("search", "confirm") else 1
+    return f"{name} takes integers from {least} up, not {value!r}."
+
+
+def read_arguments(**given: Any) -> Arguments:
+    """Return the arguments as Python's own types. Raise if one has the wrong type or range."""
+    try:
+        arguments = Arguments.model_validate(given)
+    except ValidationError as error:
+        raise MupkitError(_explain(error.errors()[0], given)) from None
+    if not (arguments.space or arguments.ranges):
+        raise MupkitError(_NO_SPACE)
+    return arguments
 
 
 def _shareable(text: str) -> str:
-    """Text without a URL's credentials. A digest tells apart values that differ only in those."""
+    """Mask a URL's credentials. A digest tells apart values that differ only in those."""
     masked = redaction.without_credentials(text)
     return text if masked == text else f"{masked} ({files.checksum(text.encode())[:4]})"
 
 
-def stored_form(name: str, value: Any) -> Value:
-    """What JSON cannot hold, such as a class, is stored under its name."""
+def _stored_form(name: str, value: Any) -> Value:
+    """Return a value as JSON can hold it. Anything else, such as a class, goes by its name."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and math.isnan(value):
@@ -49,7 +110,7 @@ def stored_form(name: str, value: Any) -> Value:
     if isinstance(value, float) and math.isfinite(value):
         return float(value)
     if isinstance(value, list | tuple) and all(isinstance(v, int | float | str) for v in value):
-        return tuple(stored_form(name, item) for item in value)  # type: ignore[misc]
+        return tuple(_stored_form(name, item) for item in value)  # type: ignore[misc]
     text = repr(value)
     if "<" not in getattr(value, "__qualname__", "<"):
         text = f"{value.__module__}.{value.__qualname__}"
@@ -61,37 +122,30 @@ def stored_form(name: str, value: Any) -> Value:
     return _shareable(text)
 
 
-def read_values(name: str, values: Any) -> dict[Value, Any]:
-    """By stored form, what the function is given. Numbers are put in ascending order."""
-    given = [v.item() if isinstance(v, np.generic) else v for v in listed(name, values)]
-    if not given:
-        raise MupkitError(f"{name} has no values.")
-    objects = {stored_form(name, value): value for value in given}
-    return dict(sorted(objects.items())) if is_numeric([*objects]) else objects
+def read_objects(space: Mapping[str, list[Any]]) -> Objects:
+    """Key each setting's values by their stored forms. Numbers are put in ascending order."""
+    objects = {}
+    for name, values in space.items():
+        given = [value.item() if isinstance(value, np.generic) else value for value in values]
+        by_form = {_stored_form(f"space[{name!r}]", value): value for value in given}
+        objects[name] = dict(sorted(by_form.items())) if is_numeric([*by_form]) else by_form
+    return objects
 
 
-def read_range(name: str, ends: Any) -> tuple[float, float]:
-    pair = listed(name, ends)
-    is_pair = len(pair) == 2 and all(isinstance(end, numbers.Real) for end in pair)
-    if not (is_pair and -math.inf < pair[0] < pair[1] < math.inf):
-        raise MupkitError(f"{name} must be (low, high), not {ends!r}.")
-    return float(pair[0]), float(pair[1])
-
-
-def starting_point(ranges: Mapping[str, tuple[float, float]], start: Mapping[str, Any]) -> Settings:
-    for name, value in start.items():
-        if name not in ranges or not isinstance(value, numbers.Real) or not math.isfinite(value):
-            raise MupkitError(
-                f"start takes a number for a setting in ranges, not {name}={value!r}."
-            )
+def _starting_point(arguments: Arguments) -> Settings:
+    """Return each range's value on the grid: its start, or else its middle."""
+    for name, value in arguments.start.items():
+        if name not in arguments.ranges:
+            raise MupkitError(_bad_start(name, value))
     middles: Settings = {
         name: rounded(math.sqrt(low * high) if low > 0 else (low + high) / 2)
-        for name, (low, high) in ranges.items()
+        for name, (low, high) in arguments.ranges.items()
     }
-    return middles | {name: float(value) for name, value in start.items()}
+    return middles | arguments.start
 
 
-def require_consistent(design: Design) -> None:
+def _require_consistent(design: Design) -> None:
+    """Raise if the arguments, each of which is valid, do not go together."""
     grid, lr = design.grid, design.lr_name
     rates: list[Any] = [*grid.space.get(lr or "", design.ranges.get(lr or "", ()))]
     varies = bool(grid.vary_batch or grid.vary_steps)
@@ -109,3 +163,31 @@ def require_consistent(design: Design) -> None:
         if is_wrong:
             raise MupkitError(message)
     grid.require_within_limit()
+
+
+def as_design(arguments: Arguments, objects: Objects) -> Design:
+    """Return the sweep that the arguments ask for. Raise if there is no such sweep."""
+    ranges = arguments.ranges
+    grid = Grid(
+        widths=arguments.widths,
+        depths=arguments.depths,
+        space={name: [*values] for name, values in objects.items()},
+        seeds=limits.at_most(limits.SEEDS, arguments.seeds, "seeds"),
+        control=False,
+        search=limits.at_most(limits.SEARCH_TRIALS, arguments.search, "search"),
+        confirm=limits.at_most(
+            limits.SEEDS, confirming_seeds(arguments.confirm, arguments.search), "confirm"
+        ),
+        vary_batch=arguments.vary_batch,
+        vary_steps=arguments.vary_steps,
+    )
+    design = Design(
+        grid=grid,
+        defaults=_starting_point(arguments),
+        ranges=ranges,
+        batch_size=arguments.batch_size,
+        steps=arguments.steps,
+        argument=lambda name: f"ranges[{name!r}]" if name in ranges else f"space[{name!r}]",
+    )
+    _require_consistent(design)
+    return design

@@ -11,19 +11,16 @@ from torch import distributed as dist
 
 from mupkit.engines import world
 from mupkit.errors import MupkitError, MupkitWarning, require
-from mupkit.tuning import function_arguments as arguments
-from mupkit.tuning.design import CONFIRMING_SEEDS, Design, Grid
-from mupkit.tuning.page import as_page
-from mupkit.tuning.picture import as_png
-from mupkit.tuning.result import SweepResult, as_tuned
-from mupkit.tuning.runner import FolderRunner
-from mupkit.tuning.stages import run_stages
-from mupkit.tuning.sweep_folder import PAGE, SweepFolder
+from mupkit.tuning.function_arguments import as_design, read_arguments, read_objects
+from mupkit.tuning.result import SweepResult
+from mupkit.tuning.runner import open_sweep
+from mupkit.tuning.stages import Findings
 from mupkit.tuning.user_function import UserFunction
-from mupkit.util import files, limits, runs
+from mupkit.util import files
 
 
 def _ranks() -> tuple[int, int]:
+    """Return this process's rank, and the number of ranks."""
     if dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     if world.launched() and world.size() > 1:
@@ -31,39 +28,17 @@ def _ranks() -> tuple[int, int]:
     return 0, 1
 
 
-def _identity(function: UserFunction, base_width: int) -> runs.Identity:
-    design = function.design
-    return {
-        "function": getattr(function.train, "__name__", "the function"),
-        "base_width": base_width,
-        "ranges": design.ranges,
-        "start": design.defaults,
-        "batch_size": design.batch_size,
-        "steps": design.steps,
-    }
-
-
-def _run(
-    function: UserFunction, base_width: int | None, out: files.PathLike | None, resume: bool
-) -> SweepResult:
+def _run(source: UserFunction, out: files.PathLike | None, resume: bool) -> Findings:
+    """Run the sweep in `out`, or else in a folder that lasts only as long as the sweep."""
     rank, ranks = _ranks()
     with ExitStack() as stack:
         path = Path(out or world.gather(stack.enter_context(tempfile.TemporaryDirectory()))[0])
-        stack.enter_context(runs.holding(path, rank, world.gather))
-        folder, grid = SweepFolder(path), function.design.grid
-        base_width = base_width or folder.base_width or grid.widths[0]
-        folder.claim(_identity(function, base_width), grid, rank, resume=resume)
-        runner = FolderRunner(folder, function, rank=rank, ranks=ranks, together=True)
-        found = run_stages(function.design, runner)
-        result = SweepResult(found, function.objects)
+        opened = stack.enter_context(open_sweep(source, path, rank, ranks, resume=resume))
+        found = opened.run()
         if out and rank == 0:
-            contents = {"trials.csv": files.to_csv(result.frame), "sweep.png": as_png(found)}
-            contents[PAGE] = as_page(found, folder.next_commands())
-            if found.best:
-                contents["tuned.json"] = as_tuned(found, base_width).to_json()
-            folder.write_summary(contents)
+            opened.write_results(found)
         world.gather(None)
-    return result
+    return found
 
 
 def sweep(
@@ -123,41 +98,29 @@ def sweep(
         >>> mupkit.sweep(train, widths=[128, 256], space={"lr": [0.001, 0.004, 0.016]}).best
         {'lr': 0.003}
     """
-    if not isinstance(space, Mapping) or not (space or ranges):
-        raise MupkitError('space must map each setting to its values, as {"lr": [0.01, 0.02]}.')
-    objects = {name: arguments.read_values(f"space[{name!r}]", space[name]) for name in space}
-    ends = {
-        name: arguments.read_range(f"ranges[{name!r}]", r) for name, r in (ranges or {}).items()
-    }
-    if confirm is None:
-        confirm = CONFIRMING_SEEDS if search else 0
-    grid = Grid(
-        widths=arguments.counts("widths", widths),
-        depths=arguments.counts("depths", depths),
-        space={name: [*values] for name, values in objects.items()},
-        seeds=limits.at_most(limits.SEEDS, arguments.count("seeds", seeds), "seeds"),
-        control=False,
-        search=limits.at_most(limits.SEARCH_TRIALS, arguments.count("search", search, 0), "search"),
-        confirm=limits.at_most(limits.SEEDS, arguments.count("confirm", confirm, 0), "confirm"),
-        vary_batch=arguments.counts("vary_batch", vary_batch),
-        vary_steps=arguments.counts("vary_steps", vary_steps),
+    arguments = read_arguments(
+        space=space,
+        ranges=ranges or {},
+        start=start or {},
+        widths=widths,
+        depths=depths,
+        seeds=seeds,
+        search=search,
+        confirm=confirm,
+        vary_batch=vary_batch,
+        vary_steps=vary_steps,
+        batch_size=batch_size,
+        steps=steps,
+        base_width=base_width,
     )
-    design = Design(
-        grid=grid,
-        defaults=arguments.starting_point(ends, start or {}),
-        ranges=ends,
-        batch_size=None if batch_size is None else arguments.count("batch_size", batch_size),
-        steps=None if steps is None else arguments.count("steps", steps),
-        argument=lambda name: f"ranges[{name!r}]" if name in ends else f"space[{name!r}]",
-    )
-    arguments.require_consistent(design)
+    objects = read_objects(arguments.space)
+    design = as_design(arguments, objects)
     if resume and not out:
         raise MupkitError("resume=True needs `out`, the folder that holds the trials.")
     if search:
         require("optuna", "search")
-    function = UserFunction(train, design, objects)
-    base = None if base_width is None else arguments.count("base_width", base_width)
-    result = _run(function, base, out, resume)
+    source = UserFunction(train, design, objects, arguments.base_width)
+    result = SweepResult(_run(source, out, resume), objects)
     for text in result.warnings:
         warnings.warn(f"In this sweep, {text}", MupkitWarning, stacklevel=2)
     return result

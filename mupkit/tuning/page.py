@@ -29,7 +29,7 @@ def _optimum(estimate: Estimate) -> str:
 
 
 def _sentences(warnings: list[str]) -> list[str]:
-    """A warning may open with a setting's name, which keeps its case."""
+    """Capitalize the warnings, but for one that opens with a setting's name."""
     return [f"T{text[1:]}" if text.startswith("the ") else text for text in warnings]
 
 
@@ -104,7 +104,7 @@ def _not_examined(found: Findings) -> list[str]:
 
 
 def as_page(found: Findings, commands: Mapping[str, str]) -> bytes:
-    """`commands` use the best settings, and are left out if there are none."""
+    """Return the page. `commands` use the best settings, and are left out if there are none."""
     return html.page(
         "sweep.html",
         outcome=judge_transfer(found),
@@ -121,6 +121,7 @@ def as_page(found: Findings, commands: Mapping[str, str]) -> bytes:
 
 
 def as_cell(found: Findings) -> str:
-    outcome, tables = judge_transfer(found), [_best(found), *_tables(found)]
+    outcome = judge_transfer(found)
+    tables = [_best(found), *_tables(found)]
     title = f"Sweep: {outcome.headline}"
     return html.cell(title, outcome.reasons, tables, _sentences(found.warnings))

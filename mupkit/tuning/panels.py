@@ -53,7 +53,7 @@ class Panel:
 
 
 def _loss_limits(results: Sequence[TrialResult]) -> tuple[float, float] | None:
-    """A near-divergence would flatten the rest."""
+    """Return the range of losses to show, less a near-divergence that would flatten the rest."""
     finite = [result.loss for result in results if math.isfinite(result.loss)]
     if not (finite and min(finite) < max(finite)):
         return None

@@ -25,7 +25,7 @@ def _colours(count: int) -> Any:
 
 
 def _as_power(value: float) -> str:
-    """In plain text: matplotlib's own label is mathematics, which is slow to set up."""
+    """Write a power of two in plain text. matplotlib's own label is slow to set up."""
     octave = math.log2(value)
     return f"2{str(int(octave)).translate(_SUPERSCRIPTS)}" if octave.is_integer() else f"{value:g}"
 
@@ -45,7 +45,7 @@ def _x_axis(axes: Axes, panel: Panel) -> None:
 
 
 def _draw_profile(axes: Axes, profile: Profile, colour: Any) -> None:
-    """With the seeds' range, and the optimum's interval."""
+    """Draw the mean loss, the seeds' range, and the optimum's interval."""
     places, losses = profile.places, profile.losses
     axes.plot(places, losses.mean(1), "o-", ms=3, color=colour, label=profile.label)
     axes.fill_between(places, losses.min(1), losses.max(1), color=colour, alpha=0.15, lw=0)

@@ -1,35 +1,17 @@
 """What `mupkit.sweep` returns."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
 from mupkit.errors import MupkitError
+from mupkit.tuning.function_arguments import Objects
 from mupkit.tuning.page import as_cell
 from mupkit.tuning.picture import draw
 from mupkit.tuning.stages import Findings
-from mupkit.tuning.trials import Value
-from mupkit.tuning.tuned import Tuned
+from mupkit.tuning.table import function_columns, runs_table
 from mupkit.util import files
-
-RESULT_COLUMNS = ("stage", "width", "seed", "loss", "diverged", "pruned", "seconds")
-
-
-def as_tuned(found: Findings, base_width: int) -> Tuned:
-    design = found.design
-    ends: dict[str, Any] = {name: (best.low, best.high) for name, best in found.best.items()}
-    return Tuned(
-        settings=found.settings,
-        intervals={name: pair for name, pair in ends.items() if None not in pair},
-        base_width=base_width,
-        base_depth=design.grid.sizes[0].depth,
-        batch_size=design.batch_size,
-        steps=design.steps,
-        exponents=found.exponents,
-        warnings=found.warnings,
-    )
 
 
 class SweepResult:
@@ -55,7 +37,7 @@ class SweepResult:
         [[32, 'lr', 0.02], [64, 'lr', 0.02]]
     """
 
-    def __init__(self, found: Findings, objects: Mapping[str, Mapping[Value, Any]]) -> None:
+    def __init__(self, found: Findings, objects: Objects) -> None:
         self._found, self._objects = found, objects
         self.warnings, self.exponents = found.warnings, found.exponents
 
@@ -76,17 +58,12 @@ class SweepResult:
     @property
     def frame(self) -> pd.DataFrame:
         """One row for each trial. One that diverged or was pruned has an infinite loss."""
-        design, rows = self._found.design, []
-        for stage, result in self._found.by_stage():
-            row: dict[str, Any] = {"stage": stage, **design.size_keywords(result)}
-            row |= design.defaults | result.settings | {"seed": result.seed, "loss": result.score}
-            rows.append(row | result.model_dump(include={"diverged", "pruned", "seconds"}))
-        return pd.DataFrame(rows)
+        return runs_table(self._found, function_columns(self._found.design))
 
     @property
     def optima(self) -> pd.DataFrame:
         """The grid's optimum and its interval, for each size and setting."""
-        rows: Sequence[dict[str, Any]] = [
+        rows = [
             {self._found.design.grid.axis: size, "setting": name, **dict(best), "loss": fit.loss}
             for size, fit in self._found.fits["mup"].items()
             for name, best in fit.estimates.items()

@@ -15,14 +15,14 @@ _FINISHED_BEFORE_PRUNING = 3
 
 
 def search_ranges(design: Design) -> dict[str, tuple[Any, Any]]:
-    """The settings that take any number in a range. The others take the values on the grid."""
+    """Return the settings that take any number in a range. The others take the grid's values."""
     space = design.grid.space
     ends = {name: (v[0], v[-1]) for name, v in space.items() if is_continuous(v) and len(v) > 1}
     return ends | design.ranges
 
 
 def propose(design: Design, number: int, results: Sequence[TrialResult]) -> Settings:
-    """The next trial's settings. The study is rebuilt from the results, and needs no storage."""
+    """Return the next trial's settings, from a study that is rebuilt from the results."""
     optuna = require("optuna", "search")
     ranges = search_ranges(design)
     choices = {name: values for name, values in design.grid.space.items() if name not in ranges}
@@ -57,7 +57,7 @@ def _reported_by(result: TrialResult, step: float) -> float:
 
 
 def is_hopeless(step: int, loss: float, results: Sequence[TrialResult]) -> bool:
-    """Whether a trial is behind the median, and behind where the best was in half the steps.
+    """Return whether a trial is behind the median, and behind where the best was halfway there.
 
     The median alone would prune high learning rates, which trail until the schedule decays.
     """
@@ -70,13 +70,13 @@ def is_hopeless(step: int, loss: float, results: Sequence[TrialResult]) -> bool:
 
 
 def leaders(results: Sequence[TrialResult]) -> list[TrialResult]:
-    """The best fifth of a search, and at least three, as far as they finished."""
+    """Return the best fifth of a search, and at least three, as far as they finished."""
     finished = sorted((r for r in results if math.isfinite(r.loss)), key=lambda r: r.loss)
     return finished[: max(3, len(results) // 5)]
 
 
 def centre(design: Design, results: Sequence[TrialResult]) -> Settings:
-    """The mean of the leaders' settings, in which the luck of any one of them averages out."""
+    """Return the mean of the leaders' settings, in which the luck of any one averages out."""
     tried: list[dict[str, Any]] = [design.defaults | r.settings for r in leaders(results)]
     settings = dict(tried[0])
     for name in search_ranges(design):

@@ -12,10 +12,11 @@ from mupkit.tuning.exponents import LR_FACTOR, fit_exponents, follow_sizes
 from mupkit.tuning.fits import Estimate, Fit, fit_grid
 from mupkit.tuning.search import centre, leaders, propose, search_ranges
 from mupkit.tuning.trials import Settings, Trial, TrialResult, mean_score
-from mupkit.tuning.tuned import Exponent, Ratio
+from mupkit.tuning.tuned import Exponent, Ratio, Tuned
 
 Proposal = Callable[[int, Sequence[TrialResult]], Trial]
 """(a search trial's number, the search's results so far) -> that trial."""
+STAGES = ("grid", "search", "confirm", "vary")
 _GRID = "the grid's optimum"
 _CONFIRMED_TRIALS = 2
 
@@ -64,7 +65,7 @@ class Findings:
 
     @property
     def warnings(self) -> list[str]:
-        """Without the control's."""
+        """The reasons to doubt the result, without the control's."""
         return self.grid_warnings["mup"] + self.later_warnings
 
     @property
@@ -72,7 +73,7 @@ class Findings:
         return next(iter(self.fits["mup"].values()))
 
     def by_stage(self) -> list[tuple[str, TrialResult]]:
-        """Each trial once, under the first stage that needed it."""
+        """Return each trial once, under the first stage that needed it."""
         stages = {
             "grid": self.grid,
             "search": self.search,
@@ -89,8 +90,22 @@ class Findings:
         wanted, axis = (parametrization, size), self.design.grid.axis
         return [r for r in self.grid if (r.parametrization, getattr(r, axis)) == wanted]
 
+    def as_tuned(self, base_width: int) -> Tuned:
+        ends: dict[str, Any] = {name: (best.low, best.high) for name, best in self.best.items()}
+        return Tuned(
+            settings=self.settings,
+            intervals={name: pair for name, pair in ends.items() if None not in pair},
+            base_width=base_width,
+            base_depth=self.design.grid.sizes[0].depth,
+            batch_size=self.design.batch_size,
+            steps=self.design.steps,
+            exponents=self.exponents,
+            warnings=self.warnings,
+        )
+
 
 def _grid(design: Design, runner: Runner) -> Findings:
+    """Train the grid, and fit its optimum for each parametrization and size."""
     grid = design.grid
     found = Findings(design, runner.measure(grid.trials()), {})
     for name in grid.parametrizations:
@@ -105,6 +120,7 @@ def _grid(design: Design, runner: Runner) -> Findings:
 
 
 def _search(found: Findings, runner: Runner) -> None:
+    """Train the design's starting points, and then what Optuna proposes."""
     design = found.design
 
     def proposal(number: int, results: Sequence[TrialResult]) -> Trial:
@@ -118,7 +134,7 @@ def _search(found: Findings, runner: Runner) -> None:
 
 
 def _candidates(found: Findings) -> dict[str, Settings]:
-    """In the order of their losses on the search's seed, as far as those are known."""
+    """Return the settings that may be the best, by name, the least loss on seed 0 first."""
     design, best = found.design, leaders(found.search)
     ranked = [(r.loss, f"search trial {r.search}", r.settings) for r in best[:_CONFIRMED_TRIALS]]
     if math.isfinite(found.base_fit.loss):
@@ -132,7 +148,10 @@ def _candidates(found: Findings) -> dict[str, Settings]:
 
 
 def _confirm(found: Findings, candidates: dict[str, Settings], runner: Runner) -> None:
-    """The best of many trials was lucky too, and luck does not hold on other seeds and sizes."""
+    """Train the candidates on fresh seeds at two sizes, and rank them by that.
+
+    The best of many trials was lucky too, and luck does not hold on other seeds and sizes.
+    """
     grid = found.design.grid
     sizes = grid.sizes[:2]
     found.confirmation = runner.measure(
@@ -161,7 +180,7 @@ def _confirm(found: Findings, candidates: dict[str, Settings], runner: Runner) -
 
 
 def _estimates(found: Findings, name: str, winner: Settings) -> dict[str, Estimate]:
-    """A searched setting's interval is the span of the search's leaders."""
+    """Give the winner's settings intervals. A searched one's is the span of the leaders."""
     design = found.design
     estimates = {key: Estimate(value=value, tried=value) for key, value in winner.items()}
     if name == _GRID:
@@ -176,7 +195,7 @@ def _estimates(found: Findings, name: str, winner: Settings) -> dict[str, Estima
 
 
 def _refit_lr(found: Findings, lr: str, runner: Runner) -> None:
-    """The best learning rate moves with the other settings, so the winner's gets its own curve."""
+    """Fit the winner's learning rate on its own curve, since it moves with the other settings."""
     grid = found.design.grid
     starts = dict.fromkeys(grid.sizes[:2], found.settings)
     curves = found.winner_curves = follow(lr, LR_FACTOR, starts, grid.fresh_seeds, runner.measure)
@@ -188,7 +207,7 @@ def _refit_lr(found: Findings, lr: str, runner: Runner) -> None:
 
 
 def run_stages(design: Design, runner: Runner) -> Findings:
-    """Each stage's trials follow from the results before it, so a second call resumes the first."""
+    """Run each stage. Its trials follow from the results before it, so a second call resumes."""
     found = _grid(design, runner)
     _search(found, runner)
     candidates = _candidates(found)

@@ -12,28 +12,29 @@ from mupkit.engines import world
 from mupkit.errors import MupkitError
 from mupkit.tuning.design import Grid
 from mupkit.tuning.trials import TrialResult
-from mupkit.util import runs
+from mupkit.util import files, migrations, runs
 from mupkit.util.folders import RUNS, OutputFolder, names_in
 from mupkit.util.stored import Versioned
 
-_FIRST_SUMMARY = ("trials.csv", "sweep.png", "summary.json", "target.yml")
 PAGE = "sweep.html"
-_SUMMARY = (*_FIRST_SUMMARY, "followups.csv", "tuned.json", PAGE)
+_RESULTS = (
+    "trials.csv", "sweep.png", "summary.json", "target.yml", "followups.csv", "tuned.json", PAGE,
+)  # fmt: skip
 _FLAT = ("lr", "mup_init_scale", "mup_embedding_mult", "mup_attn_temp", "mup_output_temp")
 """The settings that have a key of their own in a trial's file."""
 _GRID_KEYS = (*Grid.model_fields, "lrs")
 
 
 def _stored_grid(grid: Grid) -> dict[str, Any]:
-    """The command's grid is over `lrs`."""
+    """Return the grid as `sweep.json` has it, where the command's space is `lrs`."""
     content = grid.to_dict()
     if grid.control:
         content["lrs"] = content.pop("space")["lr"]
     return content
 
 
-def _command(*words: str, path: Path) -> str:
-    """For a shell. A path that starts with a dash would pass for a flag."""
+def shell_command(*words: str, path: Path) -> str:
+    """Return a mupkit command that ends in a path, which a leading dash would make a flag."""
     return shlex.join(["mupkit", *words, f"./{path}" if str(path).startswith("-") else str(path)])
 
 
@@ -43,10 +44,10 @@ class _SweepFile(Versioned):
 
     settings: dict[str, Any]
     """The trials' identity, and the fields of their `Grid`."""
-    mark: str | None = None
+    mark: str
     """Each trial carries it, since a trial's file has the same name in any sweep."""
     unmarked: list[str] = []
-    """The trials that version 1 left, which has no mark."""
+    """The keys of this sweep's trials whose files have no mark."""
 
     @property
     def grid(self) -> Grid:
@@ -79,28 +80,23 @@ class _TrialFile(TrialResult):
 
     def to_dict(self) -> dict[str, Any]:
         content = super().to_dict()
-        return content | {
-            key: content["settings"].pop(key) for key in _FLAT if key in self.settings
-        }
+        for key in _FLAT:
+            if key in self.settings:
+                content[key] = content["settings"].pop(key)
+        return content
 
 
 class SweepFolder:
+    """Holds `sweep.json`, a file for each finished trial, and the results."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self.file = path, path / "sweep.json"
+        self.path = path
+        self.file = path / "sweep.json"
         self.stored = _SweepFile.load(self.file) if self.file.exists() else None
 
     @property
     def base_width(self) -> int | None:
         return self.stored.settings.get("base_width") if self.stored else None
-
-    def next_commands(self, target_width: int | None = None) -> dict[str, str]:
-        """By purpose, the commands that use the best settings. `target.yml` has that width."""
-        commands = {}
-        if target_width:
-            train = _command("train", "--config", path=self.path / "target.yml")
-            commands[f"Train width {target_width} with"] = train
-        transfer = _command("transfer", "--tuned", path=self.path)
-        return commands | {"For your own trainer": f"{transfer} --config YOUR.yml --out DIR"}
 
     def _trial(self, key: str) -> Path:
         return self.path / "trials" / f"{key}.json"
@@ -113,7 +109,7 @@ class SweepFolder:
         _TrialFile(**dict(result), mark=self.stored.mark).save(self._trial(result.key))
 
     def results(self, keys: Iterable[str]) -> list[TrialResult]:
-        """Of those trials that have finished. No other file is read."""
+        """Return the results of those trials that have finished. No other file is read."""
         stored, results = self.stored, []
         for key in filter(self.has, keys):
             if stored is None:
@@ -128,7 +124,7 @@ class SweepFolder:
         return results
 
     def claim(
-        self, identity: runs.Identity, grid: Grid, rank: int, *, resume: bool, borrow: bool = False
+        self, identity: runs.Identity, grid: Grid, rank: int, *, resume: bool, borrow: bool
     ) -> list[str]:
         """On every rank: refuse another sweep, and store this one's settings. Returns notes."""
         self._require_same_sweep(identity, grid, resume=resume)
@@ -148,7 +144,7 @@ class SweepFolder:
             return
         changes = self.stored.differences(identity) + grid.departures(self.stored.grid)
         runs.refuse_changes(self.path, changes)
-        specs = runs.own_code(identity)
+        specs = runs.own_functions(identity)
         if specs and not resume and names_in(self.path, "trials/*.json"):
             is_call = "function" in identity
             flag, out = ("resume=True", "`out`") if is_call else ("--resume", "--out")
@@ -164,28 +160,28 @@ class SweepFolder:
         mark, unmarked, notes = runs.digest(identity), [], []
         if stored:
             notes += runs.unverified(stored.settings, identity)
-            earlier = stored.grid.all_keys()
-            mark = stored.mark or mark
-            unmarked = list(filter(self.has, stored.unmarked if stored.mark else earlier))
-            if not stored.mark and unmarked == earlier:  # version 1 had finished
-                output.adopt(names_in(self.path, *_FIRST_SUMMARY))
+            mark = stored.mark
+            unmarked = [key for key in stored.unmarked if self.has(key)]
+            content = files.read_json(self.file)
+            if unrecorded := migrations.unrecorded_sweep_files(content, self.path):
+                output.adopt(unrecorded)
         self.results(grid.all_keys())
-        output.require_ours(_SUMMARY)
+        output.require_ours(_RESULTS)
         settings = identity | _stored_grid(grid)
         self.stored = _SweepFile(settings=settings, mark=mark, unmarked=unmarked)
         self.stored.save(self.file)
         return notes
 
     def _borrow(self, identity: runs.Identity, grid: Grid, *, resume: bool) -> list[str]:
-        """Without `--out`, a larger grid gets a new folder, and the trials of smaller ones."""
+        """Copy in the trials of smaller grids, since without `--out` each has its own folder."""
         notes = []
         for other, stored in _default_folders(identity):
             is_trusted = resume or not runs.unverified(stored.settings, identity)
             if grid.departures(stored.grid) or not is_trusted:
                 continue
-            if any(
-                stored.settings.get(k, False) != identity[k] for k in (runs.ROUNDED, "mup_fold")
-            ):
+            # These may differ in a sweep that goes on, but its trials are then of another model.
+            kept = (runs.ROUNDED, "mup_fold")
+            if any(stored.settings.get(key) != identity[key] for key in kept):
                 continue
             results = other.results(key for key in grid.all_keys() if not self.has(key))
             for result in results:
@@ -194,16 +190,16 @@ class SweepFolder:
                 notes.append(f"{len(results)} trials are taken from {other.path}.")
         return notes
 
-    def write_summary(self, contents: Mapping[str, bytes]) -> None:
-        """An earlier summary's other files would pass for this one's, and are removed."""
+    def write_results(self, contents: Mapping[str, bytes]) -> None:
+        """Write these results, and remove any others, which would pass for this sweep's."""
         output = OutputFolder(self.path)
-        output.require_ours(_SUMMARY)
+        output.require_ours(_RESULTS)
         output.write(contents)
-        output.remove({*_SUMMARY} - contents.keys())
+        output.remove({*_RESULTS} - contents.keys())
 
 
 def _default_folders(identity: runs.Identity) -> Iterator[tuple[SweepFolder, _SweepFile]]:
-    """Those whose trials have these settings."""
+    """Yield the default folders whose trials have these settings, the newest first."""
     for path in runs.newest_first(RUNS.glob("sweep-*")):
         with suppress(MupkitError):
             folder = SweepFolder(path)
@@ -212,9 +208,9 @@ def _default_folders(identity: runs.Identity) -> Iterator[tuple[SweepFolder, _Sw
 
 
 def default_folder(identity: runs.Identity, grid: Grid) -> Path:
-    """The one that holds this sweep already, or else one named by its settings."""
+    """Return the folder that holds this sweep already, or else one named by its settings."""
     for folder, stored in _default_folders(identity):
-        # Confirmation adds trials and changes none, and earlier versions had none.
+        # Confirmation adds trials and changes none.
         if stored.grid.model_copy(update={"confirm": grid.confirm}) == grid:
             return folder.path
     return RUNS / f"sweep-{runs.digest(identity | _stored_grid(grid))}"

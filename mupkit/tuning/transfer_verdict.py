@@ -1,7 +1,7 @@
 """Whether a sweep's best settings hold from size to size, in words."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
@@ -14,14 +14,14 @@ from mupkit.tuning.trials import mean_score
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TransferVerdict:
     verdict: Literal["pass", "fail", "inconclusive"]
     headline: str
     reasons: list[str]
 
 
 def _compare(found: Findings, fits: Mapping[int, Fit], name: str) -> tuple[bool, str]:
-    """Whether one setting's optimum stays in place, and the words for what it does."""
+    """Return whether one setting's optimum stays in place, and the words for what it does."""
     grid = found.design.grid
     sizes = f"from {grid.axis} {min(fits)} to {max(fits)}"
     octaves = math.nan
@@ -44,7 +44,7 @@ def _comparisons(found: Findings, parametrization: str) -> list[tuple[bool, str]
 
 
 def carried_losses(found: Findings, parametrization: str) -> dict[int, float]:
-    """By size, the loss at the grid point that was best at the smallest size."""
+    """Return, by size, the loss at the grid point that was best at the smallest size."""
     fits = found.fits[parametrization]
     point = {name: best.tried for name, best in next(iter(fits.values())).estimates.items()}
     return {
@@ -53,17 +53,21 @@ def carried_losses(found: Findings, parametrization: str) -> dict[int, float]:
     }
 
 
-def judge_transfer(found: Findings) -> Outcome:
+def is_falling(losses: Iterable[float]) -> bool:
+    return all(after < before for before, after in pairwise(losses))
+
+
+def judge_transfer(found: Findings) -> TransferVerdict:
     grid, axis = found.design.grid, found.design.grid.axis
     if not found.best:
-        return Outcome("fail", "no best settings were found", [])
+        return TransferVerdict("fail", "no best settings were found", [])
     compared = [(holds, f"The {text}") for holds, text in _comparisons(found, "mup")]
     winner = _trained({getattr(curve.size, axis): curve.fit for curve in found.winner_curves})
     if len(winner) > 1:
         holds, text = _compare(found, winner, found.winner_curves[0].name)
         compared.append((holds, f"On fresh seeds, the winner's {text}"))
     reasons = [text for _, text in compared]
-    if not all(big < small for small, big in pairwise(carried_losses(found, "mup").values())):
+    if not is_falling(carried_losses(found, "mup").values()):
         reasons.append(
             f"At the carried grid point, the loss does not always fall as the {axis} grows."
         )
@@ -71,9 +75,13 @@ def judge_transfer(found: Findings) -> Outcome:
         reasons += [f"With {grid.label('sp')}, the {text}" for _, text in _comparisons(found, "sp")]
     if not compared:
         reason = f"That takes two {axis}s that train, and two values of a setting."
-        return Outcome("inconclusive", f"the settings were not compared across {axis}s", [reason])
+        return TransferVerdict(
+            "inconclusive", f"the settings were not compared across {axis}s", [reason]
+        )
     if not all(holds for holds, _ in compared):
-        return Outcome("fail", f"the best settings change with the {axis}", reasons)
+        return TransferVerdict("fail", f"the best settings change with the {axis}", reasons)
     if found.warnings:
-        return Outcome("inconclusive", f"the best settings may not hold across {axis}s", reasons)
-    return Outcome("pass", f"the best settings hold across {axis}s", reasons)
+        return TransferVerdict(
+            "inconclusive", f"the best settings may not hold across {axis}s", reasons
+        )
+    return TransferVerdict("pass", f"the best settings hold across {axis}s", reasons)

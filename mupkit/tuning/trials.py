@@ -68,5 +68,5 @@ def mean_score(results: Iterable[TrialResult]) -> float:
 
 
 def rounded(value: float) -> float:
-    """To four digits: a trial's key then outlasts the last bits of a fit, and a config is tidy."""
+    """Round to four digits, so that a trial's key outlasts the last bits of a fit."""
     return float(f"{value:.4g}")

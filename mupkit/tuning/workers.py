@@ -5,12 +5,12 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 import torch
@@ -18,17 +18,14 @@ import torch
 from mupkit.engines import world
 from mupkit.errors import MupkitError
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
 _MEMORY_MARGIN = 3  # the estimate of a trial's memory errs low
 _PROCESS_BYTES = 1 << 28
-_work: Callable[[Any], Any]
-"""In a worker, the function that it inherited. A model's builder need not be picklable."""
+_inherited: Callable[..., Any]
+"""In a worker, the function that it got with the fork."""
 
 
 def worker_count(jobs: int | None, bytes_each: float) -> int:
-    """`jobs`, or else one for each of torch's threads, if memory holds that many trials."""
+    """Return `jobs`, or else one for each of torch's threads, if memory holds that many trials."""
     # A forked process cannot use a GPU, a process group, or macOS's libraries.
     if sys.platform != "linux" or torch.accelerator.is_available() or world.launched():
         if (jobs or 1) > 1:
@@ -51,9 +48,11 @@ def _end_with_parent(lifeline: Connection) -> None:
     os._exit(1)
 
 
-def _start(work: Callable[[Any], Any], lifeline: Connection, parents_end: Connection) -> None:
-    global _work
-    _work = work
+def _start_worker(
+    function: Callable[..., Any], lifeline: Connection, parents_end: Connection
+) -> None:
+    global _inherited
+    _inherited = function
     parents_end.close()
     threading.Thread(target=_end_with_parent, args=(lifeline,), daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
@@ -62,30 +61,39 @@ def _start(work: Callable[[Any], Any], lifeline: Connection, parents_end: Connec
     torch.set_num_threads(1)
 
 
-def _call(item: Any) -> Any:
-    return _work(item)
+def _call_inherited(*args: Any) -> Any:
+    return _inherited(*args)
 
 
-def in_workers(
-    work: Callable[[Item], Result], items: Sequence[Item], workers: int
-) -> Generator[Result, None, None]:
-    """Yield `work(item)` for each item, as they finish. Workers end when this process does."""
-    # A lone item goes to a worker too: the number of threads changes how sums are rounded.
-    if workers == 1 or not items:
-        yield from map(work, items)
-        return
-    context = multiprocessing.get_context("fork")
-    lifeline, our_end = context.Pipe(duplex=False)
-    pool = ProcessPoolExecutor(min(workers, len(items)), context, _start, (work, lifeline, our_end))
+class _ForkedPool(ProcessPoolExecutor):
+    """Sends `function`, as a call's argument, by reference: the workers have it from the fork."""
+
+    def __init__(
+        self, count: int, function: Callable[..., Any], lifeline: Connection, our_end: Connection
+    ) -> None:
+        fork = multiprocessing.get_context("fork")
+        super().__init__(count, fork, _start_worker, (function, lifeline, our_end))
+        self._function = function
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        sent = [_call_inherited if arg is self._function else arg for arg in args]
+        return super().submit(fn, *sent, **kwargs)
+
+
+@contextmanager
+def forked_pool(count: int, function: Callable[..., Any]) -> Iterator[Executor]:
+    """Yield a pool of workers, which end at once when the block ends or this process is killed.
+
+    `function` may be passed to a submitted call though it does not pickle, as a model's builder
+    may not.
+    """
+    lifeline, our_end = multiprocessing.Pipe(duplex=False)
     try:
-        for future in as_completed([pool.submit(_call, item) for item in items]):
-            yield future.result()
+        # The pipe closes first, so that the pool does not wait for running trials.
+        with _ForkedPool(count, function, lifeline, our_end) as pool, lifeline, our_end:
+            yield pool
     except BrokenProcessPool as error:
         raise MupkitError(
             "A trial's process was killed, perhaps for want of memory. Run the same command to go "
             "on, with --jobs 1 to train one trial at a time."
         ) from error
-    finally:
-        our_end.close()
-        lifeline.close()
-        pool.shutdown()

@@ -30,7 +30,7 @@ def _number(value: Any) -> Any:
 
 
 def as_option(value: Any) -> Any:
-    """The number, switch or null that a word spells, if it spells one."""
+    """Return the number, switch or null that a word spells, if it spells one."""
     if isinstance(value, list):
         return [as_option(item) for item in value]
     if not isinstance(value, str):
@@ -41,7 +41,7 @@ def as_option(value: Any) -> Any:
 
 
 def not_used(settings: Iterable[str], instead: str) -> list[str]:
-    """A note that names settings which a command does not follow; none if there are none."""
+    """Return a note that names settings which a command does not follow; none if there are none."""
     listed = ", ".join(settings)
     return [f"Not used: {listed} ({instead})."] if listed else []
 
@@ -57,6 +57,8 @@ Option = Annotated[Any, BeforeValidator(as_option)]
 
 
 class Settings(BaseModel):
+    """Frozen settings from a file, in which a quoted null restores a field's default."""
+
     model_config = ConfigDict(frozen=True)
 
     @field_validator("*", mode="wrap")

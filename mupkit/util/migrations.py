@@ -4,11 +4,144 @@ This is imported with the package, so it loads nothing heavy. Like a pickle, it 
 text, and looks them up when they are needed.
 """
 
+import hashlib
 import pkgutil
 import sys
+from collections.abc import Callable
 from functools import partial
+from itertools import product
+from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from mupkit.util import redaction
+
+Stored = dict[str, Any]
+
+# Training runs and sweeps
+
+_ADDED_SETTINGS = {
+    "mup_fold": False,
+    "mup_embedding_lr_exponent": 0.0,
+    "mupkit_loss": None,
+    "mupkit_optimizer": None,
+}
+"""What a run had that was stored before these settings came."""
+_STATE_FILES = ("state.pt", "state/*", "zero_to_fp32.py", "*.distcp", ".metadata")
+"""What one process, DeepSpeed and PyTorch's distributed checkpoints write."""
+_FIRST_SWEEP_FILES = ("trials.csv", "sweep.png", "summary.json", "target.yml")
+
+
+def _upgrade_optimizer_section(section: Stored) -> Stored:
+    params = dict(section["params"])
+    for key in ("adam_lr", "adam_weight_decay"):
+        params.setdefault(key, None)
+    section = section | {"params": params}
+    if section["type"] == "cpu_torch_adam":  # version 1 gave it L2 decay
+        section["type"] = "adam_l2"
+    return section
+
+
+def _upgrade_trainer_settings(stored: Stored) -> Stored:
+    """Return the settings of a run or a sweep on mupkit's trainer, as they are stored today."""
+    settings: Stored = _ADDED_SETTINGS | redaction.without_urls(stored)
+    model = settings.get("mupkit_model")
+    is_hugging_face = bool(model and model.startswith("hf:"))
+    if "optimizer" in settings:
+        settings["optimizer"] = _upgrade_optimizer_section(settings["optimizer"])
+    if not model:
+        settings.setdefault("use_qk_layernorm", False)
+    # Version 1 rounded a Hugging Face config's sizes.
+    settings.setdefault("rounded_sizes", is_hugging_face)
+    # Before folding was the default, nothing said whether the user had chosen the form.
+    if settings.get("form_is_chosen") is None:
+        settings["keeps_form"] = True
+    # These checksums of the user's code can no longer be computed.
+    settings.pop("code_checksum", None)
+    if not is_hugging_face:
+        settings["model_checksum"] = None
+    return settings
+
+
+def _upgrade_checkpoint(content: Stored, version: int) -> Stored:
+    return content | {"settings": _upgrade_trainer_settings(content["settings"])}
+
+
+def unrecorded_state_files(step: int) -> list[str]:
+    """Return the patterns of a step's state, for a run that has no record, as version 1 has not."""
+    return [f"step-{step}/{pattern}" for pattern in _STATE_FILES]
+
+
+def _first_trial_keys(settings: Stored) -> list[str]:
+    """Return the names that version 1 gave the trials of a sweep."""
+    depths = settings.get("depths") or [None]
+    grid = product(("mup", "sp"), settings.get("widths", ()), depths, settings.get("lrs", ()))
+    keys = []
+    for point, seed in product(grid, range(settings.get("seeds", 1))):
+        facts = " ".join(map(str, (*point, seed)))
+        keys.append(hashlib.sha256(facts.encode()).hexdigest()[:16])
+    return keys + [f"search-{number}" for number in range(settings.get("search", 0))]
+
+
+def _upgrade_sweep(content: Stored, version: int) -> Stored:
+    if "function" in content["settings"]:
+        return content
+    settings = _upgrade_trainer_settings(content["settings"])
+    settings.setdefault("trial_precision", "fp32")
+    content = content | {"settings": settings}
+    if version == 1:  # its trials carry no mark
+        mark = hashlib.sha256(repr(settings).encode()).hexdigest()[:8]
+        content |= {"mark": mark, "unmarked": _first_trial_keys(settings)}
+    return content
+
+
+def unrecorded_sweep_files(content: Stored, folder: Path) -> list[str]:
+    """Return the results that version 1 wrote, and put on no record, once a sweep had finished.
+
+    `content` is the folder's `sweep.json` as it is on disk.
+    """
+    if content["version"] != 1:
+        return []
+    keys = _first_trial_keys(content["settings"])
+    if not all((folder / "trials" / f"{key}.json").exists() for key in keys):
+        return []
+    return [name for name in _FIRST_SWEEP_FILES if (folder / name).is_file()]
+
+
+# Versioned JSON files
+
+_UPGRADES: dict[str, Callable[[Stored, int], Stored]] = {
+    "checkpoint": _upgrade_checkpoint,
+    "sweep": _upgrade_sweep,
+}
+"""By format. Each takes today's form too, since a format may gain keys within a version."""
+
+
+def upgrade(format: str, version: int, content: Stored) -> Stored:
+    """Return a file's content, less its `format` and `version`, in today's form."""
+    if format not in _UPGRADES:
+        return content
+    try:
+        return _UPGRADES[format](content, version)
+    except (AttributeError, KeyError, TypeError):
+        return content  # damaged: the validation that follows names the key
+
+
+# Configs
+
+
+def upgrade_config(values: Stored) -> Stored:
+    """Return a config's values, with what a `target.yml` meant by the keys that it lacks."""
+    if "mupkit_version" not in values:
+        return values
+    values = dict(values)
+    if values.get("mup_fold") is None:  # hooks were the default
+        values["mup_fold"] = False
+    if "mup_base_width" in values and not values.get("mupkit_tuned_at"):
+        keys = ("train_batch_size", "seq_length", "train_iters")
+        values["mupkit_tuned_at"] = {key: values.get(key) for key in keys}
+    return values
+
 
 # Pickled models and optimizers
 

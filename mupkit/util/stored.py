@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from mupkit.errors import MupkitError
-from mupkit.util import files
+from mupkit.util import files, migrations
 
 Measured = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
 """A number that may not be finite. JSON stores it as null."""
@@ -74,4 +74,4 @@ class Versioned(Data):
                 "Upgrade mupkit."
             )
         rest = {key: value for key, value in content.items() if key not in ("format", "version")}
-        return super().from_dict(rest, source)
+        return super().from_dict(migrations.upgrade(cls.FORMAT, version, rest), source)

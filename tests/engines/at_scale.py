@@ -16,7 +16,8 @@ from mupkit.engines.deepspeed import start_deepspeed
 from mupkit.proxy.memory import needs
 from mupkit.trace.device import waits_for_sharding
 from mupkit.tuning.design import Grid
-from mupkit.tuning.runner import FolderRunner, Measurement
+from mupkit.tuning.runner import FolderRunner
+from mupkit.tuning.source import Measurement
 from mupkit.tuning.sweep_folder import SweepFolder
 from mupkit.tuning.trials import Trial
 from mupkit.util.files import prepare_folder

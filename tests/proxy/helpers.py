@@ -1,7 +1,12 @@
+import multiprocessing
 import shlex
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest import mock
 
+from mupkit.tuning import runner
 from tests.cli.helpers import run
+from tests.helpers import ALL_TESTS
 
 SMALL = "--seq-length 8 --batch-size 2"
 
@@ -14,9 +19,23 @@ def train(capsys, flags="", out="o"):
 
 
 def sweep(capsys, flags="", out="o"):
+    """As `train`. The picture takes a third of so small a sweep, and is left to `make test-all`."""
     line = f"sweep --widths 16 --lrs 0.01 --steps 2 {SMALL} {flags} {f'--out {out}' if out else ''}"
-    status, printed, errors = run(capsys, *shlex.split(line))
+    with nullcontext() if ALL_TESTS else mock.patch.object(runner, "as_png", lambda found: b""):
+        status, printed, errors = run(capsys, *shlex.split(line))
     return status, printed + errors
+
+
+@contextmanager
+def until_killed(function, *args):
+    """Yield a process that makes this call, and kill it. A fork is spared the imports."""
+    process = multiprocessing.get_context("fork").Process(target=function, args=args)
+    process.start()
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.join()
 
 
 def write(name, text):

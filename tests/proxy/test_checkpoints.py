@@ -1,6 +1,4 @@
 import shutil
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -9,9 +7,10 @@ import torch
 import transformers
 from torch import nn
 
+from mupkit.cli.main import main
 from tests.cli.helpers import contents, run
-from tests.helpers import distance
-from tests.proxy.helpers import SMALL, sweep, train, write
+from tests.helpers import distance, every
+from tests.proxy.helpers import SMALL, sweep, train, until_killed, write
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -67,14 +66,11 @@ def test_strangers_files_beside_the_run_outlast_it(here, capsys):
 
 
 def test_folder_is_locked_while_a_run_lives_and_free_once_it_is_killed(capsys):
-    line = f"-m mupkit train --width 16 {SMALL} --steps 1000000 --save-every 1000000 --out o"
-    with subprocess.Popen([sys.executable, *line.split()], stdout=subprocess.DEVNULL) as job:
-        try:
-            while not Path("o/metrics.jsonl").exists() and job.poll() is None:
-                time.sleep(0.05)
-            refusals = [train(capsys), sweep(capsys)]
-        finally:
-            job.kill()
+    line = f"train --width 16 {SMALL} --steps 1000000 --save-every 1000000 --out o"
+    with until_killed(main, line.split()) as job:
+        while not Path("o/metrics.jsonl").exists() and job.is_alive():
+            time.sleep(0.05)
+        refusals = [train(capsys), sweep(capsys)]
     assert [(status, "in use" in said) for status, said in refusals] == [(2, True)] * 2
     assert train(capsys)[0] == 0
 
@@ -133,7 +129,9 @@ def test_run_is_extended_only_where_its_past_steps_stay_true(capsys):
     assert "has taken 12 steps" in train(capsys, "--config c.yml", "flat")[1]
 
 
-@pytest.mark.parametrize("model", ["", "--model hf:llama --layers 1", "--model hf:gpt2 --layers 1"])
+@pytest.mark.parametrize(
+    "model", every(2, ["", "--model hf:llama --layers 1", "--model hf:gpt2 --layers 1"])
+)
 def test_export_of_a_byte_level_model_tokenizes_as_training_did(capsys, model):
     assert train(capsys, f"{model} --width 64 --steps 1")[0] == 0
     tokenizer = transformers.AutoTokenizer.from_pretrained("o/huggingface")

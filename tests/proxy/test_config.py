@@ -10,8 +10,11 @@ from mupkit import MupkitError
 from mupkit.proxy.config import read_config
 from mupkit.proxy.sweep_files import to_yaml
 from mupkit.util.yaml_file import read_mapping
-from tests.helpers import ROOT
+from tests.helpers import ALL_TESTS, ROOT
 
+EXAMPLES = settings(
+    derandomize=True, database=None, deadline=None, max_examples=100 if ALL_TESTS else 25
+)
 CLEAN = """{
   "num_layers": 2,
   "hidden_size": 64,
@@ -37,7 +40,7 @@ _EDITS = [
 ]  # fmt: skip
 
 
-@settings(derandomize=True, database=None, deadline=None)
+@EXAMPLES
 @given(
     st.sets(st.sampled_from(_EDITS)), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 )
@@ -48,7 +51,7 @@ def test_files_as_people_save_them(tmp_path_factory, edits, encoding):
     assert read(folder, text.encode(encoding)) == read(folder, CLEAN)
 
 
-@settings(derandomize=True, database=None, deadline=None)
+@EXAMPLES
 @given(st.integers(0, len(CLEAN)), st.binary(max_size=6))
 def test_damage_gives_settings_or_a_clear_error(tmp_path_factory, at, junk):
     try:
@@ -127,7 +130,7 @@ def test_text_stays_as_typed(tmp_path, typed, meant):
     assert read(tmp_path, f"data_path: {typed}")[1]["data_path"] == meant
 
 
-@settings(derandomize=True, database=None, deadline=None)
+@EXAMPLES
 @given(st.text() | st.sampled_from(["1e5", "None", "true", "//data", "x //y", "a\tb " * 40]))
 def test_written_text_reads_back_as_it_was(tmp_path_factory, text):
     path = tmp_path_factory.mktemp("config") / "target.yml"

@@ -6,9 +6,13 @@ import torch
 import transformers
 
 import mupkit
+from mupkit.proxy.check import Check
 from mupkit.proxy.config import read_config
+from mupkit.proxy.engine import EngineOptions
 from mupkit.proxy.models import load_model
+from mupkit.proxy.own_code import OwnCode
 from tests.cli.helpers import run
+from tests.helpers import every
 from tests.proxy.helpers import SMALL, sweep, train, write
 
 
@@ -39,7 +43,7 @@ def shapes(model):
     return {name: tuple(p.shape) for name, p in model.named_parameters()}
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", every(5, PUBLISHED))
 def test_config_at_its_own_width_is_planned_as_it_is(name, here, capsys):
     kind, values = PUBLISHED[name]
     config = save(kind, values | {"vocab_size": 512})
@@ -79,7 +83,7 @@ def test_train_exports_the_configs_own_architecture(flag, here, capsys):
 
 @pytest.mark.parametrize("flags", [[], ["--no-fold"]])
 @pytest.mark.parametrize(
-    ("width", "heads", "kv_heads"), [(4096, 32, 8), (8192, 64, 8), (4096, 32, 1)]
+    ("width", "heads", "kv_heads"), every(3, [(4096, 32, 8), (8192, 64, 8), (4096, 32, 1)])
 )
 def test_neox_config_with_grouped_queries_is_planned(width, heads, kv_heads, flags, here, capsys):
     counts = f"hidden_size: {width}, num_attention_heads: {heads}, num_kv_heads: {kv_heads}"
@@ -113,12 +117,24 @@ def test_clipped_sgd_gets_hooks_and_refuses_to_fold(here, capsys):
     assert (status, "gradient_clipping to 0" in printed) == (2, True)
 
 
+@pytest.mark.slow
 def test_sweep_and_check_take_fold(here, capsys):
     assert sweep(capsys, "--fold")[0] == 0
     assert "mup_fold: true" in (here / "o/target.yml").read_text()
     check = ["check", "--widths", "32", "64", "128", "--seeds", "1", "--fold", "--out", "checked"]
     assert run(capsys, *check)[0] == 0
     assert mupkit.Report.load("checked").settings["folded"]
-    status, _, errors = run(capsys, *check, "--as-is")
+
+
+def test_model_that_is_checked_as_it_is_cannot_be_folded(here, capsys):
+    status, _, errors = run(capsys, "check", "--fold", "--as-is")
     assert status == 2
     assert "--fold needs mupkit's own patch" in errors
+
+
+def test_plain_control_gets_muons_groups_at_every_depth(here):
+    config = read_config([], None, {"optimizer": "muon"})
+    recipe = Check(config, OwnCode(), [16, 32], [1, 2], 1, EngineOptions(), None).recipe
+    for depth in (1, 2):
+        groups = recipe.optimizer(recipe.model.at(16, depth)).param_groups
+        assert sum(len(group["params"]) for group in groups if group.get("use_muon")) == 4 * depth

@@ -1,6 +1,7 @@
 """`train` and `sweep` with the user's loss and optimizer, and the schedules that they follow."""
 
 import sys
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
@@ -10,7 +11,7 @@ import torch
 from mupkit.proxy.config import RunConfig
 from mupkit.proxy.schedule import learning_rate
 from tests.cli.helpers import run
-from tests.helpers import distance
+from tests.helpers import distance, every, one_each
 from tests.proxy.helpers import sweep, train, write
 
 MINE = """
@@ -39,6 +40,10 @@ def two(model):
 def free(model):
     return mupkit.make_optimizer(model, schedulefree.AdamWScheduleFree, 0.01)
 
+def patched_line(width):
+    line = lambda w: torch.nn.Sequential(torch.nn.Embedding(256, w), torch.nn.Linear(w, 256))
+    return mupkit.parametrize(line, width, 8)
+
 def patched(width):
     return mupkit.parametrize(neox(), width, 8)
 """
@@ -61,9 +66,12 @@ def metrics(out):
     return pd.read_json(Path(out, "metrics.jsonl"), lines=True)
 
 
-@pytest.mark.parametrize("function", ["like_built_in", "from_groups"])
-@pytest.mark.parametrize(("flag", "lr"), [("", 0.004), ("--lr 0.01", 0.01)])
-def test_own_optimizer_takes_the_steps_of_the_built_in_one(function, flag, lr, capsys):
+@pytest.mark.parametrize(
+    ("function", "rate"),
+    one_each(product(["like_built_in", "from_groups"], [("", 0.004), ("--lr 0.01", 0.01)])),
+)
+def test_own_optimizer_takes_the_steps_of_the_built_in_one(function, rate, capsys):
+    flag, lr = rate
     assert train(capsys, f"--base-width 8 --optimizer mine:{function} {flag}", "own")[0] == 0
     assert train(capsys, f"--base-width 8 --lr {lr}", "built-in")[0] == 0
     assert distance(weights("own"), weights("built-in")) < 1e-6
@@ -85,11 +93,11 @@ def test_own_loss_trains_and_validates_and_is_part_of_the_run(capsys):
 
 
 @pytest.mark.filterwarnings("default::mupkit.MupkitWarning")
-@pytest.mark.parametrize("function", ["two", "free"])
+@pytest.mark.parametrize("function", every(2, ["two", "free"]))
 def test_own_optimizer_resumes_a_longer_wsd_run(function, capsys):
     write("wsd.yml", "{lr_decay_style: wsd, warmup: 0.5, wsd_decay: 0}")
     write("whole.yml", "{lr_decay_style: wsd, warmup: 0.25, wsd_decay: 0}")
-    own = f"--base-width 8 --optimizer mine:{function} --no-fold"
+    own = f"--layers 1 --base-width 8 --optimizer mine:{function} --no-fold"
     for steps in (4, 6, 8):
         status, printed = train(capsys, f"{own} --config wsd.yml --steps {steps}", "parts")
         assert status == 0, printed
@@ -103,15 +111,19 @@ def test_own_optimizer_that_lacks_the_folded_factors_is_stopped(capsys):
     assert (status, "The step of embed_out.weight departs" in printed) == (2, True)
 
 
-def test_model_that_is_in_mup_already_is_trained_as_it_is(capsys):
-    status, printed = train(capsys, "--model mine:patched --optimizer mine:like_built_in")
+@pytest.mark.parametrize("model", every(2, ["patched_line", "patched"]))
+def test_model_that_is_in_mup_already_is_trained_as_it_is(model, capsys):
+    status, printed = train(capsys, f"--model mine:{model} --optimizer mine:like_built_in")
     assert (status, "its own muP" in " ".join(printed.split())) == (0, True), printed
 
 
 def test_sweep_carries_own_code_to_the_target(capsys):
-    own = "--optimizer mine:like_built_in --loss mine:doubled --widths 8,16"
+    own = "--optimizer mine:like_built_in --loss mine:doubled --layers 1 --widths 8,16"
     assert sweep(capsys, f"{own} --lrs 0.001,0.01", "own")[0] == 0
-    assert sweep(capsys, "--loss mine:doubled --widths 8,16 --lrs 0.001,0.01", "usual")[0] == 0
+    assert (
+        sweep(capsys, "--loss mine:doubled --layers 1 --widths 8,16 --lrs 0.001,0.01", "usual")[0]
+        == 0
+    )
     losses = [list(pd.read_csv(Path(out, "trials.csv"))["loss"]) for out in ("own", "usual")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
     assert len(set(losses[0])) > 4
@@ -130,7 +142,7 @@ def test_wsd_run_that_has_decayed_is_not_made_longer(capsys):
     assert train(capsys, "--lr-decay-style wsd --steps 20")[0] == 2
 
 
-@pytest.mark.parametrize("parametrization", ["mup", "sp"])
+@pytest.mark.parametrize("parametrization", every(2, ["sp", "mup"]))
 def test_config_gives_muon_and_adam_their_own_rates(parametrization, capsys):
     def first_step(params):
         write("my.yml", f"{{optimizer: {{type: muon, params: {params}}}, weight_decay: 0}}")

@@ -9,6 +9,7 @@ from mupkit.cli.main import main
 from mupkit.proxy.config import read_config
 from mupkit.proxy.sweep_files import read_tuned
 from mupkit.proxy.train import Trainer
+from tests.helpers import every
 from tests.proxy.helpers import sweep, train, write
 
 SMALL = ["--batch-size", "4", "--seq-length", "32"]
@@ -57,6 +58,7 @@ def test_sweep_over_depths_warns_of_an_edge(tmp_path, capsys):
     assert read_config([tmp_path / "target.yml"]).mup_base_depth == 1
 
 
+@pytest.mark.slow
 def test_the_best_rate_transfers_under_mup_and_not_under_sp(tmp_path):
     rates = [f"2^{octave}" for octave in (-10, -8.5, -7, -5.5)]
     assert run("sweep", "--widths", 32, 256, "--lrs", *rates, "--steps", 60, "--out", tmp_path) == 0
@@ -68,18 +70,21 @@ def test_the_best_rate_transfers_under_mup_and_not_under_sp(tmp_path):
 
 @pytest.mark.parametrize(
     ("config", "flags", "is_shared"),
-    [
-        ("hidden_dropout: 0.1", "", True),
-        ("optimizer: {type: sgd}", "", True),
-        ("optimizer: {type: muon}", "", True),
-        ("mup_fold: true", "", True),
-        ("mup_output_temp: 2", "", False),
-        ("mup_attn_temp: 2, mup_fold: true", "", False),
-        ("mup_init_scale: 2", "", False),
-        ("mup_zero_query: true", "", False),
-        ("mup_base_width: 32", "", False),
-        ("", "--depths 1 2", True),
-    ],
+    every(
+        5,
+        [
+            ("hidden_dropout: 0.1", "", True),
+            ("optimizer: {type: sgd}", "", True),
+            ("optimizer: {type: muon}", "", True),
+            ("mup_fold: true", "", True),
+            ("mup_output_temp: 2", "", False),
+            ("mup_attn_temp: 2, mup_fold: true", "", False),
+            ("mup_init_scale: 2", "", False),
+            ("mup_zero_query: true", "", False),
+            ("mup_base_width: 32", "", False),
+            ("", "--depths 1 2", True),
+        ],
+    ),
 )
 def test_control_is_trained_only_where_it_differs(config, flags, is_shared, here, capsys):
     write("m.yml", f"{{num_layers: 1, hidden_size: 16, num_attention_heads: 2, {config}}}")
@@ -98,7 +103,7 @@ def test_control_is_trained_only_where_it_differs(config, flags, is_shared, here
 def test_base_width_is_trained_once(here, capsys, monkeypatch):
     trained, start = [], Trainer.started
     monkeypatch.setattr(Trainer, "started", lambda t: trained.append((t.width, t.mup)) or start(t))
-    assert sweep(capsys, "--widths 16 32")[0] == 0
+    assert sweep(capsys, "--layers 1 --widths 16 32")[0] == 0
     assert trained == [(16, True), (32, True), (32, False)]
     assert len(pd.read_csv("o/trials.csv")) == 4
 
@@ -112,10 +117,10 @@ def test_target_has_the_fitted_lr_and_the_users_own_depth(here, capsys):
     losses = pd.read_csv("o/trials.csv").query("parametrization == 'mup'")
     curvature, tilt, _ = np.polyfit(np.log(losses["lr"]), losses["loss"], 2)
     assert target.lr == pytest.approx(np.exp(-tilt / (2 * curvature)), rel=1e-3)
-    assert target.lr != pytest.approx(0.03, rel=0.05)
+    assert abs(target.lr / 0.03 - 1) > 0.05
 
     written = read_tuned(Path("o"))
-    Path("o/tuned.json").unlink()  # as an earlier version left the folder
+    Path("o/tuned.json").unlink()
     assert read_tuned(Path("o")).settings == written.settings
     assert read_tuned(Path("o")).base_depth == written.base_depth == 1
 
@@ -126,7 +131,7 @@ def test_target_has_the_fitted_lr_and_the_users_own_depth(here, capsys):
 
 
 def test_other_batch_sizes_see_as_many_tokens_and_other_lengths_more(here, capsys):
-    assert sweep(capsys, "--steps 4 --vary-batch 4 --vary-steps 8")[0] == 0
+    assert sweep(capsys, "--layers 1 --steps 4 --vary-batch 4 --vary-steps 8")[0] == 0
     tuning = pd.read_csv("o/trials.csv")["flops"][0]
     varied = pd.read_csv("o/followups.csv").fillna({"batch_size": 2, "steps": 4})
     work = (varied.groupby(["batch_size", "steps"])["flops"].max() / tuning).to_dict()

@@ -1,7 +1,5 @@
 import json
 import shlex
-import subprocess
-import sys
 import time
 
 import pandas as pd
@@ -12,7 +10,8 @@ import transformers
 from mupkit.cli.main import main
 from mupkit.proxy.config import RunConfig
 from mupkit.proxy.train import learning_rate
-from tests.helpers import ROOT, TOKENS, distance
+from tests.helpers import TOKENS, distance
+from tests.proxy.helpers import until_killed
 from zoo.builtin import neox
 
 SMALL = ["--batch-size", "4", "--seq-length", "32"]
@@ -33,11 +32,9 @@ def test_killed_run_resumes_to_the_same_weights(tmp_path, capsys):
     args = shlex.split(f"train --width 64 --base-width 32 --steps 120 --config {config}")
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     assert run(*args, "--out", whole) == 0
-    command = [sys.executable, "-m", "mupkit", *args, *SMALL, "--save-every", "7", "--out", killed]
-    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.DEVNULL) as job:
-        while not (killed / "step-21").exists() and job.poll() is None:
+    with until_killed(run, *args, "--save-every", 7, "--out", killed) as job:
+        while not (killed / "step-21").exists() and job.is_alive():
             time.sleep(0.001)
-        job.kill()
     assert json.loads((killed / "checkpoint.json").read_text())["step"] < 120
     assert run(*args, "--out", killed) == 0
     assert "Resuming" in capsys.readouterr().out
@@ -56,9 +53,11 @@ def test_killed_run_resumes_to_the_same_weights(tmp_path, capsys):
 @pytest.mark.parametrize(
     "model",
     [
-        ["--model", "hf:llama", "--layers", 1, "--grow", "heads"],
+        pytest.param(
+            ["--model", "hf:llama", "--layers", 1, "--grow", "heads"], marks=pytest.mark.slow
+        ),
         ["--model", "zoo.plain:NanoGPT"],
-        ["--parametrization", "sp", "--optimizer", "muon"],
+        pytest.param(["--parametrization", "sp", "--optimizer", "muon"], marks=pytest.mark.slow),
     ],
 )
 def test_other_models_train(model, tmp_path):

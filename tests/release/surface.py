@@ -46,11 +46,12 @@ def members(path):
 
 
 def flags():
-    """By command and flag: how many values it takes, its default and its choices."""
+    """By command and flag of `--help`: how many values it takes, its default and its choices."""
     (commands,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
     return {
         f"{command} {flag}": [action.nargs, action.default, action.choices and list(action.choices)]
         for command, parser in commands.choices.items()
         for action in parser._actions
         for flag in action.option_strings
+        if action.help != argparse.SUPPRESS
     }

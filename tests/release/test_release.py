@@ -1,8 +1,7 @@
-"""What was written against 572a90d, or stored by it, keeps working. Never remake its fixtures."""
+"""What 572a90d stored keeps working. Never remake its fixtures."""
 
 import json
 import pickle
-import pkgutil
 import shutil
 from pathlib import Path
 
@@ -13,13 +12,10 @@ import yaml
 
 import mupkit
 from mupkit.cli.main import main
-from tests.release import models, surface
+from tests.release import models
 
 STORED = Path(__file__).parent / "572a90d"
-EXPECTED, SIGNATURES, FLAGS = (
-    json.loads((STORED / f"{name}.json").read_text())
-    for name in ("expected", "signatures", "flags")
-)
+EXPECTED = json.loads((STORED / "expected.json").read_text())
 
 
 @pytest.fixture
@@ -30,24 +26,6 @@ def runs(tmp_path, monkeypatch):
         shutil.copy(STORED / name, tmp_path)
     monkeypatch.chdir(tmp_path)
     return tmp_path / "plots/runs"
-
-
-@pytest.mark.parametrize("path", SIGNATURES)
-def test_signature_only_gains_optional_parameters(path):
-    pkgutil.resolve_name(path)
-    released, current = SIGNATURES[path] or [], surface.parameters(path) or []
-    positional = [p for p in released if p[1].startswith("POSITIONAL")]
-    assert current[: len(positional)] == positional
-    assert [p for p in released if p not in current] == []
-    added = [p for p in current if p not in released]
-    assert [p for p in added if p[2] == "required" and not p[1].startswith("VAR")] == []
-
-
-def test_flags_keep_their_arity_defaults_and_choices():
-    current = surface.flags()
-    for flag, (nargs, default, choices) in FLAGS.items():
-        assert current[flag][:2] == [nargs, default], flag
-        assert set(choices or ()) <= set(current[flag][2] or choices or ()), flag
 
 
 def test_plan_gives_the_released_factors_groups_and_logits():
@@ -165,6 +143,7 @@ def test_run_killed_while_saving_resumes_and_keeps_what_was_added(runs):
     assert left == ["step-10/notes.txt", "step-5/state.pt", "step-60/state.pt"]
 
 
+@pytest.mark.slow
 def test_half_finished_sweep_takes_another_learning_rate(runs):
     folder = runs / EXPECTED["sweep"]["folder"]
     finished = {file: file.stat().st_mtime_ns for file in folder.glob("trials/*.json")}

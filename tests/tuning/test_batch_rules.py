@@ -67,7 +67,7 @@ def test_completedp_keeps_the_spread_of_a_longer_run():
 
     wanted = spread(TUNED, 300)
     assert spread(carried("completedp", tokens=4), 1200) == pytest.approx(wanted, rel=0.03)
-    assert spread(carried("sqrt", tokens=4), 1200) != pytest.approx(wanted, rel=0.03)
+    assert abs(spread(carried("sqrt", tokens=4), 1200) / wanted - 1) > 0.03
 
 
 def test_betas_agree_with_the_linear_rule_and_stay_valid_where_it_does_not():

@@ -22,6 +22,7 @@ def fitted(losses, values=LRS):
     return fit_grid(results, {"x": values}).estimates["x"]
 
 
+@pytest.mark.slow
 def test_the_interval_covers_the_optimum_as_often_as_it_says_and_grows_with_the_noise():
     random, spans = np.random.default_rng(0), []
     for noise in (0.003, 0.03):

@@ -199,7 +199,15 @@ def test_a_sweep_in_which_all_diverges_has_trials_and_no_best():
     [
         ({"widths": []}, "widths is empty"),
         ({"widths": [0.5]}, "widths takes integers"),
+        ({"widths": [True]}, "widths takes integers from 1 up, not True"),
+        ({"widths": "32"}, "widths must be a list of values, not '32'"),
+        ({"search": -1}, "search takes integers from 0 up, not -1"),
+        ({"base_width": 0}, "base_width takes integers from 1 up"),
         ({"space": {}}, "space must map"),
+        ({"space": LRS}, "space must map"),
+        ({"ranges": [0, 1]}, "ranges must be a dict"),
+        ({"ranges": {"gain": (0, math.inf)}}, r"ranges\['gain'\] must be .*, not \(0, inf\)"),
+        ({"ranges": {"gain": (0, 1)}, "start": {"gain": math.nan}}, "not gain=nan"),
         ({"space": {"lr": 0.1}}, "must be a list"),
         ({"space": {"lr": []}}, "has no values"),
         ({"space": {"lr": [0, 0.1]}}, "takes positive numbers"),
@@ -221,6 +229,18 @@ def test_bad_arguments_are_named(changes, message):
 
 
 @DOUBTS
+def test_arguments_may_be_any_iterable_of_any_kind_of_number():
+    space = {"lr": torch.tensor([0.25, 0.5]), "weight_decay": (x for x in np.float32([0.5]))}
+    result = mupkit.sweep(valley, range(8, 17, 8), space, seeds=np.int64(1), depths=pd.Series([]))
+    assert result.frame[["width", "lr"]].values.tolist() == [
+        [8, 0.25],
+        [8, 0.5],
+        [16, 0.25],
+        [16, 0.5],
+    ]
+
+
+@DOUBTS
 def test_a_search_tunes_all_settings_and_prunes_only_what_cannot_win():
     def train(width, lr, weight_decay, seed, report):
         final = valley(width, lr, weight_decay)
@@ -234,7 +254,7 @@ def test_a_search_tunes_all_settings_and_prunes_only_what_cannot_win():
     verbosity = optuna.logging.get_verbosity()
     options = {"ranges": {"weight_decay": (1e-4, 1.0)}, "search": 40, "out": "o", "resume": True}
     result = mupkit.sweep(train, [32, 64], {"lr": LRS[::2]}, **options)
-    on_grid = result.frame.query("stage == 'grid' and width == 32")["loss"].min()
+    on_grid = result.frame.query("stage == 'grid' and width == 32")["loss"].min(skipna=False)
     assert valley(32, **result.best) < 2.26 < 2.35 < on_grid
     pruned = result.frame.query("pruned")
     assert len(pruned) > 3 and not pruned["diverged"].any()
@@ -281,7 +301,7 @@ def test_exponents_of_batch_and_length_are_recovered():
 
 
 @DOUBTS
-def test_a_setting_that_is_makes_no_difference_gets_no_exponent():
+def test_a_setting_that_makes_no_difference_gets_no_exponent():
     def train(width, lr, weight_decay, seed, steps):
         return valley(width, lr) + noise(0.01, lr, seed, steps)
 

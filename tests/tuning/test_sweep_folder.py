@@ -13,17 +13,17 @@ pytestmark = pytest.mark.usefixtures("here")
 
 
 def test_larger_grid_repeats_nothing_and_equals_a_new_sweep(here, capsys):
-    assert sweep(capsys, "--widths 32")[0] == 0
+    assert sweep(capsys, "--layers 1 --widths 32")[0] == 0
     first = contents(here / "o/trials")
     stamps = {name: Path("o/trials", name).stat().st_mtime_ns for name in first}
-    larger = "--widths 16 32 --lrs 0.01 0.02 --seeds 2"
+    larger = "--layers 1 --widths 16 32 --lrs 0.01 0.02 --seeds 2"
     status, said = sweep(capsys, larger)
     assert (status, "base width stays 32" in said) == (0, True)
     assert stamps == {name: Path("o/trials", name).stat().st_mtime_ns for name in first}
     assert sweep(capsys, f"{larger} --base-width 32", "new")[0] == 0
     losses = (pd.read_csv(f"{out}/trials.csv")["loss"] for out in ("o", "new"))
     pd.testing.assert_series_equal(*losses)
-    status, said = sweep(capsys, "--widths 16 32 --lrs 0.04 --seeds 2")
+    status, said = sweep(capsys, "--layers 1 --widths 16 32 --lrs 0.04 --seeds 2")
     assert (status, "lrs was [0.01, 0.02]" in said) == (2, True)
 
 
@@ -56,7 +56,7 @@ def test_edited_target_is_not_overwritten(capsys):
 
 
 def test_sweep_in_which_everything_diverges_is_a_result(capsys):
-    status, said = sweep(capsys, "--widths 16 32 --lrs 1e30 1e31 --steps 6 --search 1")
+    status, said = sweep(capsys, "--layers 1 --widths 16 32 --lrs 1e30 1e31 --steps 6 --search 1")
     assert (status, "every trial diverged" in said, "no target.yml" in said) == (0, True, True)
     assert pd.read_csv("o/trials.csv")["diverged"].tolist() == [True] * 9
     assert len(SweepSummary.load("o/summary.json").mup.warnings) == 2

@@ -4,7 +4,9 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import pandas as pd
@@ -13,13 +15,17 @@ import pytest
 import torch
 
 from mupkit.errors import MupkitError
-from mupkit.tuning.workers import in_workers, worker_count
+from mupkit.tuning.design import Grid
+from mupkit.tuning.runner import FolderRunner
+from mupkit.tuning.source import Measurement
+from mupkit.tuning.sweep_folder import SweepFolder
+from mupkit.tuning.workers import forked_pool, worker_count
 from tests.helpers import ROOT
-from tests.proxy.helpers import sweep
+from tests.proxy.helpers import sweep, until_killed
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked")
 
-GRID = "--widths 16 32 --lrs 0.003 0.01 1e9 --steps 6"
+GRID = "--widths 16 32 --lrs 0.003 0.01 1e9 --steps 6 --layers 1"
 
 
 def test_losses_are_those_of_one_process(here, capsys):
@@ -31,20 +37,42 @@ def test_losses_are_those_of_one_process(here, capsys):
     assert alone["loss"].nunique() > 4
 
 
+def call(function, *args):
+    return function(*args)
+
+
+def in_workers(work, items):
+    """`work` is a local function, and does not pickle."""
+    with forked_pool(2, work) as pool:
+        futures = [pool.submit(call, work, item) for item in items]
+        return [future.result() for future in as_completed(futures)]
+
+
 def test_work_leaves_this_process_and_takes_one_thread():
     def place(_):
         return os.getpid(), torch.get_num_threads()
 
-    assert set(in_workers(place, range(3), 1)) == {(os.getpid(), 1)}
     before = psutil.Process().children()
     torch.set_num_threads(2)
     try:
         assert (worker_count(None, 1e6), worker_count(None, 1e15), worker_count(3, 0)) == (2, 1, 3)
-        places = list(in_workers(place, range(3), 2))
+        places = in_workers(place, range(3))
     finally:
         torch.set_num_threads(1)
     assert [(pid == os.getpid(), threads) for pid, threads in places] == [(False, 1)] * 3
     assert psutil.Process().children() == before
+
+
+def test_runner_takes_any_executor_and_without_one_trains_here(here):
+    def train(trial, report):
+        return Measurement(float(threading.current_thread() is threading.main_thread()))
+
+    grid, folder = Grid(widths=[8], space={"lr": [0.1, 0.2]}), SweepFolder(here)
+    folder.prepare({"base_width": 8}, grid)
+    with ThreadPoolExecutor(2) as threads:
+        FolderRunner(folder, train, executor=threads).measure(grid.trials()[:2])
+    results = FolderRunner(folder, train).measure(grid.trials())
+    assert [result.loss for result in results] == [0, 0, 1, 1]
 
 
 def test_error_in_a_trial_is_raised_and_ends_the_others():
@@ -54,12 +82,25 @@ def test_error_in_a_trial_is_raised_and_ends_the_others():
         signal.pause()
 
     with pytest.raises(MupkitError, match="bad trial"):
-        list(in_workers(work, [0, 1], 2))
+        in_workers(work, [0, 1])
+
+
+def test_ctrl_c_is_left_to_the_parent_which_then_ends_the_workers():
+    def work(waits):
+        signal.raise_signal(signal.SIGINT)
+        return signal.pause() if waits else "went on"
+
+    before = psutil.Process().children()
+    with pytest.raises(KeyboardInterrupt), forked_pool(2, work) as pool:
+        pool.submit(call, work, True)
+        assert pool.submit(call, work, False).exception() is None
+        raise KeyboardInterrupt
+    assert psutil.Process().children() == before
 
 
 def test_killed_worker_is_explained():
     with pytest.raises(MupkitError, match=r"killed.*--jobs 1"):
-        list(in_workers(lambda _: signal.raise_signal(signal.SIGKILL), [0, 1], 2))
+        in_workers(lambda _: signal.raise_signal(signal.SIGKILL), [0, 1])
 
 
 def test_jobs_are_refused_under_a_launcher(monkeypatch):
@@ -70,6 +111,26 @@ def test_jobs_are_refused_under_a_launcher(monkeypatch):
         worker_count(2, 0)
 
 
+def assert_end(workers):
+    _, left = psutil.wait_procs(workers, timeout=5)
+    assert [worker for worker in left if worker.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_workers_end_with_a_killed_parent(here):
+    def work(name):
+        Path(name).touch()
+        signal.pause()
+
+    with until_killed(in_workers, work, "ab") as parent:
+        while len(list(here.iterdir())) < 2:
+            assert parent.is_alive()
+            time.sleep(0.02)
+        workers = psutil.Process(parent.pid).children()
+    assert len(workers) == 2
+    assert_end(workers)
+
+
+@pytest.mark.slow
 def test_workers_end_with_a_killed_sweep_and_it_resumes(here, capsys):
     """With two threads in the parent, as a user has: a fork after OpenMP has run must not hang."""
     flags = "--widths 16 32 --lrs 0.001 0.003 0.01 --steps 60 --seq-length 8 --batch-size 2"
@@ -86,7 +147,6 @@ def test_workers_end_with_a_killed_sweep_and_it_resumes(here, capsys):
         finally:
             process.kill()
     assert len(workers) == 2
-    _, left = psutil.wait_procs(workers, timeout=5)
-    assert [worker for worker in left if worker.status() != psutil.STATUS_ZOMBIE] == []
+    assert_end(workers)
     assert sweep(capsys, flags)[0] == 0
     assert len(pd.read_csv("o/trials.csv")) == 12

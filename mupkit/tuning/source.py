@@ -1,0 +1,71 @@
+"""What a sweep needs of the thing that it tunes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from mupkit.tuning.design import Design, Grid
+from mupkit.tuning.stages import Findings
+from mupkit.tuning.sweep_folder import shell_command
+from mupkit.tuning.trials import Trial
+from mupkit.tuning.tuned import Tuned
+from mupkit.util.runs import Identity
+
+ReportLoss = Callable[[int, float], bool]
+"""(step, loss) -> whether the trial is to go on."""
+
+
+class Measurement(NamedTuple):
+    loss: float
+    flops: float = 0.0
+
+
+class TrialSource(ABC):
+    """Trains a sweep's trials: the user's function, or mupkit's own trainer."""
+
+    grid: Grid
+    identity: Identity
+    """It has the `base_width`."""
+    together = False
+    """Whether all ranks train each trial, and rank 0's losses count. Otherwise they share them."""
+
+    @abstractmethod
+    def go_on_from(self, stored: Identity | None) -> None:
+        """Take over what a sweep keeps of the one in its folder. None if there is none."""
+
+    @abstractmethod
+    def design(self) -> Design:
+        """Return the grid, with all that is known of the settings."""
+
+    @abstractmethod
+    def train(self, trial: Trial, report: ReportLoss) -> Measurement:
+        """Train one trial, and stop early if `report` says so."""
+
+    @abstractmethod
+    def table(self, found: Findings) -> pd.DataFrame:
+        """Return what `trials.csv` holds."""
+
+    def twin(self, trial: Trial) -> Trial:
+        """Return a trial that gives the same result. Of those with one twin, one is trained."""
+        return trial
+
+    def training(self) -> AbstractContextManager[object]:
+        """Return the context in which all trials run."""
+        return nullcontext()
+
+    def tuned(self, found: Findings) -> Tuned:
+        """Return the best settings, for `mupkit transfer`."""
+        return found.as_tuned(self.identity["base_width"])
+
+    def extra_files(self, found: Findings) -> dict[str, bytes]:
+        """Return, by name, the results that only this kind of sweep has."""
+        return {}
+
+    def next_commands(self, folder: Path) -> dict[str, str]:
+        """Return, by purpose, the commands that use the best settings."""
+        transfer = shell_command("transfer", "--tuned", path=folder)
+        return {"For your own trainer": f"{transfer} --config YOUR.yml --out DIR"}

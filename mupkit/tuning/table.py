@@ -1,0 +1,47 @@
+"""The table of a sweep's runs."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from mupkit.tuning.design import Design
+from mupkit.tuning.stages import STAGES, Findings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    """The fields of a `TrialResult`, and its `stage`, that stand on each side of the settings."""
+
+    before: Sequence[str]
+    after: Sequence[str]
+    """One of these that no trial has is left out."""
+    with_defaults: bool
+    """Whether a size or a setting that a trial leaves to the sweep is filled in."""
+
+
+def function_columns(design: Design) -> Columns:
+    """Return the columns of a function's sweep: what it was called with, and what came of it."""
+    return Columns(
+        before=("stage", *design.size_keywords(design.grid.sizes[0])),
+        after=("seed", "loss", "diverged", "pruned", "seconds"),
+        with_defaults=True,
+    )
+
+
+def runs_table(found: Findings, columns: Columns, stages: Collection[str] = STAGES) -> pd.DataFrame:
+    """Return one row for each trial. One that diverged or was pruned has an infinite loss."""
+    rows = []
+    for stage, result in found.by_stage():
+        if stage not in stages:
+            continue
+        facts = dict(result) | {"stage": stage, "loss": result.score}
+        settings = result.settings
+        if columns.with_defaults:
+            facts |= found.design.size_keywords(result)
+            settings = found.design.defaults | settings
+        facts |= settings
+        before = {name: facts[name] for name in columns.before}
+        after = {name: facts[name] for name in columns.after if facts[name] is not None}
+        rows.append(before | settings | after)
+    return pd.DataFrame(rows)
