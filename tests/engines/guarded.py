@@ -51,7 +51,10 @@ def _outcomes(run):
         lambda model: torch.optim.AdamW(model.parameters()),
     )
     runs = [partial(run, _patched(), make) for make in makers]
-    return [*map(_outcome, [*runs, partial(run, _patched(again=True), mupkit.make_optimizer)])]
+    runs.append(partial(run, _patched(again=True), mupkit.make_optimizer))
+    scaled, grouped, *faults = map(_outcome, runs)
+    # ZeRO hides which group holds a small tensor, so the guard may warn that it could not tell.
+    return [scaled, "goes on" if grouped in ("INFO", "WARNING") else grouped, *faults]
 
 
 def under_torch(kind):

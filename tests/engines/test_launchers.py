@@ -1,4 +1,5 @@
 import json
+import math
 import signal
 from pathlib import Path
 
@@ -27,29 +28,82 @@ def killed_on_one_rank(width):
     return NanoGPT(width)
 
 
+class Within:
+    """Equals any number in a range, and never NaN."""
+
+    def __init__(self, low=0.0, high=math.inf):
+        self.low, self.high = low, high
+
+    def __eq__(self, value):
+        return isinstance(value, int | float) and self.low <= value <= self.high
+
+    def __repr__(self):
+        return f"<from {self.low} to {self.high}>"
+
+
+class Says:
+    """Equals any text that holds this one."""
+
+    def __init__(self, part):
+        self.part = part
+
+    def __eq__(self, text):
+        return self.part in text
+
+    def __repr__(self):
+        return f"<a text with {self.part!r}>"
+
+
+EXPECTED = {
+    "check": 0,
+    "train": 0,
+    "sweep": 0,
+    "exact": Within(high=1e-3),
+    "pipeline": Within(high=1e-6),
+    "bf16": Within(high=0.05),
+    "fp16": ["pass", Within(high=0.01)],
+    # Newton-Schulz runs in bf16, and magnifies the rounding of a gradient's mean over ranks.
+    "muon": Within(high=0.1),
+    "naive": Within(low=1),
+    "guard": ["INFO", "goes on", "The step of", "The init of"],
+    "planted": [["learning-rate"], ["probe"]],
+    "moved whole": [True, False],
+    "streamed": [Within(high=1e-4), True],
+    "clipped sgd": [Says("fold=False")],
+    "foreign optimizers": [Says("own, AdamW"), Says("own, SGD"), Says("without the optimizer's")],
+    # Bytes a weight, of 4 + 4 + 10: each stage halves one more part on two ranks.
+    "memory": [[18, 4], [13, 4], [11, 4], [9, 4], [2, 7]],
+    "folded zero.Init": Within(high=0.05),
+    # Megabytes and descriptors. 50 engines that stayed alive would hold over 200 MB.
+    "growth": [Within(-math.inf, 60), Within(-math.inf, 4)],
+    "early rank": [2, "timed out"],
+    "function sweep": [Within(0.015, 0.025), Within(low=1)],
+}
+"""The result of each of the worker's cases, by its name up to the colon."""
+
+
 def _run_cases(launcher, out):
+    """Return the names of the cases, once each has had its result on both ranks."""
     (out / "tied.yml").write_text(TIED)
     status, output = launch(launcher, worker.__file__, launcher, out)
     assert status == 0, output[-4000:]
-    ranks = [json.loads((out / f"rank{rank}.json").read_text()) for rank in range(2)]
-    for results in ranks:
-        assert not {name: text for name, text in results.items() if isinstance(text, str)}
-        assert {v for k, v in results.items() if k.startswith(("check", "train"))} == {0}
-        assert not {k: v for k, v in results.items() if k.startswith("exact") and v > 1e-3}
-        for scaled, grouped, *faults in (v for k, v in results.items() if k.startswith("guard")):
-            assert (scaled, faults) == ("INFO", ["The step of", "The init of"])
-            assert grouped in ("INFO", "WARNING")  # ZeRO hides which group holds a small tensor
-        assert results["planted"] == [["learning-rate"], ["probe"]]
-        assert results["moved whole"] == [True, False]
-        assert results["streamed"] == [pytest.approx(0, abs=1e-4), True]
-    return ranks
+    for rank in range(2):
+        results = json.loads((out / f"rank{rank}.json").read_text())
+        assert results == {name: EXPECTED[name.partition(":")[0]] for name in results}
+        assert results.keys() >= set(worker.QUICK[launcher])
+    return results.keys()
 
 
-def _assert_matches_one_process(launcher, out, trained):
+def _assert_matches_one_process(launcher, out, names):
     assert main([*worker.CHECK, "--out", f"{out}/alone"]) == 0
     assert main([*worker.TRAIN, "--out", f"{out}/train-alone"]) == 0
     key = ["parametrization", "width", "seed", "t", "module"]
     for name, flags in worker.checks(out, launcher).items():
+        if f"train: {name}" in names:
+            weights = (torch.load(out / f"train-{n}/model.pt") for n in (name, "alone"))
+            assert distance(*weights) < 1e-5, name
+        if f"check: {name}" not in names:
+            continue
         reference = "alone-tied" if name == "pipe-tied" else "alone"
         if name == "pipe-tied":
             assert main([*worker.CHECK, *flags, "--out", f"{out}/{reference}"]) == 0
@@ -58,53 +112,34 @@ def _assert_matches_one_process(launcher, out, trained):
         )
         if "pipe" in name:  # no one module holds both stages
             alone = alone.drop("(model)", level="module")
+        assert ours.notna().all()
         pd.testing.assert_series_equal(ours.sort_index(), alone.sort_index(), rtol=1e-3, obj=name)
-    for name in trained:
-        assert (
-            distance(*(torch.load(out / f"train-{n}" / "model.pt") for n in (name, "alone"))) < 1e-5
-        ), name
+
+
+def test_no_expected_number_takes_nan():
+    assert [kind for kind, expected in EXPECTED.items() if expected == math.nan] == []
 
 
 def test_deepspeed(tmp_path):
     before = set(Path("/dev/shm").glob("deepspeed*"))
-    for results in _run_cases("deepspeed", tmp_path):
-        assert not {k: v for k, v in results.items() if k.startswith("bf16") and v > 0.05}
-        assert not {k: v for k, v in results.items() if "pipeline " in k and v > 1e-6}
-        for name in ("zero0", "zero1", "zero2", "zero3", "two stages"):
-            assert results[f"fp16: {name}"] == ["pass", pytest.approx(0, abs=0.01)]
-        assert results["naive"] > 1
-        assert "fold=False" in results["clipped sgd"][0]
-        rebuilt, second, bypassed = results["foreign optimizers"]
-        assert ("own, AdamW" in rebuilt, "own, SGD" in second) == (True, True)
-        assert "without the optimizer's step" in bypassed
-        # Bytes a weight, of 4 + 4 + 10: each stage halves one more part on two ranks.
-        assert results["memory"] == [[18, 4], [13, 4], [11, 4], [9, 4], [2, 7]]
-        assert results["folded zero.Init"] < 0.05
-        for megabytes, descriptors in (results["growth: zero"], results["growth: pipeline"]):
-            assert megabytes < 60  # 50 engines that stayed alive would hold over 200
-            assert descriptors < 5
-    _assert_matches_one_process("deepspeed", tmp_path, ["zero3", "pipe"])
+    _assert_matches_one_process("deepspeed", tmp_path, _run_cases("deepspeed", tmp_path))
     assert set(Path("/dev/shm").glob("deepspeed*")) == before
 
 
 def test_torchrun(tmp_path):
-    for results in _run_cases("torchrun", tmp_path):
-        # Newton-Schulz runs in bf16, and magnifies the rounding of a gradient's mean over ranks.
-        assert not {k: v for k, v in results.items() if k.startswith("muon") and v > 0.1}
-        assert results["early rank"] == [2, "timed out"]
-        lr, pruned = results["function sweep"]
-        assert (0.015 < lr < 0.025, pruned > 0) == (True, True)
-    _assert_matches_one_process("torchrun", tmp_path, ["ddp", "fsdp2"])
+    _assert_matches_one_process("torchrun", tmp_path, _run_cases("torchrun", tmp_path))
     trials = pd.read_csv(tmp_path / "sweep" / "trials.csv")
     assert trials["rank"].value_counts().to_dict() == {0: 4, 1: 4}
 
 
+@pytest.mark.slow
 def test_script_gives_one_report_and_the_verdicts_status(tmp_path):
     flags = ["--model", "zoo.plain:NanoGPT", "--as-is", "--zero-stage", 3, "--out", tmp_path]
     status, output = launch("deepspeed", "scripts/coord_check.py", *worker.CHECK[1:], *flags)
     assert (status, output.count("Verdict: fail")) == (1, 1), output
 
 
+@pytest.mark.slow
 def test_job_ends_with_the_error_of_the_rank_that_raised(tmp_path):
     model = f"{__name__}:dies_on_one_rank"
     flags = ["--model", model, "--as-is", "--out", tmp_path]

@@ -30,9 +30,8 @@ from tests.helpers import (
     causes,
     check_patched,
     distance,
-    every,
     hf,
-    one_each,
+    largest,
     seeded,
     train,
 )
@@ -53,11 +52,38 @@ SCHEDULERS = {
     "LRRangeTest": {"lr_range_test_min_lr": 5e-3, "lr_range_test_step_size": 2},
 }
 TUNED = {"depth": 2, "base_depth": 1, "output_mult": 3.0, "embedding_mult": 2.0}
-FOLDED = list(zip(FAMILIES, cycle(SETTINGS)))[:: 1 if ALL_TESTS else 5]
+FOLDED = list(zip(FAMILIES, cycle(SETTINGS)))
 BUILDS = {"untied": neox(), "tied": neox(no_weight_tying=False), "nanogpt": NanoGPT}
 CHECK = ["check", "--widths", "32", "64", "128", "--seeds", "1"]
 TRAIN = shlex.split("train --width 64 --base-width 32 --steps 4 --optimizer sgd --save-every 2")
 SWEEP = shlex.split("sweep --widths 16,32 --lrs 0.01,0.02 --steps 3")
+QUICK = {
+    "deepspeed": [
+        "exact: zero1 sgd",
+        "exact: zero2 adamw in config, clipped, accumulated",
+        "exact: WarmupLR",
+        "exact: zero.Init untied",
+        "pipeline: tied",
+        "bf16: zero0",
+        "guard: zero1",
+        "clipped sgd",
+        "foreign optimizers",
+        "memory",
+        "naive",
+        "planted",
+        "check: zero3",
+        "train: zero3",
+    ],
+    "torchrun": [
+        "check: fsdp2",
+        "train: ddp",
+        "guard: fsdp2",
+        "exact: FSDP2 clipping",
+        "sweep",
+        "function sweep",
+    ],
+}
+"""The cases that `make test` runs."""
 
 
 def _alone(model, kind, scheduler, clip, batches=None):
@@ -149,7 +175,7 @@ def folded_under_zero_init():
     with deepspeed.zero.Init(config_dict_or_path=config):
         model = mupkit.parametrize(BUILDS["tied"], 128, 32, fold=True, **TUNED)
     ours, theirs = mupkit.export_state_dict(model), reference.state_dict()
-    return max(abs(float(ours[k].norm() / v.norm()) - 1) for k, v in theirs.items() if v.any())
+    return largest(abs(float(ours[k].norm() / v.norm()) - 1) for k, v in theirs.items() if v.any())
 
 
 def folded(engine, family, kind):
@@ -274,7 +300,7 @@ def fp16(stage, pipeline=None):
         half, full = check(engine=DeepSpeedEngine(config, pipeline=pipeline)), check()
     key = ["width", "t", "module"]
     ratios = half.frame.set_index(key)["l1"] / full.frame.set_index(key)["l1"]
-    return [half.verdict, float((ratios - 1).abs().max())]
+    return [half.verdict, float((ratios - 1).abs().max(skipna=False))]
 
 
 def growth(pipeline):
@@ -312,14 +338,13 @@ def resumed(folder, *flags):
 
 
 def deepspeed_cases(out):
-    # Between them, the two lists give each stage both optimizers.
-    plain, configured = (one_each(product(range(4), ks)) for ks in (SETTINGS, reversed(SETTINGS)))
-    exact = {f"zero{s} {k}": partial(weights, s, k) for s, k in plain}
+    pairs = list(product(range(4), SETTINGS))
+    exact = {f"zero{s} {k}": partial(weights, s, k) for s, k in pairs}
     exact |= {
         f"zero{s} {k} in config, clipped, accumulated": partial(
             weights, s, k, named=True, clip=0.5, accumulate=2, build="tied"
         )
-        for s, k in configured
+        for s, k in pairs
     }
     exact |= {
         name: partial(weights, i % 4, "adamw", scheduler=name) for i, name in enumerate(SCHEDULERS)
@@ -328,13 +353,11 @@ def deepspeed_cases(out):
         f"zero.Init {b}": partial(weights, 3, "sgd", zero_init=True, build=b)
         for b in ("untied", "nanogpt")
     }
-    exact |= {
-        f"pipeline {b} {s}": partial(pipeline_weights, BUILDS[b], s)
-        for b, s in (("untied", 0), ("tied", 1))
-    }
     exact |= {f"folded zero3 {f}": partial(folded, partial(zero, 3), f, k) for f, k in FOLDED}
-    exact["pipeline of its own"] = partial(pipeline_weights, mlp, 1, own_pipeline, labelled(4, 12))
     yield from ((f"exact: {name}", case) for name, case in exact.items())
+    for build, stage in (("untied", 0), ("tied", 1)):
+        yield f"pipeline: {build}", partial(pipeline_weights, BUILDS[build], stage)
+    yield "pipeline: its own", partial(pipeline_weights, mlp, 1, own_pipeline, labelled(4, 12))
     for stage, kind in ((0, "adamw"), (1, "sgd"), (2, "sgd"), (3, "adamw")):
         yield f"bf16: zero{stage}", partial(weights, stage, kind, bf16=True, named=not stage)
     yield from ((f"fp16: zero{stage}", partial(fp16, stage)) for stage in range(4))
@@ -383,7 +406,7 @@ def deepspeed_cases(out):
 def checks(out, launcher):
     if launcher == "torchrun":
         return {"ddp": [], "fsdp2": ["--engine", "fsdp2"]}
-    zeros = {f"zero{stage}": ["--zero-stage", str(stage)] for stage in every(3, range(4))}
+    zeros = {f"zero{stage}": ["--zero-stage", str(stage)] for stage in range(4)}
     return zeros | {"pipe": ["--pipe-stages", "2"], "pipe-tied": ["--config", f"{out}/tied.yml"]}
 
 
@@ -454,7 +477,8 @@ if __name__ == "__main__":
     rank, _ = world.join()
     results = {}
     for name, case in (deepspeed_cases if launcher == "deepspeed" else torchrun_cases)(out):
-        if not only or any(word in name for word in only):
+        is_wanted = ALL_TESTS or name in QUICK[launcher]
+        if any(word in name for word in only) if only else is_wanted:
             try:
                 results[name] = case()
             except Exception:
