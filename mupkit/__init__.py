@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from mupkit.errors import MupkitError, MupkitWarning
 from mupkit.util import migrations
+from mupkit.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from mupkit.adapters.deepspeed import deepspeed_initialize as deepspeed_initialize
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
     from mupkit.scaling.plan import Plan as Plan
     from mupkit.tuning.function_sweep import sweep as sweep
     from mupkit.tuning.result import SweepResult as SweepResult
-
-__version__ = "0.1.0"
 
 # Loaded on first use, so that `mupkit --help` does not wait for torch.
 _HOMES = {

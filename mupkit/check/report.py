@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Self
 import pandas as pd
 from pydantic import ConfigDict, SerializerFunctionWrapHandler, field_serializer
 
-from mupkit import __version__
 from mupkit.check.diagnose.fit_summary import Summary
 from mupkit.check.diagnose.shares import Share
 from mupkit.check.findings import Finding, Verdict
@@ -18,6 +17,7 @@ from mupkit.check.thresholds import THRESHOLDS
 from mupkit.errors import MupkitError, MupkitWarning, describe
 from mupkit.util import files, folders
 from mupkit.util.stored import Data, Versioned
+from mupkit.version import __version__
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from mupkit import __version__
 from mupkit.check.defaults import MOST_SEEDS, SEEDS
 from mupkit.scaling.plan.rules import OPTIMIZERS
 from mupkit.tuning.batch_rules import BATCH_RULES
 from mupkit.util import limits
+from mupkit.version import __version__
 
 
 def _number(

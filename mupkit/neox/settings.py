@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from mupkit.util import limits
+from mupkit.util import limits, migrations
 from mupkit.util.fields import Choice, Count, Fraction, Positive, Settings
 
 InitMethod = Annotated[
@@ -69,8 +69,7 @@ class Architecture(Settings):
     init_method_std: Positive = 0.02
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state["__dict__"].setdefault("use_qk_layernorm", False)  # an earlier pickle lacks it
-        super().__setstate__(state)
+        super().__setstate__(migrations.with_added_fields(type(self), state))
 
     @model_validator(mode="after")
     def _fits_together(self) -> "Architecture":

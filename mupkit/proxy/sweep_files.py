@@ -22,14 +22,14 @@ from mupkit.tuning.runner import FolderRunner
 from mupkit.tuning.source import Measurement, ReportLoss
 from mupkit.tuning.stages import Findings, run_stages
 from mupkit.tuning.sweep_folder import SweepFolder
-from mupkit.tuning.table import Columns, runs_table
+from mupkit.tuning.table import TableLayout, runs_table
 from mupkit.tuning.transfer_verdict import carried_losses, is_falling
 from mupkit.tuning.trials import Trial, TrialResult
 from mupkit.tuning.tuned import Tuned
 from mupkit.util.runs import Identity
 from mupkit.util.stored import Data, Measured, Versioned
 
-_COLUMNS = Columns(
+_COLUMNS = TableLayout(
     before=(
         "width", "depth", "parametrization", "lr", "seed", "search", "loss", "diverged", "flops",
         "seconds", "rank",

@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 
-from mupkit import __version__
 from mupkit.tuning.chart import as_chart, as_text
 from mupkit.tuning.fits import Estimate
 from mupkit.tuning.panels import read_panels, varied_settings
 from mupkit.tuning.stages import Findings
 from mupkit.tuning.transfer_verdict import carried_losses, judge_transfer
+from mupkit.version import __version__
 from mupkit.view import html
 from mupkit.view.tables import Table
 

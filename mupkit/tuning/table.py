@@ -10,7 +10,7 @@ from mupkit.tuning.stages import STAGES, Findings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Columns:
+class TableLayout:
     """The fields of a `TrialResult`, and its `stage`, that stand on each side of the settings."""
 
     before: Sequence[str]
@@ -20,16 +20,18 @@ class Columns:
     """Whether a size or a setting that a trial leaves to the sweep is filled in."""
 
 
-def function_columns(design: Design) -> Columns:
+def function_columns(design: Design) -> TableLayout:
     """Return the columns of a function's sweep: what it was called with, and what came of it."""
-    return Columns(
+    return TableLayout(
         before=("stage", *design.size_keywords(design.grid.sizes[0])),
         after=("seed", "loss", "diverged", "pruned", "seconds"),
         with_defaults=True,
     )
 
 
-def runs_table(found: Findings, columns: Columns, stages: Collection[str] = STAGES) -> pd.DataFrame:
+def runs_table(
+    found: Findings, columns: TableLayout, stages: Collection[str] = STAGES
+) -> pd.DataFrame:
     """Return one row for each trial. One that diverged or was pruned has an infinite loss."""
     rows = []
     for stage, result in found.by_stage():

@@ -45,9 +45,11 @@ def detect_encoding(content: bytes, code_page: str = _WINDOWS) -> str | None:
     charset_normalizer misreads even valid UTF-8, so it gets them only where they are possible.
     """
     encodings = ["utf_8", "utf_16", "utf_32"]
-    if b"\0" in content:
+    as_utf8 = content.decode(errors="ignore")
+    is_utf8 = not content.isascii() and as_utf8.encode() == content
+    if b"\0" in content and not is_utf8:
         encodings += ["utf_16_le", "utf_16_be"]
-    elif not content.isascii() and content.decode(errors="ignore").isascii():
+    elif not content.isascii() and as_utf8.isascii():
         encodings.append(code_page)  # none of the bytes beyond ASCII are UTF-8
     match = from_bytes(content, cp_isolation=encodings).best()
     return match.encoding if match else None

@@ -1,4 +1,4 @@
-"""Bring what earlier releases stored up to date. No other module knows of an earlier format.
+"""Bring what earlier releases stored up to date. Elsewhere, a later field is merely optional.
 
 This is imported with the package, so it loads nothing heavy. Like a pickle, it names classes in
 text, and looks them up when they are needed.
@@ -7,7 +7,7 @@ text, and looks them up when they are needed.
 import hashlib
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -110,8 +110,19 @@ def unrecorded_sweep_files(content: Stored, folder: Path) -> list[str]:
 
 # Versioned JSON files
 
+
+def _upgrade_script_runs(content: Stored, version: int) -> Stored:
+    """Drop what version 1 stored to guess whether a script had changed."""
+    if version > 1:
+        return content
+    runs = content.get("runs", {})
+    kept = ("request", "checksum")
+    return {"runs": {name: {key: run[key] for key in kept} for name, run in runs.items()}}
+
+
 _UPGRADES: dict[str, Callable[[Stored, int], Stored]] = {
     "checkpoint": _upgrade_checkpoint,
+    "script-runs": _upgrade_script_runs,
     "sweep": _upgrade_sweep,
 }
 """By format. Each takes today's form too, since a format may gain keys within a version."""
@@ -143,7 +154,22 @@ def upgrade_config(values: Stored) -> Stored:
     return values
 
 
+# Optimizers' states
+
+
+def holds_base_rates(groups: Sequence[Stored]) -> bool:
+    """Whether a state's rates are the base model's, as in version 1, and not the stepped ones."""
+    return any(group.get("base_lr") for group in groups)
+
+
 # Pickled models and optimizers
+
+
+def with_added_fields(kind: Any, state: Stored) -> Stored:
+    """Return a pydantic model's pickled state, with the defaults of the fields that it lacks."""
+    for key, field in kind.model_fields.items():
+        state["__dict__"].setdefault(key, field.get_default())
+    return state
 
 
 class _Retired:

@@ -19,10 +19,7 @@ class Data(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Give the fields that a pickle lacks their defaults."""
-        for key, field in type(self).model_fields.items():
-            state["__dict__"].setdefault(key, field.get_default())
-        super().__setstate__(state)
+        super().__setstate__(migrations.with_added_fields(type(self), state))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the stored form, which has JSON's types only."""

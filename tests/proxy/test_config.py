@@ -12,6 +12,7 @@ from mupkit.proxy.sweep_files import to_yaml
 from mupkit.util.yaml_file import read_mapping
 from tests.helpers import ALL_TESTS, ROOT
 
+GUESSES = pytest.mark.filterwarnings("ignore:.*is read as")
 EXAMPLES = settings(
     derandomize=True, database=None, deadline=None, max_examples=100 if ALL_TESTS else 25
 )
@@ -40,6 +41,7 @@ _EDITS = [
 ]  # fmt: skip
 
 
+@GUESSES
 @EXAMPLES
 @given(
     st.sets(st.sampled_from(_EDITS)), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
@@ -51,6 +53,7 @@ def test_files_as_people_save_them(tmp_path_factory, edits, encoding):
     assert read(folder, text.encode(encoding)) == read(folder, CLEAN)
 
 
+@GUESSES
 @EXAMPLES
 @given(st.integers(0, len(CLEAN)), st.binary(max_size=6))
 def test_damage_gives_settings_or_a_clear_error(tmp_path_factory, at, junk):

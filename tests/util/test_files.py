@@ -51,3 +51,11 @@ def test_guess_is_announced(tmp_path, encoding, name):
     (tmp_path / "a").write_text(text := "data_path: données/été.txt\n", encoding)
     with pytest.warns(MupkitWarning, match=name):
         assert files.read_text(tmp_path / "a") == text
+
+
+def test_zero_byte_in_utf8_is_an_error_and_no_guess(tmp_path):
+    for text in ("é: 1\n", "seed: 12 # ✓\n", "data_path: données\n"):
+        for at in range(len(text) + 1):
+            (tmp_path / "a").write_text(f"{text[:at]}\0{text[at:]}", "utf-8")
+            with pytest.raises(MupkitError, match="zero bytes"):
+                files.read_text(tmp_path / "a")

@@ -4,9 +4,6 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pydantic import ConfigDict
-
-from mupkit import __version__
 from mupkit.check.record_files import record_name, require_record_or_nothing
 from mupkit.check.records import RunRecord
 from mupkit.check.script.process import WatchRequest
@@ -14,6 +11,7 @@ from mupkit.errors import MupkitError
 from mupkit.util import files
 from mupkit.util.folders import Name
 from mupkit.util.stored import Data, Versioned
+from mupkit.version import __version__
 
 _INDEX = "runs.json"
 
@@ -25,8 +23,6 @@ def _boosted_alike(record: RunRecord, request: WatchRequest) -> bool:
 
 
 class _Run(Data):
-    model_config = ConfigDict(extra="ignore")  # version 1 has more
-
     request: str
     """A digest of the command, where it ran, the steps, and mupkit's version."""
     checksum: str
@@ -36,7 +32,6 @@ class _Run(Data):
 class _Index(Versioned):
     FORMAT = "script-runs"
     VERSION = 2
-    model_config = _Run.model_config
 
     runs: dict[Name, _Run] = {}
 

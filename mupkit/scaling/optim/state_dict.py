@@ -17,6 +17,7 @@ from mupkit.errors import MupkitError, MupkitWarning
 from mupkit.scaling.optim.construct import OWN_KEYS, Group
 from mupkit.scaling.optim.probe import EPS_KEYS
 from mupkit.scaling.runtime.step import ScaledStep, frozen_members, stepped_settings
+from mupkit.util import migrations
 
 _RATES = ("lr", "initial_lr", "min_lr", "max_lr")
 _UNSTORED = ("mup", "wd_mult", "step_rule")
@@ -35,14 +36,14 @@ def on_save(step: ScaledStep, optimizer: Optimizer, state: dict[str, Any]) -> No
 def _is_divided(saved: Sequence[Group], own: Sequence[Group]) -> bool:
     """Whether the stored rates are divided by `width_mult`.
 
-    Version 1 stored base rates, and a user may have written one over those of a later one.
+    A user may have written one base rate over all of them.
     """
     has_one_base = len({group.get("base_lr") for group in own}) == 1
     has_one_rate = len({float(group["lr"]) for group in saved}) == 1
     has_factors = len({group.get("width_mult") for group in saved}) > 1
     if has_one_base and has_one_rate and has_factors:
         return False
-    return not any(group.get("base_lr") for group in saved)
+    return not migrations.holds_base_rates(saved)
 
 
 def _add_frozen(saved: list[Group], own: Sequence[Group]) -> None:

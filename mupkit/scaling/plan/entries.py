@@ -70,7 +70,7 @@ class TensorPlan(Data):
     constant: float = 1.0
     """Where `std` is 0: the root mean square that it starts at."""
     in_axes: tuple[int, ...] | None = None
-    """The growing axes that its layer sums over. Version 1 did not say."""
+    """The growing axes that its layer sums over, if they are known."""
     stacked: bool = False
     """Its leading axes number separate matrices, as of fused experts."""
     m_experts: PositiveFloat = 1.0

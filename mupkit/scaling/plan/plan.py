@@ -64,7 +64,7 @@ class Plan(Versioned):
     notes: tuple[str, ...] = ()
 
     def model_post_init(self, context: Any) -> None:
-        """Resolve the factors that the plan lacks. Version 1 stored none."""
+        """Resolve the factors that the plan lacks, as a new one does all of them."""
         for name, tensor in self.tensors.items():
             scale = Scale(
                 tensor.m_in, tensor.m_out, tensor.m_depth, self.depth_alpha, tensor.m_experts
