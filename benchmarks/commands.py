@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
@@ -44,13 +45,9 @@ def main(commit: str | None, scratch: Path) -> None:
     for source in sources.values():
         subprocess.run([sys.executable, "-m", "compileall", "-q", source / "mupkit"], check=True)
     for name, (words, rounds) in COMMANDS.items():
-        times = pd.DataFrame(
-            {
-                key: seconds(path, words, scratch / f"{name}-{key}-{n}")
-                for key, path in sources.items()
-            }
-            for n in range(rounds)
-        )
+        times = pd.DataFrame(index=range(rounds), columns=list(sources), dtype=float)
+        for turn, key in product(range(rounds), sources):
+            times.loc[turn, key] = seconds(sources[key], words, scratch / f"{name}-{key}-{turn}")
         print(f"{name}: {median_and_range(times['ours'])} s", flush=True)
         if commit:
             ratio = median_and_range(times["ours"] / times["theirs"])

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
+import pytest
 import torch
 
 import mupkit
@@ -25,8 +26,13 @@ _CHECK = {"data": text_batches(), "seeds": 2, "quick": not ALL_TESTS}
 
 
 def every(step, cases):
-    """`make test-all` runs the others too."""
+    """Every so many of the cases. `make test-all` runs them all."""
     return list(cases)[:: 1 if ALL_TESTS else step]
+
+
+def named(cases):
+    """A dict's values as parameters, with its keys as their ids."""
+    return [pytest.param(value, id=name) for name, value in cases.items()]
 
 
 def one_each(pairs):

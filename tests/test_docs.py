@@ -96,6 +96,7 @@ def test_readme_shows_a_real_verdict_and_its_fix_passes(follow):
     assert "Verdict: pass" in run_commands(check)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::mupkit.MupkitWarning")
 def test_tutorial_runs_from_the_script_to_the_guarded_run(follow):
     assert blocks(TUTORIAL, "py", "") == []

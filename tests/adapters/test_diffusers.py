@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional as F
 
 import mupkit
-from tests.helpers import check_patched, check_plain, perturb
+from tests.helpers import check_patched, check_plain, every, perturb
 
 pytestmark = pytest.mark.filterwarnings("error::mupkit.MupkitWarning")
 
@@ -41,6 +41,7 @@ def loss(model, batch):
     return F.mse_loss(model(*batch).sample, batch[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [unet, dit])
 def test_model_passes_and_its_control_fails(build):
     check = {"data": [inputs(build) for _ in range(2)], "loss": loss, "steps": 2}
@@ -50,7 +51,7 @@ def test_model_passes_and_its_control_fails(build):
 
 
 @pytest.mark.parametrize("fold", [False, True])
-@pytest.mark.parametrize("build", [unet, dit])
+@pytest.mark.parametrize("build", every(2, [unet, dit]))
 def test_saved_model_is_plain(build, fold, tmp_path):
     model, batch = perturb(mupkit.parametrize(build, 64, 32, fold=fold)).eval(), inputs(build)
     expected, config = model(*batch).sample, dict(model.config)

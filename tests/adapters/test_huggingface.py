@@ -16,6 +16,7 @@ from tests.helpers import (
     check_plain,
     differ,
     distance,
+    every,
     hf,
     one_each,
     perturb,
@@ -31,7 +32,9 @@ hooked = partial(parametrize, fold=False)
 DATA = [{"input_ids": x, "labels": x} for x, _ in text_batches()]
 
 
-@pytest.mark.parametrize(("family", "attention"), one_each(product(FAMILIES, ["sdpa", "eager"])))
+@pytest.mark.parametrize(
+    ("family", "attention"), every(5, one_each(product(FAMILIES, ["sdpa", "eager"])))
+)
 def test_family_passes_and_its_control_fails(family, attention):
     head_size = 16 if attention == "eager" else None
     build = hf(family, head_size, "eager" if family in EAGER_ONLY else attention)
@@ -41,7 +44,7 @@ def test_family_passes_and_its_control_fails(family, attention):
     assert check_plain(build, widths=[64, 128], data=DATA, steps=2, seeds=1).verdict == "fail"
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "gemma3_text", "olmo2", "phi3"])
+@pytest.mark.parametrize("family", every(5, [*FAMILIES, "gemma3_text", "olmo2", "phi3"]))
 def test_export_kernels_and_labels_all_give_the_same_logits(family):
     eager = hf(family, attention="eager")
     model, plain = (
@@ -101,6 +104,7 @@ def test_roles_of_routers_experts_and_fixed_keys():
     assert check_patched(one_kv_head, data=DATA).verdict == "pass"
 
 
+@pytest.mark.slow
 def test_saved_model_generates_without_mupkit(tmp_path):
     expected = {}
     for family in ("gpt2", "qwen3", "gemma"):
@@ -165,6 +169,7 @@ def test_flex_attention_gets_the_plan_of_sdpa():
     assert mupkit.plan_of(flex) == mupkit.plan_of(sdpa)
 
 
+@pytest.mark.slow
 def test_compiles_as_one_graph():
     model = parametrize(hf("gemma"), 128, 64).eval()
     compiled = torch.compile(model, fullgraph=True, backend="eager")

@@ -53,6 +53,7 @@ def test_base_shapes_go_both_ways(tmp_path):
     assert model[2].weight.infshape.width_mult() == 8
 
 
+@pytest.mark.slow
 def test_their_plot_draws_our_frame(tmp_path):
     from mup.coord_check import plot_coord_data
 

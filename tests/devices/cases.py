@@ -107,6 +107,7 @@ def test_every_probe_runs_on_the_engines_device():
     assert causes(run(**UNSCALED)) == ["attention-scale"]
 
 
+@pytest.mark.slow
 def test_the_devices_random_stream_is_seeded_and_put_back():
     def curves():
         def build(width):
@@ -141,6 +142,7 @@ def test_plan_and_doctor_commands(command, capsys):
     assert ("attention" if command == "plan" else "Verdict: pass") in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_train_resumes_and_matches_the_cpu(here, monkeypatch, capsys):
     model = ["--model", "tests.kernels:Decoder", "--width", "64", "--base-width", "32"]
     command = ["train", *model, *SMALL, "--lr-decay-style", "constant"]
@@ -154,6 +156,7 @@ def test_train_resumes_and_matches_the_cpu(here, monkeypatch, capsys):
     assert distance(*(torch.load(here / name / "model.pt") for name in ("device", "cpu"))) < 1e-4
 
 
+@pytest.mark.slow
 def test_sweep(here):
     grid = ["--widths", "32", "64", "--lrs", "2^-8", "2^-6", "--steps", "2", *SMALL]
     assert main(["sweep", "--model", f"{__name__}:device_only", *grid, "--out", "out"]) == 0
@@ -161,6 +164,7 @@ def test_sweep(here):
     assert (len(trials), trials["diverged"].any()) == (8, False)
 
 
+@pytest.mark.slow
 def test_script_check(here):
     script = [sys.executable, "-m", "tests.devices.script", "second", "unscaled", "{width}", "0"]
     assert main(["check", "--widths", "32", "128", "--seeds", "1", "--", *script]) == 1

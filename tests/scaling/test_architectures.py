@@ -17,6 +17,7 @@ from tests.helpers import (
     check_patched,
     check_plain,
     differ,
+    every,
     seeded,
 )
 from zoo.builtin import WIDTHS, neox, text_batches
@@ -64,11 +65,14 @@ class Mixture(nn.Module):
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize(
     ("kind", "lr", "options"),
-    [
-        ("adamw", 2e-3, {}),
-        ("adamw", 2e-3, {"inner": 16, "gate": partial(torch.softmax, dim=-1)}),
-        ("sgd", 0.05, {"active": lambda count: max(2, count // 2)}),
-    ],
+    every(
+        3,
+        [
+            ("adamw", 2e-3, {}),
+            ("adamw", 2e-3, {"inner": 16, "gate": partial(torch.softmax, dim=-1)}),
+            ("sgd", 0.05, {"active": lambda count: max(2, count // 2)}),
+        ],
+    ),
 )
 def test_mixture_with_more_experts_passes_and_the_plain_one_fails(fused, kind, lr, options):
     build = partial(Mixture, fused=fused, **options)
@@ -77,6 +81,7 @@ def test_mixture_with_more_experts_passes_and_the_plain_one_fails(fused, kind, l
     assert check_plain(build, widths=WIDTHS[:3], data=DATA, seeds=1).verdict == "fail"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [True, False])
 def test_experts_get_the_same_factors_whether_fused_or_not(fused):
     build = partial(Mixture, fused=fused, active=lambda count: count // 2)
@@ -135,7 +140,7 @@ def normed(width, style="fused", **options):
 
 
 @pytest.mark.filterwarnings("ignore:This model will not export")
-@pytest.mark.parametrize("style", ["fused", "matmul", "einsum"])
+@pytest.mark.parametrize("style", every(3, ["fused", "matmul", "einsum"]))
 def test_scores_after_a_norm_without_a_gain_take_the_multiplier(style):
     model = parametrize(partial(normed, style=style), 128, 32, attention_mult=3.0)
     x, by_hand = torch.randn(2, 9, 128), NormedAttention(128, style, temperature=2 / 3)

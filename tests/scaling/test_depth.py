@@ -7,7 +7,7 @@ import torch
 import mupkit
 from mupkit import MupkitError, parametrize, plan_of
 from mupkit.engines.batches import logits_of
-from tests.helpers import ALL_TESTS, TOKENS, causes, distance, hf, perturb, seeded
+from tests.helpers import ALL_TESTS, TOKENS, causes, distance, every, hf, perturb, seeded
 from zoo import deep
 from zoo.builtin import neox, text_batches
 from zoo.megatron import Megatron
@@ -30,13 +30,16 @@ def check(build, kind="adamw", lr=2e-3):
 
 @pytest.mark.parametrize(
     ("build", "alpha", "kind", "lr"),
-    [
-        (neox(), 1, "adamw", 2e-3),
-        (WANG, 1, "adamw", 2e-3),
-        (WANG, 0.5, "adamw", 2e-3),
-        (neox(), 1, "sgd", 0.05),
-        (hf("llama"), 1, "adamw", 2e-3),
-    ],
+    every(
+        5,
+        [
+            (neox(), 1, "adamw", 2e-3),
+            (WANG, 1, "adamw", 2e-3),
+            (WANG, 0.5, "adamw", 2e-3),
+            (neox(), 1, "sgd", 0.05),
+            (hf("llama"), 1, "adamw", 2e-3),
+        ],
+    ),
 )
 def test_depth_rule_passes_and_its_absence_is_named(build, alpha, kind, lr):
     report = check(
@@ -84,7 +87,8 @@ def test_factors_inside_and_outside_blocks():
 
 
 @pytest.mark.parametrize(
-    "build", [WANG, Megatron, *map(hf, ["gpt2", "gemma2", "mixtral", "falcon", "bloom", "opt"])]
+    "build",
+    every(3, [WANG, Megatron, *map(hf, ["gpt2", "gemma2", "mixtral", "falcon", "bloom", "opt"])]),
 )
 def test_export_folds_the_branches(build):
     model, plain = perturb(parametrize(build, 64, 32, depth=3, base_depth=1)), build(64, 3)
@@ -123,6 +127,7 @@ def test_every_block_starts_as_the_base_blocks_do(layout, depth, base_depth):
     torch.testing.assert_close(plain(x), model(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", deep.LAYOUTS)
 def test_patch_passes_the_check_in_any_layout(layout):
     build, options = partial(deep.plain, layout), {"data": labelled(64, 12), "depths": [2, 4, 8]}

@@ -11,7 +11,17 @@ from torch.nn import functional as F
 import mupkit
 from mupkit import MupkitError, MupkitWarning, parametrize, plan_of
 from mupkit.engines.batches import default_loss, logits_of
-from tests.helpers import FAMILIES, TOKENS, causes, check_patched, hf, one_each, seeded, train
+from tests.helpers import (
+    FAMILIES,
+    TOKENS,
+    causes,
+    check_patched,
+    every,
+    hf,
+    one_each,
+    seeded,
+    train,
+)
 from zoo.builtin import neox, text_batches
 from zoo.megatron import Megatron
 from zoo.plain import NanoGPT, StockEncoder
@@ -68,22 +78,25 @@ def assert_same_steps(build, kinds, **options):
         assert gap(broken, reference, hooked) > 0.1, kind
 
 
-@pytest.mark.parametrize(("family", "tied"), one_each(product(FAMILIES, [False, True])))
+@pytest.mark.parametrize(("family", "tied"), every(4, one_each(product(FAMILIES, [False, True]))))
 def test_family_takes_the_hooked_forms_steps(family, tied):
     assert_same_steps(hf(family, tie_word_embeddings=tied), SETTINGS, **CONSTANTS, **DEEP)
 
 
 @pytest.mark.parametrize(
     ("build", "options"),
-    [
-        (neox(), DEEP | {"depth_alpha": 0.5}),
-        (neox(no_weight_tying=False, pos_emb="learned"), {"zero_query": True}),
-        (neox(head_size=8, num_kv_heads=2), {"zero_readout": True}),
-        (NanoGPT, {"multipliers": {"mlp": 0.3}}),
-        (partial(NanoGPT, style="literal"), {}),
-        (Megatron, DEEP),
-        (StockEncoder, {}),
-    ],
+    every(
+        3,
+        [
+            (neox(), DEEP | {"depth_alpha": 0.5}),
+            (neox(no_weight_tying=False, pos_emb="learned"), {"zero_query": True}),
+            (neox(head_size=8, num_kv_heads=2), {"zero_readout": True}),
+            (NanoGPT, {"multipliers": {"mlp": 0.3}}),
+            (partial(NanoGPT, style="literal"), {}),
+            (Megatron, DEEP),
+            (StockEncoder, {}),
+        ],
+    ),
 )
 def test_other_models_take_the_hooked_forms_steps(build, options):
     assert_same_steps(build, SETTINGS, **CONSTANTS, **options)
@@ -195,7 +208,7 @@ def test_plan_that_will_not_export_says_so_when_it_is_made():
 
 
 @pytest.mark.parametrize(
-    "build", [neox(no_weight_tying=False), NanoGPT, *map(hf, ["gemma", "qwen2", "qwen3"])]
+    "build", every(5, [neox(no_weight_tying=False), NanoGPT, *map(hf, ["gemma", "qwen2", "qwen3"])])
 )
 def test_check_passes_a_folded_model_and_blames_only_a_planted_fault(build):
     options = {"widths": [32, 64, 128], "steps": 2}
@@ -222,6 +235,7 @@ def test_check_passes_a_folded_model_and_blames_only_a_planted_fault(build):
     assert report.findings[0].tensors == (planted(build(32))[0],)
 
 
+@pytest.mark.slow
 def test_check_reads_a_branch_factor_that_is_folded_into_a_norm():
     build = hf("gemma2")
 

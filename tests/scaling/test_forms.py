@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 
 import mupkit
 from mupkit import MupkitError, parametrize
-from tests.helpers import distance, hf, one_each, train
+from tests.helpers import distance, every, hf, one_each, train
 from zoo.builtin import neox, text_batches
 from zoo.plain import labelled, mlp
 
@@ -55,7 +55,9 @@ LOADS = [by_torch, by_safetensors, by_assignment, by_distributed_checkpoint]
 
 
 @pytest.mark.parametrize("fold", [False, True])
-@pytest.mark.parametrize(("name", "load"), one_each((n, load) for n in MODELS for load in LOADS))
+@pytest.mark.parametrize(
+    ("name", "load"), every(3, one_each((n, load) for n in MODELS for load in LOADS))
+)
 def test_other_form_is_refused_and_the_same_one_loads(name, load, fold, tmp_path):
     source, build = trained(name, fold), MODELS[name][0]
     with pytest.raises(MupkitError, match="leave out fold=False" if fold else "Pass fold=False"):

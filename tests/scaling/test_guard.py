@@ -17,7 +17,7 @@ import mupkit
 from mupkit import MupkitError, make_optimizer, param_groups
 from mupkit.engines.batches import default_loss
 from tests.check.watch.helpers import hooks
-from tests.helpers import distance, hf, one_each, seeded, train
+from tests.helpers import distance, every, hf, one_each, seeded, train
 from zoo import cases, script
 from zoo.builtin import neox, text_batches
 from zoo.plain import NanoGPT, labelled, mlp
@@ -29,10 +29,12 @@ both_forms = pytest.mark.parametrize("fold", [False, True])
 
 @pytest.fixture(autouse=True)
 def _leaves_no_hook():
-    gc.collect()
+    if any(hooks()[0]):
+        gc.collect()  # an earlier test's model may still be waiting in a cycle
     before = hooks()
     yield
-    gc.collect()
+    if hooks() != before:
+        gc.collect()
     assert hooks() == before
 
 
@@ -71,7 +73,7 @@ def by_hand(model, kind=torch.optim.AdamW, **options):
     return kind([{key: group[key] for key in ("params", "lr")} for group in groups], **options)
 
 
-@pytest.mark.parametrize("habit", script.HABITS)
+@pytest.mark.parametrize("habit", every(3, script.HABITS))
 @pytest.mark.parametrize("kind", ["adamw", "sgd"])
 def test_planned_run_goes_on_and_an_ordinary_optimizer_is_named(kind, habit, verified):
     optimizer = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[kind]
@@ -83,7 +85,7 @@ def test_planned_run_goes_on_and_an_ordinary_optimizer_is_named(kind, habit, ver
         run(model, optimizer(model.parameters(), 0.01), habits=[habit])
 
 
-@pytest.mark.parametrize("habit", [h for h in script.HABITS if h != "several optimizers"])
+@pytest.mark.parametrize("habit", every(2, [h for h in script.HABITS if h != "several optimizers"]))
 def test_scaled_step_is_verified_under_any_habit(habit, verified):
     run(model := patched(), make_optimizer(model, weight_decay=0.1), habits=[habit])
     assert verified()
@@ -91,7 +93,9 @@ def test_scaled_step_is_verified_under_any_habit(habit, verified):
 
 @pytest.mark.parametrize(
     ("family", "kind"),
-    one_each((f, k) for f in ("llama", "gemma", "mixtral") for k in ("muon", "adamw", "sgd")),
+    every(
+        3, one_each((f, k) for f in ("llama", "gemma", "mixtral") for k in ("muon", "adamw", "sgd"))
+    ),
 )
 def test_guard_changes_nothing_in_a_planned_run(family, kind, verified):
     options = {"zero_readout": family == "llama", "zero_query": True, "embedding_mult": 3.0}
@@ -248,7 +252,7 @@ OTHERS = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("kind", OTHERS)
+@pytest.mark.parametrize("kind", every(3, OTHERS))
 def test_other_classes_raise_no_alarm(kind, log):
     run(model := patched(), make_optimizer(model, kind))
     run(model := patched(), kind(param_groups(model, kind)))
@@ -410,7 +414,7 @@ def test_new_rows_of_a_folded_readout_must_be_like_the_old(verified):
         grown(False)
 
 
-@pytest.mark.parametrize(("build", "batches"), [(mlp, DATA), (neox(), text_batches())])
+@pytest.mark.parametrize(("build", "batches"), every(2, [(mlp, DATA), (neox(), text_batches())]))
 @pytest.mark.parametrize("lr", [2e-3, 5e-2])
 def test_fine_tuning_raises_no_alarm_however_the_weights_come(build, batches, lr, log):
     trained, loaded, copied = (mupkit.parametrize(build, 128, 32) for _ in range(3))

@@ -17,7 +17,7 @@ import mupkit
 from mupkit import MupkitError, MupkitWarning, make_optimizer, parametrize
 from mupkit.check.observe.optimizer_behaviour import probe_optimizer
 from mupkit.engines.batches import default_loss
-from tests.helpers import causes, distance, hf, seeded, train
+from tests.helpers import causes, distance, every, hf, seeded, train
 from zoo.builtin import WIDTHS, text_batches
 from zoo.optimizers import SHAPE_FACTORS, Dion, Muon
 from zoo.plain import convnet, labelled, mlp
@@ -67,7 +67,7 @@ def output_growth(make):
     return math.log(changes[1] / changes[0], 8)
 
 
-@pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.parametrize("name", every(2, CLASSES))
 def test_rule_keeps_a_hidden_layers_change_and_a_higher_one_does_not(name):
     model = patched(64)
     assert group_of(made(name, model), model[2].weight)["width_mult"] == pytest.approx(
@@ -77,7 +77,7 @@ def test_rule_keeps_a_hidden_layers_change_and_a_higher_one_does_not(name):
     assert output_growth(partial(made, name, too_high=True)) > 0.25
 
 
-@pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.parametrize("name", every(5, CLASSES))
 def test_check_passes_the_rule_and_fails_a_higher_one(name):
     def check(**options):
         optimizer = partial(made, name, **options)
@@ -94,7 +94,7 @@ def test_soap_is_recognized_in_every_matrix(width):
     assert {found[f"{layer}.weight"].update_model for layer in (0, 2, 4, 6)} == {"soap"}
 
 
-@pytest.mark.parametrize("factor", SHAPE_FACTORS)
+@pytest.mark.parametrize("factor", every(2, SHAPE_FACTORS))
 def test_own_muon_gets_its_shape_factor_divided_out(factor):
     """The layer to 64 units is tall at the base and wide at the target, and is never allocated."""
     with torch.device("meta"):
@@ -184,6 +184,7 @@ def test_own_muon_beside_adamw_resumes_and_equals_two_optimizers():
     assert distance(together, apart) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "batches", "view"),
     [

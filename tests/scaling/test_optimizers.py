@@ -7,7 +7,7 @@ import torch
 
 import mupkit
 from mupkit import MupkitError, MupkitWarning, make_optimizer, param_groups, parametrize
-from tests.helpers import causes, distance, seeded, train
+from tests.helpers import causes, distance, every, seeded, train
 from zoo.builtin import WIDTHS, neox, text_batches
 from zoo.cases import Writes
 from zoo.plain import mlp
@@ -79,7 +79,7 @@ def test_no_group_is_empty():
     assert [len(group["params"]) for group in param_groups(net)] == [1, 1]
 
 
-@pytest.mark.parametrize("kind", ["adamw", "sgd", "muon"])
+@pytest.mark.parametrize("kind", every(2, ["adamw", "sgd", "muon"]))
 @pytest.mark.parametrize("divides", [False, True])
 def test_any_scheduler_gives_the_same_steps(kind, divides):
     def flat(step, group):
@@ -138,6 +138,7 @@ def test_another_class_gets_adams_groups(kind, family):
         assert (group["width_mult"], group["params"]) == (like["width_mult"], like["params"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("adjust", "scaled", "expected"),
     [

@@ -22,6 +22,8 @@ from tests.helpers import (
     check_plain,
     differ,
     distance,
+    every,
+    named,
     perturb,
     python,
     seeded,
@@ -45,7 +47,8 @@ LANGUAGE_MODELS = {
 }
 # The tests that read a multiplier, or a weight without one, need the two apart.
 hooked = partial(parametrize, fold=False)
-every_model = pytest.mark.parametrize("build", LANGUAGE_MODELS.values(), ids=LANGUAGE_MODELS)
+every_model = pytest.mark.parametrize("build", named(LANGUAGE_MODELS))
+some_models = pytest.mark.parametrize("build", every(7, named(LANGUAGE_MODELS)))
 
 
 def logits(model):
@@ -69,14 +72,14 @@ def test_base_width_is_the_plain_model_bit_for_bit(build):
     assert differ(logits(seeded(build, 64)), logits(seeded(parametrize, build, 64, 32)))
 
 
-@every_model
+@some_models
 def test_patched_model_passes_and_plain_one_fails(build):
     report = check_patched(build)
     assert report.verdict == "pass", report
     assert check_plain(build, widths=[32, 128], seeds=1).verdict == "fail"
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("tied", every(2, [False, True]))
 @pytest.mark.parametrize(
     ("kind", "plain", "lr"), [("adamw", torch.optim.AdamW, 2e-3), ("sgd", torch.optim.SGD, 0.05)]
 )
@@ -132,7 +135,7 @@ def test_attention_scale_is_the_base_scale_over_the_head_size(build):
     assert fixed_heads or attention_scale(build(128)) == pytest.approx(2 * expected, rel=1e-4)
 
 
-@every_model
+@some_models
 @pytest.mark.parametrize("width", [32, 128])
 def test_each_constant_moves_its_quantity_by_exactly_ten(build, width):
     def make(**constant):
@@ -177,7 +180,7 @@ def test_export_gives_the_same_logits(build):
     assert differ(logits(plain), logits(model), by=1e-2)
 
 
-@every_model
+@some_models
 def test_patch_survives_copies_casts_and_meta(build):
     model = perturb(hooked(build, 96, 32))
     with torch.device("meta"):
@@ -203,7 +206,7 @@ def test_meta_build_is_initialized_later():
         assert float(weight.std()) == pytest.approx(0.01, rel=0.03)
 
 
-@pytest.mark.parametrize("build", [neox(), NanoGPT, Megatron, StockEncoder])
+@pytest.mark.parametrize("build", every(4, [neox(), NanoGPT, Megatron, StockEncoder]))
 def test_compiles_as_one_graph(build):
     model = hooked(build, 64, 32)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
@@ -236,6 +239,7 @@ def test_per_sample_gradients_equal_a_loop(name):
         )
 
 
+@pytest.mark.slow
 def test_resumes_in_a_new_process(tmp_path):
     model = parametrize(neox(), 64, 32, output_mult=2.0)
     optimizer = mupkit.make_optimizer(model, "adamw", 1e-2)

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import mupkit
 from mupkit.trace.speedups import caching_plans, current_cache
-from tests.helpers import distance, hf, largest, seeded
+from tests.helpers import distance, every, hf, largest, named, seeded
 from zoo.builtin import neox
 from zoo.plain import labelled, mlp
 
@@ -48,7 +48,7 @@ def plan(build, width=128, **options):
 
 
 @pytest.mark.parametrize("fold", [False, True])
-@pytest.mark.parametrize("build", [neox(), hf("llama")], ids=["neox", "llama"])
+@pytest.mark.parametrize("build", every(2, named({"neox": neox(), "llama": hf("llama")})))
 def test_reused_plans_give_the_same_models_at_every_width(build, fold):
     def models():
         return [seeded(mupkit.parametrize, build, w, BASE, fold=fold) for w in (64, 32, 128, 128)]

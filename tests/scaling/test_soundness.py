@@ -13,7 +13,7 @@ from torch.nn.utils import parametrizations
 
 import mupkit
 from mupkit import MupkitError, MupkitWarning, parametrize, plan_of
-from tests.helpers import change_exponent, check_patched, check_plain, hf, perturb
+from tests.helpers import change_exponent, check_patched, check_plain, every, hf, named, perturb
 from zoo.builtin import WIDTHS
 from zoo.plain import labelled, mlp
 
@@ -117,7 +117,7 @@ SOUND = {
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
 @pytest.mark.parametrize("fold", [False, True])
-@pytest.mark.parametrize("build", SOUND.values(), ids=SOUND)
+@pytest.mark.parametrize("build", every(4, named(SOUND)))
 def test_unusual_layer_is_scaled_checked_and_exported(build, fold):
     assert abs(change_exponent(patched(build, fold=fold), lambda m: m(X), DATA[0])) < 0.25
     assert check_patched(build, options={"fold": fold}, data=DATA, seeds=3).verdict == "pass"
@@ -127,6 +127,7 @@ def test_unusual_layer_is_scaled_checked_and_exported(build, fold):
     torch.testing.assert_close(plain(X), model(X), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("inner", "options", "seeds"),
     [

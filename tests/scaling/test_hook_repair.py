@@ -14,7 +14,17 @@ from torch.nn import functional as F
 
 import mupkit
 from mupkit import MupkitError, parametrize
-from tests.helpers import TOKENS, change_exponent, check_patched, differ, hf, perturb, seeded, train
+from tests.helpers import (
+    TOKENS,
+    change_exponent,
+    check_patched,
+    differ,
+    every,
+    hf,
+    perturb,
+    seeded,
+    train,
+)
 from zoo.builtin import neox
 from zoo.plain import NanoGPT, StockEncoder, labelled, mlp
 
@@ -81,13 +91,16 @@ def test_forward_that_is_swapped_for_a_fused_one_raises():
 
 @pytest.mark.parametrize(
     ("build", "inputs", "options"),
-    [
-        (mlp, X, {"embedding_mult": 2.0}),
-        (mlp, X, {"multipliers": {"1": 2.0}}),
-        (NanoGPT, TOKENS, {"attention_mult": 8.0}),
-        (NanoGPT, TOKENS, {"multipliers": {"mlp": 2.0}}),
-        (StockEncoder, TOKENS, {"attention_mult": 8.0}),
-    ],
+    every(
+        3,
+        [
+            (mlp, X, {"embedding_mult": 2.0}),
+            (mlp, X, {"multipliers": {"1": 2.0}}),
+            (NanoGPT, TOKENS, {"attention_mult": 8.0}),
+            (NanoGPT, TOKENS, {"multipliers": {"mlp": 2.0}}),
+            (StockEncoder, TOKENS, {"attention_mult": 8.0}),
+        ],
+    ),
 )
 def test_compiled_code_of_a_model_with_fewer_hooks_is_not_reused(build, inputs, options):
     with warnings.catch_warnings(action="ignore"):  # no weight absorbs a factor on a ReLU
@@ -100,7 +113,7 @@ def test_compiled_code_of_a_model_with_fewer_hooks_is_not_reused(build, inputs, 
         torch.testing.assert_close(compiled(inputs), model(inputs))
 
 
-@pytest.mark.parametrize("compiled_first", [False, True])
+@pytest.mark.parametrize("compiled_first", every(2, [False, True]))
 def test_compiled_model_keeps_the_multiplier_of_a_resized_readout(compiled_first):
     model = hooked(hf("llama"), 128, 32, embedding_mult=2.0).eval()
     torch.compiler.reset()
