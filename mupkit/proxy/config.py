@@ -31,6 +31,13 @@ from mupkit.util.fields import (
 from mupkit.util.files import PathLike
 
 VERSION = 1
+CONSTANTS = {
+    "mup_init_scale": ("init_scale", 1),
+    "mup_embedding_mult": ("embedding_mult", 1),
+    "mup_attn_temp": ("attention_mult", -1),
+    "mup_output_temp": ("output_mult", -1),
+}
+"""The tuned constants: each key's keyword of `parametrize`, which takes this power of it."""
 SIZES = ("hidden_size", "num_layers", "padded_vocab_size", "seq_length")
 TOTAL_BATCH = "train_batch_size"
 MICRO_BATCH = "train_micro_batch_size_per_gpu"

@@ -12,9 +12,9 @@ import yaml
 from mupkit.errors import MupkitError
 from mupkit.neox.keys import REFUSED
 from mupkit.neox.settings import Architecture
-from mupkit.proxy.config import VERSION, RunConfig, TunedAt
+from mupkit.proxy.config import CONSTANTS, VERSION, RunConfig, TunedAt
 from mupkit.proxy.recipe import Recipe
-from mupkit.proxy.sweep_trials import CONSTANTS, default_settings
+from mupkit.proxy.sweep_trials import default_settings
 from mupkit.tuning import doubts
 from mupkit.tuning.design import Design
 from mupkit.tuning.fits import Fit
@@ -37,8 +37,6 @@ _COLUMNS = TableLayout(
     after=("pruned", "batch_size", "steps"),
     with_defaults=False,
 )  # fmt: skip
-_RENAMED = {"mup_init_scale": "init_scale", "mup_embedding_mult": "embedding_mult"}
-_INVERTED = {"mup_attn_temp": "attention_mult", "mup_output_temp": "output_mult"}
 
 
 class Optimum(Data):
@@ -166,9 +164,10 @@ def tuned_settings(found: Findings, identity: Identity, depth: int | None) -> Tu
     settings: dict[str, Any] = {}
     intervals = {}
     for key, value in tuned.settings.items():
-        name, interval = _RENAMED.get(key, key), tuned.intervals.get(key)
-        if key in _INVERTED:
-            name, value = _INVERTED[key], 1 / value
+        name, power = CONSTANTS.get(key, (key, 1))
+        interval = tuned.intervals.get(key)
+        if power == -1:
+            value = 1 / value
             interval = interval and (1 / interval[1], 1 / interval[0])
         settings[name] = value
         if interval:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from mupkit.engines.local import Engine
-from mupkit.proxy.config import RunConfig
+from mupkit.proxy.config import CONSTANTS, RunConfig
 from mupkit.proxy.recipe import Recipe
 from mupkit.proxy.train import Trainer
 from mupkit.proxy.training_data import TrainingData
@@ -14,7 +14,6 @@ from mupkit.trace.state import forked_rng
 from mupkit.tuning.source import Measurement, ReportLoss
 from mupkit.tuning.trials import Settings, Trial, rounded
 
-CONSTANTS = ("mup_init_scale", "mup_embedding_mult", "mup_attn_temp", "mup_output_temp")
 # Init std, embedding multiplier and output multiplier, from each model's config.
 _PUBLISHED = {"Cerebras-GPT": (0.08, 10.0, 1.0), "BTLM": (0.073, 14.6, 2.22)}
 _PUBLISHED_WIDTH = 256

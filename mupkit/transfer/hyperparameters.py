@@ -4,23 +4,18 @@ import math
 from typing import Any
 
 from mupkit.errors import MupkitError
+from mupkit.proxy.config import CONSTANTS as CONFIG_CONSTANTS
 from mupkit.proxy.config import RunConfig
 from mupkit.tuning.batch_rules import Exponents, Values
 from mupkit.tuning.tuned import Tuned
 
-CONSTANTS = ("init_scale", "embedding_mult", "attention_mult", "output_mult")
+CONSTANTS = [name for name, _ in CONFIG_CONSTANTS.values()]
 DEFAULTS: dict[str, Values] = {
     "adamw": {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8},
     "sgd": {"momentum": 0.0},
 }
 """By optimizer, its own settings, with the defaults of torch, apex and DeepSpeed."""
-_SPELLINGS = {
-    "learning_rate": ("lr", 1),
-    "mup_init_scale": ("init_scale", 1),
-    "mup_embedding_mult": ("embedding_mult", 1),
-    "mup_attn_temp": ("attention_mult", -1),
-    "mup_output_temp": ("output_mult", -1),
-}
+_SPELLINGS = {"learning_rate": ("lr", 1)} | CONFIG_CONSTANTS
 """Other names, and the power of their values that the setting is."""
 _FRACTIONS = ("beta1", "beta2", "momentum")
 

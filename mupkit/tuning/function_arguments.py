@@ -149,19 +149,22 @@ def _require_consistent(design: Design) -> None:
     grid, lr = design.grid, design.lr_name
     rates: list[Any] = [*grid.space.get(lr or "", design.ranges.get(lr or "", ()))]
     varies = bool(grid.vary_batch or grid.vary_steps)
-    problems = {
-        "widths is empty.": not grid.widths,
-        "depths takes one width.": grid.depths and len(grid.widths) > 1,
-        "ranges are for a search; give it a number of trials.": design.ranges and not grid.search,
-        "A setting is in both space and ranges.": grid.space.keys() & design.ranges.keys(),
-        "vary_batch needs batch_size.": grid.vary_batch and not design.batch_size,
-        "vary_batch and vary_steps need steps.": varies and not design.steps,
-        "Exponents need a setting named lr or learning_rate.": varies and not lr,
-        f"{lr} takes positive numbers.": rates and not (is_numeric(rates) and min(rates) > 0),
-    }
-    for message, is_wrong in problems.items():
-        if is_wrong:
-            raise MupkitError(message)
+    if not grid.widths:
+        raise MupkitError("widths is empty.")
+    if grid.depths and len(grid.widths) > 1:
+        raise MupkitError("depths takes one width.")
+    if design.ranges and not grid.search:
+        raise MupkitError("ranges are for a search; give it a number of trials.")
+    if grid.space.keys() & design.ranges.keys():
+        raise MupkitError("A setting is in both space and ranges.")
+    if grid.vary_batch and not design.batch_size:
+        raise MupkitError("vary_batch needs batch_size.")
+    if varies and not design.steps:
+        raise MupkitError("vary_batch and vary_steps need steps.")
+    if varies and not lr:
+        raise MupkitError("Exponents need a setting named lr or learning_rate.")
+    if rates and not (is_numeric(rates) and min(rates) > 0):
+        raise MupkitError(f"{lr} takes positive numbers.")
     grid.require_within_limit()
 
 
