@@ -8,7 +8,7 @@ class Thresholds(Data):
 
     # Multiplier, init and learning rate
     exponent_tolerance: float = 0.2
-    """For an exponent that is read roughly, or whose fit is poor. Usual faults are 0.5 or more."""
+    """How far a roughly read or poorly fitted exponent may be off. Usual faults are 0.5 or more."""
     min_tolerance: float = 0.05
     """The least that counts as off: a factor of 1.26 at 100 times the size."""
     max_drift: float = 0.1
@@ -20,7 +20,7 @@ class Thresholds(Data):
     max_tolerance: float = 0.35
     """The most with a known bias, or for the init of a small tensor. Still tells 0 from 0.5."""
     tiny_tensor_entries: int = 16
-    """Below this, a bias's size says nothing about its init, and a share is mostly chance."""
+    """A tensor with fewer entries is tiny: its size and its share are mostly chance."""
     init_noise_errors: float = 4.0
     """Standard errors of sampling by which an init may be off. A model has hundreds."""
     min_missed_constant: float = 0.4
@@ -28,27 +28,30 @@ class Thresholds(Data):
 
     # Shares of the loss change
     share_margin: float = 0.3
-    """Correct models' shares still drift this much at narrow widths."""
+    """How far a share's exponent may be off. Correct models drift this much at narrow widths."""
     wider_share_margins: dict[str, float] = {"muon": 0.35, "sgd": 0.45}
-    """A small batch limits Muon's rank, and SGD's share goes as the gradient squared."""
+    """That margin by optimizer.
+
+    A small batch limits Muon's rank, and SGD's share goes as the gradient squared.
+    """
     late_margin_factor: float = 1.5
-    """A first update that a zero readout or query delayed depends on the steps before it."""
+    """Widens the margin of an update that a zero init delayed, which depends on earlier steps."""
     attention_share_slack: float = 0.15
-    """Queries' and keys' gradients approach their limit slowly."""
+    """The extra margin of queries and keys, whose gradients approach their limit slowly."""
     bottleneck_exponent: float = 0.97
     """Outputs that grow slower than this do not keep pace with the width."""
     max_latents: int = 2
-    """Each lowers the shares' bands. More are side by side, as a mean and a variance are."""
+    """The most latents that lower the bands. More are side by side, like a mean and variance."""
     min_scatter: float = 0.25
-    """A share varies by about this much between seeds; a few points can line up by chance."""
+    """The least scatter assumed of a share, since a few points can line up by chance."""
     two_point_scatter: float = 0.1
-    """Assumed where a line through two points leaves nothing to estimate it from."""
+    """The scatter assumed of a line through two points, which leaves none to measure."""
     max_scatter: float = 0.5
-    """Twice the usual. A share that varies more cannot speak against constants that are right."""
+    """The most scatter with which a share can overrule right constants: twice the usual."""
     overruling_excess: float = 0.2
     """How far beyond chance a share must leave its band to overrule constants that are right."""
     gradient_floor: float = 1e-5
-    """Of the median gradient. Below it is only rounding, as for a bias before a batch norm."""
+    """The part of the median gradient that is only rounding, as for a bias before a batch norm."""
     vector_gradient_floor: float = 1e-4
     """The same for a vector, whose gradient sums more rounding, or comes from a norm's eps."""
     min_gradient: float = 1e-28
@@ -62,67 +65,67 @@ class Thresholds(Data):
     errors_to_corroborate: float = 0.5
     """Standard errors that suffice when the trace has already read a wrong constant."""
     max_standard_error: float = 0.25
-    """Beyond this, a fit cannot tell 0 from 0.5. One tensor alone may have twice as much."""
+    """The largest error at which a fit tells 0 from 0.5. One tensor alone may have twice that."""
     min_span: float = 2.0
     """The largest size over the smallest. Below this, noise swamps every slope."""
     max_output_growth: float = 0.3
     """An output's exponent at initialization: above the noise, and below a missing square root."""
     mask_level: float = -9e3
-    """Masks are -1e4 or lower, and no activation is."""
+    """A value below this is a mask. Masks are -1e4 or lower, and no activation is."""
 
     # Progress
     min_progress: float = 2e-5
-    """Of the loss, in one step. With less, every curve is flat in any parametrization."""
+    """The least part of the loss that a step must remove. With less, all curves are flat anyway."""
     min_hidden_progress: float = 1e-3
-    """Of that progress. With less, the hidden weights stand still."""
+    """The least part of that progress that the hidden weights must bring, or they stand still."""
     learned_loss: float = 0.25
-    """Of the loss of guessing. Softmax before cross-entropy stops at 0.45 or more."""
+    """A learned batch's loss over that of guessing. Softmax before cross-entropy stops at 0.45."""
     stalled_gain: float = 0.02
-    """Of the loss of guessing, in the doctor's last quarter of steps. With more it still learns."""
+    """The most that a stalled run gains in its last quarter of steps, over the loss of guessing."""
 
     # The optimizer
     proportional_growth: float = 4.0
-    """Of a step, for 16 times the gradient: midway between 1 and 16."""
+    """How much SGD's step grows at least, for 16 times the gradient: midway between 1 and 16."""
     proportional_cosine: float = 0.9999
-    """A clipped step hides the gradient's size, but keeps its direction."""
+    """The least cosine of SGD's step with the gradient. Clipping hides size, and not direction."""
     orthogonal_uphill_fraction: float = 0.02
-    """Orthogonalizing turns some entries uphill; a step entry by entry turns none."""
+    """The least part of an orthogonalized step that goes uphill. A step entry by entry has none."""
     even_step: float = 0.9
     """A step's mean size over its RMS: 1 for signs, and 0.8 for normal entries."""
     steady_cosine: float = 0.97
-    """Between two steps on one gradient. Newton-Schulz in bf16 gives 0.99 or more."""
+    """The least cosine between two steps on one gradient. Newton-Schulz in bf16 gives 0.99."""
     coupled_decay_growth: float = 2.0
-    """Of a step of decay alone, for 4 times the weight: midway between 1 and 4."""
+    """The most that a step of coupled decay grows for 4 times the weight: between 1 and 4."""
     max_decay_growth: float = 0.4
-    """The exponent of lr times decay: two tolerances. No published rule lets it grow."""
+    """The largest exponent of lr times decay: two tolerances. No published rule lets it grow."""
     min_undamped_step: float = 0.6
     """The part of the widest model's step that eps must leave, if that part shrinks."""
     late_gradient_growth: float = 100.0
-    """Behind a zero init, a gradient grows with each step. Eps is held to that of this step."""
+    """How much a gradient behind a zero init is taken to grow in a step, when eps is judged."""
     undamped_step: float = 0.9
-    """If the narrowest model keeps this much, a wrong forward pass explains small gradients."""
+    """If eps leaves this part of the narrowest model's step, a wrong forward pass is blamed."""
     joint_gradient_error: float = 1e-6
-    """Over all tensors, where one small tensor's error is diluted. Near float64's limit."""
+    """The error allowed in all gradients together: near float64's limit, as one's is diluted."""
     gradient_error: float = 1e-2
-    """For one tensor: above what kinks cause, and below any real multiplier."""
+    """The error allowed in one gradient: above what kinks cause, and below any real multiplier."""
 
     # The schedule
     schedule_drift: float = 0.1
-    """Half a tolerance, since learning rates are read exactly."""
+    """How far a rate's exponent may vary over the schedule: half a tolerance, as it is exact."""
     negligible_lr: float = 1e-7
-    """ReduceLROnPlateau stops cutting near 1e-8, and loses the groups' ratio."""
+    """Rates below this are not compared: ReduceLROnPlateau stops cutting near 1e-8."""
     warmup_start: float = 0.3
-    """Of the peak. From a lower start, updates are too small to measure."""
+    """The part of the peak rate below which a warm-up's updates are too small to measure."""
     warmup_end: float = 0.999
-    """Of the peak, allowing for rounding."""
+    """The part of the peak rate at which a warm-up is over, allowing for rounding."""
     max_boosted_peak: float = 3e-2
-    """A script's warm-up is skipped towards its optimizer's own lr, which may be a placeholder."""
+    """The highest peak to which a script's warm-up is skipped. Its own lr may be a placeholder."""
     min_audit_steps: int = 10_000
-    """Covers usual warm-ups, in a fraction of a second."""
+    """The fewest steps audited. They cover usual warm-ups, in a fraction of a second."""
     max_blind_audit_steps: int = 80_000
-    """For a schedule of unknown length that keeps changing: a few seconds."""
+    """The most steps audited of a changing schedule of unknown length: a few seconds."""
     max_audit_steps: int = 5_000_000
-    """For a schedule that states its length: a few minutes."""
+    """The most steps audited of a schedule that states its length: a few minutes."""
 
 
 THRESHOLDS = Thresholds()

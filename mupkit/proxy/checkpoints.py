@@ -27,7 +27,7 @@ class Checkpoint(Versioned):
     step: int
     settings: dict[str, Any]
     plan: dict[str, Any] | None
-    """In its stored form, with a version of its own."""
+    """The plan in its stored form, with a version of its own."""
     checksums: dict[Name, str] = {}
     metrics_checksum: str | None = None
 
@@ -93,7 +93,7 @@ class RunFolder:
                 raise MupkitError(f"The checkpoint in {self.path} is damaged: {name} {fault}.")
 
     def prepare(self, identity: Identity, will_save: Callable[[int], bool]) -> None:
-        """On one rank: refuse damage, and whatever is in the run's way, before any work."""
+        """Refuse damage, and whatever is in the run's way, on one rank and before any work."""
         output, checkpoint = self.output, self.checkpoint
         if checkpoint:
             self._verify(checkpoint)

@@ -40,7 +40,7 @@ class ModelSpec:
     depth: int | None = None
     vocab_size: int | None = None
     head_size: int | None = None
-    """If it is the number of heads that grows."""
+    """The fixed size of a head, if it is the number of heads that grows."""
     notes: Sequence[str] = ()
     stated_ratios: Mapping[str, float] = field(default_factory=dict)
     """The proportions of the architecture as its config has it."""

@@ -29,9 +29,9 @@ class CarriedSetting(NamedTuple):
     """One setting's values, from the user's config to the target."""
 
     stated: float | None
-    """In the user's config."""
+    """The value in the user's config."""
     before: float
-    """At the proxy's batch and length."""
+    """The value at the proxy's batch and length."""
     after: float
     rule: str
 

@@ -32,7 +32,7 @@ class ProxyBase:
     heads: int
     init: dict[str, Any]
     config: RunConfig
-    """For the choices that are not tuned, such as `mup_depth_alpha`."""
+    """The source of the choices that are not tuned, such as `mup_depth_alpha`."""
 
 
 def proxy_base(

@@ -107,7 +107,7 @@ class Design:
     defaults: Settings = field(default_factory=dict)
     """On the grid, the values of the settings that are not in its space."""
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """For the search, which covers the grid's space too."""
+    """The bounds of each setting in the search, which covers the grid's space too."""
     starts: Sequence[Settings] = ()
     """The search's first trials, as changes to the grid's optimum."""
     batch_size: int | None = None

@@ -67,9 +67,9 @@ class FolderRunner:
     ranks: int = 1
     together: bool = False
     twin: Callable[[Trial], Trial] = lambda trial: trial
-    """With `together`, as in a `TrialSource`."""
+    """Gives a trial with the same result. `TrialSource` describes this and `together`."""
     executor: Executor | None = None
-    """For the trials that wait for no other's result. Only this process writes files."""
+    """Runs the trials that wait for no other's result. Only this process writes files."""
 
     def _run_all(self, trials: Sequence[Trial]) -> Iterator[TrialResult]:
         """Yield the trials' results as they finish."""
@@ -137,7 +137,7 @@ class Sweep:
     rank: int
     ranks: int
     notes: list[str]
-    """On the stored trials that it takes over."""
+    """What to tell the user of the stored trials that it takes over."""
 
     def run(self, progress: runs.Progress = _no_progress, workers: int = 1) -> Findings:
         """Run every stage, and train this rank's part of the trials that have no result yet."""

@@ -126,7 +126,7 @@ class SweepFolder:
     def claim(
         self, identity: runs.Identity, grid: Grid, rank: int, *, resume: bool, borrow: bool
     ) -> list[str]:
-        """On every rank: refuse another sweep, and store this one's settings. Returns notes."""
+        """Refuse another sweep, store this one's settings, and return notes. All ranks call it."""
         self._require_same_sweep(identity, grid, resume=resume)
         world.gather(None)  # all have read the stored settings before they are replaced
         notes = []
@@ -155,7 +155,7 @@ class SweepFolder:
             )
 
     def prepare(self, identity: runs.Identity, grid: Grid) -> list[str]:
-        """On one rank: refuse files that are in the way, and store the settings. Returns notes."""
+        """Refuse files that are in the way, store the settings, and return notes, on one rank."""
         stored, output = self.stored, OutputFolder(self.path)
         mark, unmarked, notes = runs.digest(identity), [], []
         if stored:

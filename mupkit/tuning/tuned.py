@@ -22,9 +22,9 @@ class Tuned(Versioned):
     FORMAT = "tuned"
 
     settings: dict[str, Any]
-    """At the base size. The command uses the keywords of `parametrize` and of optimizers."""
+    """The values at the base size. The command names them as `parametrize` and optimizers do."""
     intervals: dict[str, tuple[float, float]] = {}
-    """For the numbers among them that were tuned."""
+    """The interval of each number that was tuned."""
     base_width: int
     base_depth: int | None = None
     """The proxy's depth, if it is known."""

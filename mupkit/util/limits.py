@@ -7,13 +7,13 @@ LAYERS = 4_096
 CHECK_STEPS = 10_000
 """A check holds every step's batch and activations in memory."""
 STEPS = 100_000_000
-"""Of a run, a trial, the doctor or an audited schedule."""
+"""The most steps of a run, a trial, the doctor or an audited schedule."""
 SEARCH_TRIALS = 10_000
 GRID_TRIALS = 100_000
 IDLE_PASSES = 2_048
 """Backward passes of a watched loop between two updates."""
 STRAY_STEPS = 16
-"""Of a watched loop, before it trains a model."""
+"""The most steps of a watched loop before it trains a model."""
 LARGEST_SEED = 2**64 - 1
 
 

@@ -101,7 +101,7 @@ class Summary(Data):
     schedule: dict[int, dict[int, list[Measured]]]
     """By size and step, each group's learning rate. The steps are a sample of those audited."""
     across_depths: "Summary | None" = None
-    """In a check across widths and depths together, where the rest is across widths."""
+    """The fits across depths, in a check of both. The other fields are then across widths."""
     expected_attention: dict[str, float] | None = None
     expected_branches: float | None = None
 

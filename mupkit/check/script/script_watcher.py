@@ -65,7 +65,7 @@ class ScriptWatcher(Watcher):
             (self.folder / WEIGHTS).touch()
 
     def read_structure(self, recording: Recording) -> None:
-        """Also write down the weights' signs, by which mupkit finds a file that they came from."""
+        """Read the structure, and store the weights' signs, by which their source file is found."""
         trained = [name for name, p in self.model.parameters.items() if p.requires_grad]
         # Every rank reads every weight, since sharded ones are gathered.
         signs = {name: weight_search.signs_of(self.model.weight(name)) for name in trained}

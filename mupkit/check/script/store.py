@@ -26,7 +26,7 @@ class _Run(Data):
     request: str
     """A digest of the command, where it ran, the steps, and mupkit's version."""
     checksum: str
-    """Of the record."""
+    """The record's checksum."""
 
 
 class _Index(Versioned):

@@ -49,7 +49,7 @@ class TensorRule(NamedTuple):
     absorbed_power: int
     coupled_decay: bool
     keys: dict[str, Any]
-    """For its group."""
+    """The keys that its group needs."""
     decay: float = 1.0
     """A further factor, where a step's decay is not plainly lr times `weight_decay`."""
     caveat: str | None = None
