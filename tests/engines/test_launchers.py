@@ -116,8 +116,9 @@ def _assert_matches_one_process(launcher, out, names):
         pd.testing.assert_series_equal(ours.sort_index(), alone.sort_index(), rtol=1e-3, obj=name)
 
 
-def test_no_expected_number_takes_nan():
-    assert [kind for kind, expected in EXPECTED.items() if expected == math.nan] == []
+def test_no_range_takes_nan():
+    assert Within(-math.inf, math.inf) == 1.0
+    assert Within(-math.inf, math.inf) != math.nan
 
 
 def test_deepspeed(tmp_path):

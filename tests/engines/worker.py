@@ -299,7 +299,10 @@ def fp16(stage, pipeline=None):
     with mock.patch.object(type(get_accelerator()), "is_fp16_supported", return_value=True):
         half, full = check(engine=DeepSpeedEngine(config, pipeline=pipeline)), check()
     key = ["width", "t", "module"]
-    ratios = half.frame.set_index(key)["l1"] / full.frame.set_index(key)["l1"]
+    expected = full.frame.set_index(key)["l1"]
+    if pipeline:  # no one module holds both stages
+        expected = expected.drop("(model)", level="module")
+    ratios = half.frame.set_index(key)["l1"] / expected
     return [half.verdict, float((ratios - 1).abs().max(skipna=False))]
 
 
