@@ -126,6 +126,11 @@ class TensorEvidence:
         """Whether a zero readout or query held its first gradient back."""
         return any(update.step > 1 for _, update in self.moved)
 
+    @property
+    def use_kinds(self) -> set[tuple[str, ...]]:
+        """The kinds of its uses, in order: one entry if they are the same at every size."""
+        return {tuple(use.kind for use in reading.uses) for reading in self.readings.values()}
+
     def fit(self, quantity: Callable[[TensorReading], float]) -> PowerLaw | None:
         return fit((size, quantity(reading)) for size, reading in self.readings.items())
 

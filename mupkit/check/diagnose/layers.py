@@ -235,8 +235,7 @@ def read_layers(tensor: TensorEvidence, embedding_lr: float = 0.0) -> list[Layer
 
     A matrix whose use the trace could not follow has none, and its share alone speaks for it.
     """
-    kinds = {tuple(use.kind for use in reading.uses) for reading in tensor.readings.values()}
-    if len(kinds) > 1:
+    if len(tensor.use_kinds) > 1:
         return []
     uses = tensor.largest.uses
     return [

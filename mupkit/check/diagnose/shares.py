@@ -59,8 +59,7 @@ def _follows_readout(tensor: TensorEvidence) -> bool:
 
 def _is_latent(tensor: TensorEvidence) -> bool:
     """Whether it is an inner layer that starts as a readout does, and feeds one of fixed fan-in."""
-    kinds = {tuple(use.kind for use in reading.uses) for reading in tensor.readings.values()}
-    if kinds != {("matmul",)} or not (tensor.is_hidden and _bottleneck(tensor)):
+    if tensor.use_kinds != {("matmul",)} or not (tensor.is_hidden and _bottleneck(tensor)):
         return False
     fixed = set.intersection(*({*r.uses[0].next_fan_ins} for r in tensor.readings.values()))
     fan_in = tensor.exponent(lambda r: r.uses[0].fan_in) or 0.0

@@ -1,6 +1,7 @@
 """Find out what an optimizer does to each tensor, by giving it made-up gradients."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -66,6 +67,11 @@ class _Experiments:
                     dry_run.take_step(optimizer, given)
             return {name: (p - weight).float() for name, p in self.parameters.items()}
 
+    @cached_property
+    def first(self) -> Tensors:
+        """The first update on the usual gradients, against which several traits are told."""
+        return self.update()
+
     def kinds(self, count: int) -> dict[str, str]:
         """Return, by tensor, the update model that its `count`th step matches."""
         noise = _JITTER if count > 1 else 0.0
@@ -107,7 +113,7 @@ class _Experiments:
         if not candidates:
             return set()
         changed = {n: torch.cat([gradients[n][-1:], gradients[n][1:]]) for n in candidates}
-        usual, other = self.update(), self.update(gradients | changed)
+        usual, other = self.first, self.update(gradients | changed)
         return {n for n in candidates if torch.allclose(usual[n][1:], other[n][1:], rtol=1e-3)}
 
     def with_fixed_norm(self, orthogonalized: list[str], stacks: set[str]) -> set[str]:
@@ -117,7 +123,7 @@ class _Experiments:
         one_entry = {name: g.new_zeros(g.shape) for name, g in self.gradients.items()}
         for gradient in one_entry.values():
             gradient.view(-1)[:1] = 1.0
-        low, full = self.update(one_entry), self.update()
+        low, full = self.update(one_entry), self.first
         fixed = set()
         for name in orthogonalized:
             of_low, of_full = (as_matrices(step[name], name in stacks)[0] for step in (low, full))
@@ -130,7 +136,7 @@ class _Experiments:
         """Return those whose step turns while the gradient stays the same."""
         if not orthogonalized:
             return set()
-        first, later = self.update(), self.update(count=3)
+        first, later = self.first, self.update(count=3)
         return {
             name
             for name in orthogonalized
@@ -155,7 +161,7 @@ def probe_optimizer(
     `make` returns a new optimizer of the parameters.
     """
     experiments = _Experiments({n: p for n, p in parameters.items() if p.requires_grad}, make)
-    first = experiments.update()
+    first = experiments.first
     moves = any(step.any() for step in first.values())
     kinds = experiments.kinds(1 if moves else 2)  # SOAP's first step only gathers statistics
     if _any_proportional(kinds) and not _any_proportional(experiments.kinds(dry_run.SETTLED_STEPS)):
