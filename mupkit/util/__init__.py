@@ -1,1 +1,1 @@
-"""General helpers. They know nothing of muP."""
+"""General helpers: files, folders, stored formats and their migrations, names and limits."""

@@ -30,7 +30,7 @@ _LEAST_PER_FILE = 1 << 20
 
 
 def signs_of(weight: "Tensor") -> str:
-    """Return the signs of a matrix's middle, as its first row may be padding. None of a vector."""
+    """Return the signs of a matrix's middle, as its first row may be padding; "" for a vector."""
     if weight.ndim < 2 or not weight.is_floating_point():
         return ""
     start = max(0, (weight.numel() - _SIGNS) // 2)

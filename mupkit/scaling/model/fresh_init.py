@@ -149,7 +149,7 @@ def require_planned_rows(matched: Matched) -> None:
 def _has_own_init(plan: Plan, name: str, values: Tensor) -> bool:
     """Whether a tensor has the size that `build` gives it."""
     tensor = plan.tensors[name]
-    size = init.size_of(values, plan.tensors[name])
+    size = init.size_of(values, tensor)
     if not tensor.std:
         return _distance(size, tensor.constant + tensor.offset) < _noise(tensor, values)
     own = [tensor.std / tensor.init_factor]
@@ -176,7 +176,7 @@ def _samples(matched: Matched, plan: Plan) -> dict[str, Tensor]:
 def _is_new_draw(plan: Plan, name: str, values: Tensor, rescaled: float) -> bool:
     """Whether a tensor has left its rescaled size by more than chance or a few steps explain."""
     tensor = plan.tensors[name]
-    size = init.size_of(values, plan.tensors[name])
+    size = init.size_of(values, tensor)
     own = tensor.std / tensor.init_factor
     moved = _distance(size, rescaled)
     has_factor = plan.init_scale * tensor.init_factor * tensor.absorbed != 1

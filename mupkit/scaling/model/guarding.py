@@ -68,8 +68,8 @@ class PlanGuard(Guard):
 
     def verify(self, weights: dict[str, Tensor]) -> None:
         root = self.model
-        plan = patch.plan_of(self.model)
-        matched = match_plan(self.model)
+        plan = patch.plan_of(root)
+        matched = match_plan(root)
         if not plan.is_at_base:
             matched.require_rules(only_wide=True)
         skipped_readout.require_called(root)

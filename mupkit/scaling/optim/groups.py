@@ -171,6 +171,7 @@ def _require_each_once(matched: Matched, given: Sequence[Listed], *, partial: bo
 def group_model(
     model: nn.Module,
     optimizer: OptimizerKind,
+    *,
     family: str | None = None,
     groups: Iterable[Group] | None = None,
     no_decay: Sequence[str] = (),

@@ -224,8 +224,19 @@ def make_optimizer(
         >>> sorted({(group["lr"], group["width_mult"]) for group in optimizer.param_groups})
         [(0.004, 1.0), (0.004, 4.0)]
     """
-    rules = no_decay, decay_exponent, scale_eps, adamw, partial
-    grouped = group_model(model, optimizer, family, groups, *rules, lr=lr, **options)
+    grouped = group_model(
+        model,
+        optimizer,
+        lr=lr,
+        family=family,
+        groups=groups,
+        no_decay=no_decay,
+        decay_exponent=decay_exponent,
+        scale_eps=scale_eps,
+        adamw=adamw,
+        partial=partial,
+        **options,
+    )
     made = grouped.grouper.choice.build(grouped.groups)
     carry_frozen(made.param_groups, grouped.frozen())
     return scale_steps(made, model, grouped.grouper, scheduler_divides)
