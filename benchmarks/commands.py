@@ -53,8 +53,10 @@ def main(commit: str | None, scratch: Path) -> None:
             ratio = median_and_range(times["ours"] / times["theirs"])
             print(f"{name}: {ratio} times as long as at {commit}", flush=True)
     if commit:
-        gaps = (losses(scratch / "sweep-ours-0") - losses(scratch / "sweep-theirs-0")).abs()
-        print(f"The sweep's losses differ from those at {commit} by at most {gaps.max():.1e}.")
+        ours, theirs = losses(scratch / "sweep-ours-0").align(losses(scratch / "sweep-theirs-0"))
+        gaps = (ours - theirs).abs().mask(ours == theirs, 0.0)  # diverged in both: infinite
+        gap = gaps.max(skipna=False)
+        print(f"The sweep's losses differ from those at {commit} by at most {gap:.1e}.")
 
 
 if __name__ == "__main__":
