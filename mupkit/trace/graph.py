@@ -18,6 +18,7 @@ MATMULS = {
 LOOKUPS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only"}
 _POINTWISE = {"mul", "div", "add", "sub", "masked_fill", "where"}
 INDEXING = {"index", "index_select"}
+ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from mupkit.trace.graph import Op, Value
+from mupkit.trace.graph import ALLOCATIONS, Op, Value
 from mupkit.util.compat import is_in_place
 
 
@@ -59,7 +59,7 @@ def cut_off(results: list[Value], arguments: list[Value], since: int) -> list[in
 
 
 def is_allocation(op: Op) -> bool:
-    return op.name in ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+    return op.name in ALLOCATIONS
 
 
 def _is_view(op: Op) -> bool:

@@ -115,6 +115,20 @@ def test_trained_weights_are_never_rescaled(width, lr, guard):
         assert distance(model, before) == 0
 
 
+@pytest.mark.parametrize("allocate", [torch.empty_like, lambda like: torch.empty(like.shape)])
+def test_empty_weight_is_refused_whatever_its_memory_held(allocate):
+    def recycled(width):
+        model = mlp(width)
+        earlier = [model[2].weight.detach().clone() for _ in range(16)]
+        del earlier  # the allocator is likely to hand one of these out again
+        model[2].weight = nn.Parameter(allocate(model[2].weight.detach()))
+        return model
+
+    for base_width in range(8, 40, 4):
+        with pytest.raises(MupkitError, match=r"leaves 2\.weight without an init"):
+            parametrize(recycled, 2 * base_width, base_width)
+
+
 def test_build_that_leaves_its_weights_empty_is_refused():
     def unset(width):
         model = mlp(width)

@@ -12,6 +12,7 @@ from mupkit.scaling.plan.columns import scale_part
 from mupkit.scaling.plan.entries import TensorPlan
 from mupkit.scaling.plan.plan import Plan
 from mupkit.trace.device import in_float64
+from mupkit.trace.graph import ALLOCATIONS
 from mupkit.trace.state import forked_rng
 from mupkit.trace.tape import is_constant
 from mupkit.util import names
@@ -26,12 +27,14 @@ from mupkit.util.compat import (
 
 _SMALL = 1 << 14
 _ENOUGH = 1 << 18
+_UNSET = 1e-30  # no init is this small, and unlike NaN it is harmless in a cache that starts empty
 
 
 class _ExactDraws(OperatorMode):
     """Give small random tensors their nominal std, and build meta tensors on the CPU.
 
-    Ten random numbers cannot tell 1 from 1/sqrt(2), and a readout's bias may have no more.
+    Ten random numbers cannot tell 1 from 1/sqrt(2), and a readout's bias may have no more. An empty
+    matrix is marked as such, since recycled memory can pass for an init.
     """
 
     was_meta = False
@@ -42,6 +45,8 @@ class _ExactDraws(OperatorMode):
             self.was_meta = True
         result = operator(*args, **kwargs)
         name = operator_name(operator)
+        if name in ALLOCATIONS and result.is_floating_point() and result.ndim > 1:
+            return result.fill_(_UNSET)
         if name not in ("uniform", "rand", "normal", "randn") or not 0 < result.numel() <= _SMALL:
             return result
         in_place = is_in_place(operator)
