@@ -25,15 +25,20 @@ if TYPE_CHECKING:
     from mupkit.scaling.optim.groups import param_groups as param_groups
     from mupkit.scaling.optim.optimizers import make_optimizer as make_optimizer
     from mupkit.scaling.plan import Plan as Plan
+    from mupkit.tuning.fitting.forecast import Forecast as Forecast
     from mupkit.tuning.function_sweep import sweep as sweep
-    from mupkit.tuning.result import SweepResult as SweepResult
+    from mupkit.tuning.result import Fit as Fit
+    from mupkit.tuning.sweep_result import SweepResult as SweepResult
+    from mupkit.tuning.table_fit import fit as fit
 
 # Loaded on first use, so that `mupkit --help` does not wait for torch.
 _HOMES = {
     "Finding": "check.findings",
+    "Fit": "tuning.result",
+    "Forecast": "tuning.fitting.forecast",
     "Plan": "scaling.plan",
     "Report": "check.report",
-    "SweepResult": "tuning.result",
+    "SweepResult": "tuning.sweep_result",
     "apply_plan": "scaling.model.parametrize",
     "clip_grad_norm_": "scaling.optim.clipping",
     "coord_check": "check.api",
@@ -41,6 +46,7 @@ _HOMES = {
     "doctor": "check.doctor",
     "export_safetensors": "adapters.safetensors",
     "export_state_dict": "scaling.model.export",
+    "fit": "tuning.table_fit",
     "guard": "scaling.model.guarding",
     "make_optimizer": "scaling.optim.optimizers",
     "observe": "check.watch.api",

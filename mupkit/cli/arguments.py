@@ -159,7 +159,7 @@ def _add_transfer_command(commands: Any) -> None:
     text = "carry a sweep's settings into your own config and trainer"
     parser = commands.add_parser("transfer", help=text, description=text, allow_abbrev=False)
     add = parser.add_argument
-    add("--tuned", required=True, metavar="DIR", help="the sweep's folder")
+    add("--tuned", required=True, metavar="DIR", help="the folder of a sweep or a fit")
     add(
         "--config",
         nargs="+",
@@ -174,6 +174,9 @@ def _add_transfer_command(commands: Any) -> None:
         choices=tuple(BATCH_RULES),
         type=lambda text: "".join(filter(str.isalnum, text.lower())),
         help="for another batch size or length (default: none, with a warning)",
+    )
+    add(
+        "--as-tuned", action="store_true", help="keep a setting that drifts, and do not forecast it"
     )
     add("--encoding", type=_encoding, metavar="NAME", help="of configs that are not Unicode")
     add = parser.add_argument_group("the target, where its config does not say").add_argument
@@ -193,6 +196,35 @@ def _add_transfer_command(commands: Any) -> None:
     add = parser.add_argument_group("the proxy, where the sweep does not say").add_argument
     add("--base-depth", type=_depth, metavar="L", help="its number of layers")
     add("--base-heads", type=_count, metavar="N", help="its number of heads at the base width")
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    return name, value
+
+
+def _add_fit_command(commands: Any) -> None:
+    text = "judge transfer from a table of runs, and forecast a larger run"
+    parser = commands.add_parser("fit", help=text, description=text, allow_abbrev=False)
+    add = parser.add_argument
+    columns: dict[str, Any] = {
+        "nargs": "+",
+        "action": "extend",
+        "required": True,
+        "metavar": "COLUMN",
+    }
+    pairs: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "type": _assignment}
+    add("table", help="CSV, TSV, Parquet or JSON lines, with a row for each run")
+    add("--sizes", **columns, help="how large a run is: width, depth, parameters, tokens")
+    add("--settings", **columns, help="what was tuned")
+    add("--metric", default="loss", metavar="COLUMN", help="what to minimize (default: loss)")
+    add("--at", **pairs, metavar="SIZE=N", help="forecast this size (default: 4 times the largest)")
+    add("--where", **pairs, metavar="COLUMN=VALUE", help="count only these runs")
+    add("--scales", **pairs, metavar="SETTING=KIND", help="log, 1-x, linear or choice")
+    add("--encoding", type=_encoding, metavar="NAME", help="of a table that is not Unicode")
+    add("--out", metavar="DIR", help="the folder for results")
 
 
 def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
@@ -245,6 +277,7 @@ def build_parser() -> argparse.ArgumentParser:
         commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         for name, text in summaries.items()
     )
+    _add_fit_command(commands)
     _add_transfer_command(commands)
     more = f", and up to {MOST_SEEDS} if the evidence is thin"
     _add_sizes_flags(check, "vary depth: at one width, or as well as several", SEEDS, more)

@@ -47,7 +47,7 @@ def _show_settings(handoff: Handoff) -> None:
             rule += f"; folded in {SETUP}"
         rows.append([name, _shown(stated), _shown(before), _shown(after), rule])
     rows += [[key, old, "-", new, why] for key, old, new, why in handoff.other_changes]
-    terminal.table(["setting", "before", "at the proxy", "after", "rule"], rows, "Settings")
+    terminal.table(["setting", "before", "carried", "after", "rule"], rows, "Settings")
 
 
 def _show_tensors(handoff: Handoff) -> None:
@@ -95,6 +95,7 @@ def run(args: Namespace) -> int:
     handoff = hand_off(
         tuned,
         target,
+        as_tuned=args.as_tuned,
         batch_rule=args.batch_rule,
         optimizer=args.optimizer,
         base_depth=args.base_depth,

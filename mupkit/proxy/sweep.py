@@ -30,6 +30,8 @@ from mupkit.proxy.training_data import TrainingData, load_training_data
 from mupkit.scaling.plan.rules import OPTIMIZERS
 from mupkit.trace.speedups import caching_plans, collecting_new_objects_only
 from mupkit.tuning.design import Design, Grid, confirming_seeds
+from mupkit.tuning.drift import Followed, follow_drifts
+from mupkit.tuning.fitting.forecast import Forecast, forecast_at
 from mupkit.tuning.runner import Sweep, open_sweep
 from mupkit.tuning.source import Measurement, ReportLoss, TrialSource
 from mupkit.tuning.stages import Findings
@@ -124,13 +126,25 @@ class ConfigTrials(TrialSource):
         proxy = self.identity | {"padded_vocab_size": self.recipe.config.padded_vocab_size}
         return tuned_settings(found, proxy, self._tuned_depth)
 
+    def for_target(self, found: Findings) -> Followed:
+        """Return the settings of target.yml, under a config's names."""
+        tuned = found.as_tuned(self.identity["base_width"]).model_copy(
+            update={"proxy": self.identity}
+        )
+        return follow_drifts(tuned, self.target.width, self.target.depth)
+
+    def forecast(self, found: Findings) -> Forecast | None:
+        fit, size = found.fits["mup"], getattr(self.target, self.grid.axis)
+        is_beyond = len(fit.valleys) > 1 and size > self.grid.axis_values[-1]
+        return forecast_at(fit, (size,)) if is_beyond else super().forecast(found)
+
     def extra_files(self, found: Findings) -> dict[str, bytes]:
         contents = {"summary.json": summarize(found).to_json()}
         followups = trials_table(found, ("confirm", "vary"))
         if not followups.empty:
             contents["followups.csv"] = files.to_csv(followups)
         if found.best:
-            recipe = with_settings(self.recipe, found.settings)
+            recipe = with_settings(self.recipe, self.for_target(found).tuned.settings)
             if self.target.depth != self._tuned_depth:
                 recipe = replace(recipe, base_depth=self._tuned_depth)
             contents["target.yml"] = target_config(recipe, self.target.width, self.target.depth)

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,15 @@ from mupkit.neox.settings import Architecture
 from mupkit.proxy.config import CONSTANTS, VERSION, RunConfig, TunedAt
 from mupkit.proxy.recipe import Recipe
 from mupkit.proxy.sweep_trials import default_settings
-from mupkit.tuning import doubts
 from mupkit.tuning.design import Design
-from mupkit.tuning.fits import Fit
+from mupkit.tuning.fitting.analysis import Analysis
+from mupkit.tuning.fitting.conclusion import conclude
 from mupkit.tuning.runner import FolderRunner
 from mupkit.tuning.source import Measurement, ReportLoss
-from mupkit.tuning.stages import Findings, run_stages
+from mupkit.tuning.stages import Findings, fit_grid, run_stages
 from mupkit.tuning.sweep_folder import SweepFolder
 from mupkit.tuning.table import TableLayout, runs_table
-from mupkit.tuning.transfer_verdict import carried_losses, is_falling
-from mupkit.tuning.trials import Trial, TrialResult
+from mupkit.tuning.trials import Trial, TrialResult, mean_score
 from mupkit.tuning.tuned import Tuned
 from mupkit.util.runs import Identity
 from mupkit.util.stored import Data, Measured, Versioned
@@ -44,7 +44,7 @@ class Optimum(Data):
     """The best lr on the grid."""
     loss: Measured
     octave: float
-    """log2 of the best lr, from a parabola through that point and its neighbours."""
+    """log2 of the fitted optimum."""
     on_edge: bool
     interval: tuple[float, float] | None = None
     """Around `octave`."""
@@ -83,36 +83,42 @@ def trials_table(found: Findings, stages: Collection[str]) -> pd.DataFrame:
     return frame.sort_values(["parametrization", "width", "depth", "lr", "seed"], ignore_index=True)
 
 
-def _optimum(fit: Fit, is_only_lr: bool) -> Optimum:
-    lr: Any = fit.estimates["lr"]
+def _optimum(fit: Analysis, size: int, lrs: Sequence[Any]) -> Optimum:
+    if (size,) not in fit.valleys:
+        return Optimum(lr=lrs[0], loss=math.inf, octave=math.log2(lrs[0]), on_edge=True)
+    lr: Any = fit.estimates((size,))["lr"]
     return Optimum(
         lr=lr.tried,
-        loss=fit.loss,
+        loss=fit.valleys[size,].points.losses.min(),
         octave=math.log2(lr.value),
-        on_edge=lr.on_edge or is_only_lr,
+        on_edge=lr.on_edge or len(lrs) == 1,
         interval=(math.log2(lr.low), math.log2(lr.high)),
     )
 
 
 def _summarize_grid(found: Findings, parametrization: str) -> GridSummary:
-    grid, fits = found.design.grid, found.fits[parametrization]
-    optima = {size: _optimum(fit, len(grid.space["lr"]) == 1) for size, fit in fits.items()}
-    small, large = min(fits), max(fits)
-    trials = {size: found.on_grid(parametrization, size) for size in fits}
-    carried = carried_losses(found, parametrization)
-    at_carried_lr = [r for r in trials[large] if r.settings["lr"] == optima[small].lr]
+    grid, fit = found.design.grid, found.fits[parametrization]
+    optima = {size: _optimum(fit, size, grid.space["lr"]) for size in grid.axis_values}
+    octaves = [optimum.octave for optimum in optima.values() if math.isfinite(optimum.loss)]
+    small, large = min(optima), max(optima)
+    trials = {size: found.on_grid(parametrization, size) for size in optima}
+    at_carried_lr = {
+        size: [result for result in results if result.settings["lr"] == optima[small].lr]
+        for size, results in trials.items()
+    }
+    carried = {size: mean_score(results) for size, results in at_carried_lr.items()}
 
     def flops(results: list[TrialResult]) -> float:
         return sum(result.flops for result in results) / grid.seeds
 
     return GridSummary(
         optima=optima,
-        drift=doubts.drift(fits, "lr"),
+        drift=max(octaves) - min(octaves) if octaves else math.nan,
         carried=carried,
-        bigger_is_better=is_falling(carried.values()),
-        carried_flops=flops(trials[small]) + flops(at_carried_lr),
+        bigger_is_better=all(after < before for before, after in pairwise(carried.values())),
+        carried_flops=flops(trials[small]) + flops(at_carried_lr[large]),
         retuned_flops=flops(trials[large]),
-        warnings=found.grid_warnings[parametrization],
+        warnings=conclude(fit).warnings,
     )
 
 
@@ -176,10 +182,25 @@ def tuned_settings(found: Findings, identity: Identity, depth: int | None) -> Tu
     return tuned.model_copy(update={"settings": settings, "intervals": intervals} | proxy)
 
 
+def _with_verdict(tuned: Tuned, folder: SweepFolder) -> Tuned:
+    """Judge the trials beside a tuned.json of version 1. Its settings stay as they were stored."""
+    if folder.stored is None:
+        return tuned
+    grid = folder.stored.grid
+    keys = [trial.key for trial in grid.trials()]
+    if not all(map(folder.has, keys)):
+        return tuned
+    fit = fit_grid(Design(grid=grid), folder.results(keys))["mup"]
+    conclusion = conclude(fit)
+    warnings = tuned.warnings + conclusion.unshown
+    return tuned.with_fit(fit, conclusion).model_copy(update={"warnings": warnings})
+
+
 def read_tuned(path: Path) -> Tuned:
     """Return a sweep's best settings. If it has trials but no tuned.json, fit them again."""
     if (path / "tuned.json").exists():
-        return Tuned.load(path / "tuned.json")
+        tuned = Tuned.load(path / "tuned.json")
+        return tuned if tuned.verdict else _with_verdict(tuned, SweepFolder(path))
     folder = SweepFolder(path)
     if folder.stored is None:
         raise MupkitError(f"{path} holds no sweep. Name the --out of `mupkit sweep`.")
@@ -201,5 +222,5 @@ def read_tuned(path: Path) -> Tuned:
     )
     found = run_stages(design, FolderRunner(folder, refuse))
     if not found.best:
-        raise MupkitError(f"The sweep in {path} found nothing: {found.warnings[0]}")
+        raise MupkitError(f"The sweep in {path} found nothing: {found.failure}")
     return tuned_settings(found, identity, min(grid.depths, default=config.num_layers))

@@ -16,6 +16,7 @@ from mupkit.transfer.setup_file import rules_of, setup_text
 from mupkit.transfer.setup_template import Rule
 from mupkit.transfer.target import ConfigFiles, Target
 from mupkit.tuning.batch_rules import BATCH_RULES, Values
+from mupkit.tuning.drift import follow_drifts
 from mupkit.tuning.tuned import Tuned
 from mupkit.util import redaction
 from mupkit.util.folders import replace_outputs
@@ -31,7 +32,7 @@ class CarriedSetting(NamedTuple):
     stated: float | None
     """The value in the user's config."""
     before: float
-    """The value at the proxy's batch and length."""
+    """The value for the target's model, at the proxy's batch and length."""
     after: float
     rule: str
 
@@ -99,6 +100,7 @@ def hand_off(
     tuned: Tuned,
     target: Target,
     *,
+    as_tuned: bool = False,
     batch_rule: str | None = None,
     optimizer: str | None = None,
     base_depth: int | None = None,
@@ -108,7 +110,9 @@ def hand_off(
     """Work out all that `mupkit transfer` writes and shows. The target is never allocated."""
     proxy = read_proxy(tuned)
     kind = choose_optimizer(proxy, target, optimizer, tuned.settings.get("weight_decay") != 0)
-    sources = _sources(hyperparameters.tuned_values(tuned, kind), proxy, target, kind)
+    followed = follow_drifts(tuned, target.model.width, target.model.depth, as_tuned=as_tuned)
+    at_base = hyperparameters.tuned_values(tuned, kind)
+    sources = _sources(hyperparameters.tuned_values(followed.tuned, kind), proxy, target, kind)
     before = {name: value for name, (value, _) in sources.items()}
     proxy_size = RunSize(tuned.batch_size, tuned.seq_length, tuned.steps)
     sizes = SizeChange(proxy_size, target.size, hyperparameters.tuned_exponents(tuned))
@@ -119,6 +123,8 @@ def hand_off(
     after = before | scaled
     carried = {}
     for name, (value, rule) in sources.items():
+        if at_base.get(name, value) != value:
+            rule = f"forecast from the sweep's {at_base[name]:g}"
         if name in scaled:
             rule += f", then {BATCH_RULES[batch_rule or 'none'].title}"
         carried[name] = CarriedSetting(target.stated.get(name), value, after[name], rule)
@@ -136,6 +142,7 @@ def hand_off(
     written = _without_credentials(target.write(after, kind))
     warnings = [
         *(f"From the sweep: {warning}" for warning in tuned.warnings),
+        *followed.warnings,
         *mismatches(proxy, target, tuned, kind),
         *base_warnings,
         *plan_warnings,

@@ -39,7 +39,7 @@ def read_proxy(tuned: Tuned) -> Proxy:
     if not tuned.proxy:
         warning = (
             f"The sweep ran a function of your own, {unchecked}, or the same optimizer. It is "
-            f"taken to have used muP with base_width={tuned.base_width}."
+            f"taken to have used muP with base_width={tuned.width}."
         )
         return Proxy(None, None, [warning])
     neox = NeoXConfig(tuned.proxy, dict.fromkeys(tuned.proxy, "The sweep"))
@@ -57,7 +57,7 @@ def read_proxy(tuned: Tuned) -> Proxy:
         spec = load_model(sized, config.vocabulary(None))
         stored = tuned.proxy.get("model_checksum")
         warnings = []
-        if stored and stored != config_checksum(spec, name, tuned.base_width):
+        if stored and stored != config_checksum(spec, name, tuned.width):
             warnings.append(
                 f"{name} has changed since the sweep, or that had another vocabulary. The proxy is "
                 "read from it as it is now; if its heads were others, give --base-heads."
@@ -137,7 +137,7 @@ def mismatches(proxy: Proxy, target: Target, tuned: Tuned, optimizer: str) -> li
     """Return a warning for each difference. What the sweep tuned is none: the target gets it."""
     warnings = list(proxy.warnings)
     if proxy.model:
-        warnings += _model_warnings(proxy.model, target.model, tuned.base_width)
+        warnings += _model_warnings(proxy.model, target.model, tuned.width)
     if proxy.config and target.optimizer:
         held = _training(proxy.config, optimizer)
         swept = hyperparameters.tuned_values(tuned, optimizer)

@@ -42,7 +42,7 @@ def proxy_base(
 
     `depth` and `heads` are the flags, for a sweep that does not record them.
     """
-    width, model = tuned.base_width, target.model
+    width, model = tuned.width, target.model
     messages = []
     depth = agreed("--base-depth", depth, tuned.base_depth, "the sweep")
     if proxy.model and not (heads and proxy.warnings):  # a proxy in doubt yields to the flag

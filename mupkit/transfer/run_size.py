@@ -7,8 +7,7 @@ from typing import NamedTuple
 from mupkit.errors import MupkitError
 from mupkit.scaling.plan.rules import Scale
 from mupkit.transfer.hyperparameters import is_valid
-from mupkit.tuning.batch_rules import BATCH_RULES, RATIOS, Exponents, Values
-from mupkit.tuning.tuned import Ratio
+from mupkit.tuning.batch_rules import BATCH_RULES, RATIOS, Exponents, Ratio, Values
 
 _FAR = 4
 """A target is far outside at more than this factor beyond the ratios that the sweep tried."""

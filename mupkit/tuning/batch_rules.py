@@ -5,9 +5,24 @@ The literature disagrees on them, so none is a default. docs/rules.md has them a
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from mupkit.scaling.plan.rules import Scale
-from mupkit.tuning.tuned import Exponent, Ratio
+from mupkit.util.stored import Data, Measured
+
+Ratio = Literal["batch", "tokens"]
+"""Tokens in a step, and tokens in the run, each over the proxy's."""
+
+
+class Exponent(Data):
+    """A setting's optimum goes as a ratio to this power, with the other ratio held."""
+
+    value: float
+    error: Measured
+    """The standard error."""
+    measured: tuple[float, float]
+    """The least and the greatest ratio that was tried."""
+
 
 Values = dict[str, float]
 """By name: lr, weight_decay, eps, beta1, beta2, and any other tuned setting."""

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mupkit.tuning.fits import Estimate, Fit, fit_grid, loss_table
+from mupkit.tuning.fitting.analysis import Analysis, Estimate
+from mupkit.tuning.fitting.valleys import Valley
+from mupkit.tuning.grid_runs import fit_trials
 from mupkit.tuning.trials import Settings, Size, Trial, TrialResult, rounded
 
 Measure = Callable[[Sequence[Trial]], list[TrialResult]]
 """Returns the trials' results in order, after training those that have none."""
-_CLEAR_RISE = 6.0
-"""In standard errors. A flat curve's best point is the luckiest, and few seeds gauge the noise."""
 _REACH = 16.0
 """No point is further than this factor from the start."""
 
@@ -23,27 +23,31 @@ class Curve:
     name: str
     size: Size
     results: list[TrialResult]
-    fit: Fit
+    fit: Analysis
 
     @property
-    def optimum(self) -> Estimate:
-        return self.fit.estimates[self.name]
+    def valley(self) -> Valley | None:
+        """None if every point diverged."""
+        return next(iter(self.fit.valleys.values()), None)
 
     @property
-    def values(self) -> list[Any]:
-        tried: set[Any] = {result.settings[self.name] for result in self.results}
-        return sorted(tried)
+    def optimum(self) -> Estimate | None:
+        return self.fit.estimates(self.valley.size)[self.name] if self.valley else None
 
     @property
     def open_ends(self) -> tuple[bool, bool]:
         """Whether the optimum may lie below the least value, and above the greatest."""
-        means = loss_table(self.results, {self.name: self.values}).mean(-1)
-        level = self.fit.loss + _CLEAR_RISE * self.fit.noise
-        return bool(means[0] <= level), bool(means[-1] <= level)
+        if self.valley is None:
+            return True, True
+        low, high = self.valley.optima[self.name].ends
+        return (
+            low.wall is None and low.place < low.last,
+            high.wall is None and high.place > high.last,
+        )
 
     @property
     def is_bracketed(self) -> bool:
-        return math.isfinite(self.fit.loss) and not any(self.open_ends)
+        return not any(self.open_ends)
 
 
 def follow(
@@ -71,7 +75,7 @@ def follow(
         curves = []
         for size in starts:
             values, at_size = values_at(size), [r for r in results if r.size == size]
-            curve = Curve(name, size, at_size, fit_grid(at_size, {name: values}))
+            curve = Curve(name, size, at_size, fit_trials(at_size, "width", {name: values}))
             curves.append(curve)
             below, above = curve.open_ends
             if below:

@@ -42,6 +42,10 @@ class Grid(Data):
         return "depth" if self.depths else "width"
 
     @property
+    def axis_values(self) -> list[int]:
+        return self.depths or self.widths
+
+    @property
     def sizes(self) -> list[Size]:
         """Each width at each depth. Settings are tuned at the first."""
         depths: Sequence[int | None] = self.depths or (None,)

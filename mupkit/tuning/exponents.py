@@ -1,16 +1,14 @@
 """How a setting's optimum goes with the batch size and with the length of training."""
 
 from collections.abc import Sequence
-from statistics import NormalDist
 
 import numpy as np
 
+from mupkit.tuning.batch_rules import Exponent, Ratio
 from mupkit.tuning.curves import Curve, Measure, follow
 from mupkit.tuning.design import Design
-from mupkit.tuning.fits import COVERAGE
+from mupkit.tuning.fitting.trends import fit_trend
 from mupkit.tuning.trials import Settings, Size
-from mupkit.tuning.tuned import Exponent, Ratio
-from mupkit.util.power_law import slope, slope_error
 
 LR_FACTOR = 2.0
 _DECAY_FACTOR = 4.0  # its optimum is much flatter
@@ -44,20 +42,18 @@ def follow_sizes(design: Design, winner: Settings, measure: Measure) -> list[Cur
     curves = follow(lr, LR_FACTOR, starts, seeds, measure)
     is_tuned = "weight_decay" in design.ranges or len(design.grid.space.get("weight_decay", ())) > 1
     if is_tuned and winner["weight_decay"]:
-        starts = {curve.size: winner | {lr: curve.optimum.value} for curve in curves}
+        starts = {c.size: winner | {lr: c.optimum.value} for c in curves if c.optimum}
         curves += follow("weight_decay", _DECAY_FACTOR, starts, seeds, measure)
     return curves
 
 
 def _fit_exponent(ratios: Sequence[float], curves: Sequence[Curve]) -> Exponent:
-    """Fit a power law to the curves' optima. Its error follows from their intervals."""
-    optima = [curve.optimum for curve in curves]
-    values, lows, highs = np.array([[o.value, o.low, o.high] for o in optima], float).T
-    value = slope(zip(ratios, values, strict=True))
-    assert value is not None
-    errors = np.log(highs / lows) / (2 * NormalDist().inv_cdf((1 + COVERAGE) / 2))
-    error = slope_error(ratios, errors.tolist())
-    return Exponent(value=value, error=error, measured=(min(ratios), max(ratios)))
+    """Fit a power law to the optima of bracketed curves."""
+    optima = [curve.valley.optima[curve.name] for curve in curves if curve.valley]
+    trend = fit_trend(np.log2(ratios)[:, None], optima)
+    assert trend
+    measured = min(ratios), max(ratios)
+    return Exponent(value=trend.exponents[0], error=trend.errors[0], measured=measured)
 
 
 def fit_exponents(

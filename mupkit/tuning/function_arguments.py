@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 
 from mupkit.errors import MupkitError
 from mupkit.tuning.design import Design, Grid, confirming_seeds
-from mupkit.tuning.fits import is_numeric
+from mupkit.tuning.fitting.scales import is_numeric
 from mupkit.tuning.trials import Settings, Value, rounded
 from mupkit.util import files, limits, redaction
 

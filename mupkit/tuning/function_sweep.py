@@ -12,9 +12,9 @@ from torch import distributed as dist
 from mupkit.engines import world
 from mupkit.errors import MupkitError, MupkitWarning, require
 from mupkit.tuning.function_arguments import as_design, read_arguments, read_objects
-from mupkit.tuning.result import SweepResult
 from mupkit.tuning.runner import open_sweep
 from mupkit.tuning.stages import Findings
+from mupkit.tuning.sweep_result import SweepResult
 from mupkit.tuning.user_function import UserFunction
 from mupkit.util import files
 
@@ -72,7 +72,7 @@ def sweep(
         out: A folder for the results, among them `sweep.html` for a browser.
         resume: Keep every trial that `out` holds, and run the missing ones, as of a larger grid.
             You vouch that `train`, and all that it depends on, is unchanged.
-        seeds: The number of seeds at each point. From two on, the intervals come from their noise.
+        seeds: The number of seeds at each point. More give narrower intervals.
         depths: Vary `depth`, at one width.
         base_width: The one that `train` gives `parametrize`, if it is not the narrowest.
         search: The number of Optuna trials over `space` and `ranges` together.

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from mupkit.engines import world
 from mupkit.errors import MupkitError
-from mupkit.tuning.page import as_page
-from mupkit.tuning.picture import as_png
+from mupkit.tuning.display.page import Display
+from mupkit.tuning.display.picture import as_png
+from mupkit.tuning.display.sweep_display import display_sweep
 from mupkit.tuning.search import is_hopeless
 from mupkit.tuning.source import Measurement, ReportLoss, TrialSource
 from mupkit.tuning.stages import Findings, Proposal, run_stages
@@ -116,9 +117,16 @@ class FolderRunner:
     def search(self, count: int, proposal: Proposal) -> list[TrialResult]:
         """Return a search's results. Each trial is proposed from those that are in by then."""
         numbers = {search_key(number): number for number in range(count)}
+        rivals: list[TrialResult] = []
+        unread = {*numbers}
         with world.working_apart():
             for key in self._pending_here([*numbers]):
-                rivals = self.folder.results(numbers)
+                # Only other ranks' trials arrive unseen, so one process looks for none but its own.
+                new = self.folder.results(sorted(unread, key=numbers.__getitem__))
+                rivals += new
+                unread -= {result.key for result in new}
+                if self.ranks == 1 or self.together:
+                    unread = {key}
                 trial = proposal(numbers[key], rivals)
                 self._keep(_run_trial(self.train, trial, self.rank, self.together, rivals))
         return self._results([*numbers])
@@ -166,18 +174,20 @@ class Sweep:
             )
             return run_stages(design, runner)
 
-    def write_results(self, found: Findings) -> None:
+    def write_results(self, found: Findings) -> Display:
         """Write the table, the picture, the page, the source's own files and the best settings."""
         source = self.source
+        shown = display_sweep(found, source.forecast(found), source.next_commands(self.folder.path))
         contents = {
             "trials.csv": files.to_csv(source.table(found)),
-            "sweep.png": as_png(found),
-            PAGE: as_page(found, source.next_commands(self.folder.path)),
+            "sweep.png": as_png(shown.panels),
+            PAGE: shown.as_page(),
             **source.extra_files(found),
         }
         if found.best:
             contents["tuned.json"] = source.tuned(found).to_json()
         self.folder.write_results(contents)
+        return shown
 
 
 @contextmanager

@@ -7,11 +7,13 @@ from typing import Any
 
 from mupkit.errors import require
 from mupkit.tuning.design import Design
-from mupkit.tuning.fits import is_continuous
+from mupkit.tuning.fitting.scales import is_continuous
 from mupkit.tuning.trials import Settings, TrialResult, rounded
 
 _RANDOM_TRIALS = 8
 _FINISHED_BEFORE_PRUNING = 3
+_UNFINISHED = 1e300
+_RANGE_MARGIN = 0.03
 
 
 def search_ranges(design: Design) -> dict[str, tuple[Any, Any]]:
@@ -21,34 +23,53 @@ def search_ranges(design: Design) -> dict[str, tuple[Any, Any]]:
     return ends | design.ranges
 
 
-def propose(design: Design, number: int, results: Sequence[TrialResult]) -> Settings:
-    """Return the next trial's settings, from a study that is rebuilt from the results."""
-    optuna = require("optuna", "search")
-    ranges = search_ranges(design)
-    choices = {name: values for name, values in design.grid.space.items() if name not in ranges}
-    kinds = optuna.distributions
-    space = {name: kinds.FloatDistribution(*ends, log=ends[0] > 0) for name, ends in ranges.items()}
-    space |= {name: kinds.CategoricalDistribution(range(len(v))) for name, v in choices.items()}
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    try:
-        sampler = optuna.samplers.TPESampler(seed=number, n_startup_trials=_RANDOM_TRIALS)
-        study = optuna.create_study(sampler=sampler)
+class Proposer:
+    """Proposes a search's trials from one Optuna study, to which each result is added once."""
+
+    def __init__(self, design: Design) -> None:
+        self._optuna = require("optuna", "search")
+        self._defaults, self._ranges = design.defaults, search_ranges(design)
+        self._choices = {k: v for k, v in design.grid.space.items() if k not in self._ranges}
+        kinds = self._optuna.distributions
+        self._space = {
+            name: kinds.FloatDistribution(*ends, log=ends[0] > 0)
+            for name, ends in self._ranges.items()
+        }
+        for name, values in self._choices.items():
+            self._space[name] = kinds.CategoricalDistribution(range(len(values)))
+        verbosity = self._optuna.logging.get_verbosity()
+        self._optuna.logging.set_verbosity(self._optuna.logging.WARNING)
+        self._study = self._optuna.create_study()
+        self._optuna.logging.set_verbosity(verbosity)
+        self._added: set[int | None] = set()
+
+    def _add(self, result: TrialResult) -> None:
+        tried: dict[str, Any] = self._defaults | result.settings
+        params = {
+            name: min(max(tried[name], low), high) for name, (low, high) in self._ranges.items()
+        }
+        params |= {name: values.index(tried[name]) for name, values in self._choices.items()}
         # The sampler reads only the order, in which a trial that was pruned later comes earlier.
-        for place, result in enumerate(sorted(results, key=lambda r: (r.score, -len(r.reports)))):
-            tried: dict[str, Any] = design.defaults | result.settings
-            params = {
-                name: min(max(tried[name], low), high) for name, (low, high) in ranges.items()
-            }
-            params |= {name: values.index(tried[name]) for name, values in choices.items()}
-            study.add_trial(
-                optuna.trial.create_trial(params=params, distributions=space, value=place)
-            )
-        params = study.ask(space).params
-    finally:
-        optuna.logging.set_verbosity(verbosity)
-    numbers = {name: rounded(params[name]) for name in ranges}
-    return numbers | {name: values[params[name]] for name, values in choices.items()}
+        value = min(result.score, _UNFINISHED / (1 + len(result.reports)))
+        trial = self._optuna.trial.create_trial(
+            params=params, distributions=self._space, value=value
+        )
+        self._study.add_trial(trial)
+        self._added.add(result.search)
+
+    def propose(self, number: int, results: Sequence[TrialResult]) -> Settings:
+        """Return a trial's settings. They depend on its number and the results alone."""
+        for result in results:
+            if result.search not in self._added:
+                self._add(result)
+        samplers = self._optuna.samplers
+        self._study.sampler = samplers.TPESampler(seed=number, n_startup_trials=_RANDOM_TRIALS)
+        trial = self._study.ask(self._space)
+        self._study.tell(trial, state=self._optuna.trial.TrialState.FAIL)  # which samplers skip
+        numbers = {name: rounded(trial.params[name]) for name in self._ranges}
+        return numbers | {
+            name: values[trial.params[name]] for name, values in self._choices.items()
+        }
 
 
 def _reported_by(result: TrialResult, step: float) -> float:
@@ -84,3 +105,18 @@ def centre(design: Design, results: Sequence[TrialResult]) -> Settings:
         mean = statistics.geometric_mean if min(values) > 0 else statistics.mean
         settings[name] = rounded(mean(values))
     return settings
+
+
+def at_range_ends(design: Design, winner: Settings) -> list[str]:
+    """Return a warning for each of the winner's settings that is at an end of its range."""
+    warnings = []
+    for name, (low, high) in search_ranges(design).items():
+        value: Any = winner[name]
+        scale: Any = math.log if min(low, value) > 0 else float
+        place = (scale(value) - scale(low)) / (scale(high) - scale(low))
+        if value != 0 and not _RANGE_MARGIN < place < 1 - _RANGE_MARGIN:
+            warnings.append(
+                f"the best {name}, {value:.3g}, is at an end of the searched {low:.3g} to "
+                f"{high:.3g}; change {design.argument(name)}."
+            )
+    return warnings

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from mupkit.tuning.design import Design, Grid
+from mupkit.tuning.fitting.forecast import Forecast, default_forecast
 from mupkit.tuning.stages import Findings
 from mupkit.tuning.sweep_folder import shell_command
 from mupkit.tuning.trials import Trial
@@ -60,6 +61,10 @@ class TrialSource(ABC):
     def tuned(self, found: Findings) -> Tuned:
         """Return the best settings, for `mupkit transfer`."""
         return found.as_tuned(self.identity["base_width"])
+
+    def forecast(self, found: Findings) -> Forecast | None:
+        """Return the grid's forecast that the results show."""
+        return default_forecast(found.fits["mup"])
 
     def extra_files(self, found: Findings) -> dict[str, bytes]:
         """Return, by name, the results that only this kind of sweep has."""

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from mupkit.tuning import doubts
+from mupkit.tuning.batch_rules import Exponent, Ratio
 from mupkit.tuning.curves import Curve, follow
 from mupkit.tuning.design import Design
 from mupkit.tuning.exponents import LR_FACTOR, fit_exponents, follow_sizes
-from mupkit.tuning.fits import Estimate, Fit, fit_grid
-from mupkit.tuning.search import centre, leaders, propose, search_ranges
+from mupkit.tuning.fitting.analysis import Analysis, Estimate
+from mupkit.tuning.fitting.conclusion import Conclusion, conclude, with_retest
+from mupkit.tuning.grid_runs import fit_trials
+from mupkit.tuning.search import Proposer, at_range_ends, centre, leaders, search_ranges
 from mupkit.tuning.trials import Settings, Trial, TrialResult, mean_score
-from mupkit.tuning.tuned import Exponent, Ratio, Tuned
+from mupkit.tuning.tuned import Tuned, intervals_of
 
 Proposal = Callable[[int, Sequence[TrialResult]], Trial]
 """(a search trial's number, the search's results so far) -> that trial."""
@@ -43,20 +45,20 @@ class Findings:
 
     design: Design
     grid: list[TrialResult]
-    fits: dict[str, dict[int, Fit]]
-    """The grid's, by parametrization and size."""
+    fits: dict[str, Analysis]
+    """The grid's, by parametrization."""
     search: list[TrialResult] = field(default_factory=list)
     candidates: list[Candidate] = field(default_factory=list)
     """The winner is first."""
     confirmation: list[TrialResult] = field(default_factory=list)
     winner_curves: list[Curve] = field(default_factory=list)
     """The winner's learning rate, at the sizes at which it was confirmed."""
+    winner_fit: Analysis | None = None
+    """Of those curves together, if there are several."""
     size_curves: list[Curve] = field(default_factory=list)
     best: dict[str, Estimate] = field(default_factory=dict)
     """Empty if nothing trained."""
     exponents: dict[str, dict[Ratio, Exponent]] = field(default_factory=dict)
-    grid_warnings: dict[str, list[str]] = field(default_factory=dict)
-    """By parametrization."""
     later_warnings: list[str] = field(default_factory=list)
 
     @property
@@ -64,13 +66,29 @@ class Findings:
         return {name: estimate.value for name, estimate in self.best.items()}
 
     @property
-    def warnings(self) -> list[str]:
-        """The reasons to doubt the result, without the control's."""
-        return self.grid_warnings["mup"] + self.later_warnings
+    def conclusion(self) -> Conclusion:
+        """The verdict on the muP grid, with what the later stages add to it."""
+        found = conclude(self.fits["mup"])
+        if self.winner_fit:
+            found = with_retest(found, self.winner_fit, "For the winner on fresh seeds")
+        return replace(found, doubts=found.doubts + self.later_warnings)
 
     @property
-    def base_fit(self) -> Fit:
-        return next(iter(self.fits["mup"].values()))
+    def failure(self) -> str:
+        """Why there are no best settings."""
+        return self.later_warnings[-1] if self.later_warnings else self.conclusion.doubts[0]
+
+    @property
+    def grid_optimum(self) -> dict[str, Estimate] | None:
+        """The muP grid's, at the least size. None if nothing trained there."""
+        fit, base = self.fits["mup"], (self.design.grid.axis_values[0],)
+        return fit.estimates(base) if base in fit.valleys else None
+
+    @property
+    def grid_settings(self) -> Settings:
+        """The values of that optimum, or else the grid's first."""
+        first = {name: values[0] for name, values in self.design.grid.space.items()}
+        return first | {name: best.value for name, best in (self.grid_optimum or {}).items()}
 
     def by_stage(self) -> list[tuple[str, TrialResult]]:
         """Return each trial once, under the first stage that needed it."""
@@ -91,43 +109,46 @@ class Findings:
         return [r for r in self.grid if (r.parametrization, getattr(r, axis)) == wanted]
 
     def as_tuned(self, base_width: int) -> Tuned:
-        ends: dict[str, Any] = {name: (best.low, best.high) for name, best in self.best.items()}
+        conclusion = self.conclusion
         return Tuned(
             settings=self.settings,
-            intervals={name: pair for name, pair in ends.items() if None not in pair},
+            intervals=intervals_of(self.best),
             base_width=base_width,
             base_depth=self.design.grid.sizes[0].depth,
             batch_size=self.design.batch_size,
             steps=self.design.steps,
             exponents=self.exponents,
-            warnings=self.warnings,
-        )
+            warnings=conclusion.warnings,
+        ).with_fit(self.fits["mup"], conclusion)
 
 
-def _grid(design: Design, runner: Runner) -> Findings:
-    """Train the grid, and fit its optimum for each parametrization and size."""
+def fit_grid(design: Design, results: Sequence[TrialResult]) -> dict[str, Analysis]:
+    """Fit a grid's trials, for each parametrization."""
     grid = design.grid
-    found = Findings(design, runner.measure(grid.trials()), {})
-    for name in grid.parametrizations:
-        fits = found.fits[name] = {}
-        warnings = found.grid_warnings[name] = []
-        for size in grid.depths or grid.widths:
-            results = found.on_grid(name, size)
-            fits[size] = fit_grid(results, grid.space)
-            warnings += doubts.of_grid(design, size, results, fits[size])
-    found.grid_warnings["mup"] += doubts.of_transfer(design, found.fits["mup"])
-    return found
+    return {
+        name: fit_trials(
+            [result for result in results if result.parametrization == name],
+            grid.axis,
+            grid.space,
+            design.defaults,
+            design.argument,
+        )
+        for name in grid.parametrizations
+    }
 
 
 def _search(found: Findings, runner: Runner) -> None:
     """Train the design's starting points, and then what Optuna proposes."""
     design = found.design
+    if not design.grid.search:
+        return
+    proposer = Proposer(design)
 
     def proposal(number: int, results: Sequence[TrialResult]) -> Trial:
         if number < len(design.starts):
-            settings = design.defaults | found.base_fit.settings | design.starts[number]
+            settings = design.defaults | found.grid_settings | design.starts[number]
         else:
-            settings = propose(design, number, results)
+            settings = proposer.propose(number, results)
         return Trial(**dict(design.grid.sizes[0]), seed=0, settings=settings, search=number)
 
     found.search = runner.search(design.grid.search, proposal)
@@ -137,10 +158,10 @@ def _candidates(found: Findings) -> dict[str, Settings]:
     """Return the settings that may be the best, by name, the least loss on seed 0 first."""
     design, best = found.design, leaders(found.search)
     ranked = [(r.loss, f"search trial {r.search}", r.settings) for r in best[:_CONFIRMED_TRIALS]]
-    if math.isfinite(found.base_fit.loss):
-        at_base = found.on_grid("mup", next(iter(found.fits["mup"])))
+    if found.grid_optimum is not None:
+        at_base = found.on_grid("mup", design.grid.axis_values[0])
         loss = min(result.score for result in at_base if result.seed == 0)
-        ranked.insert(0, (loss, _GRID, found.base_fit.settings))
+        ranked.insert(0, (loss, _GRID, found.grid_settings))
     if len(best) > 1:
         ranked.append((math.inf, f"the mean of the best {len(best)}", centre(design, found.search)))
     ranked.sort(key=lambda entry: entry[0])
@@ -184,13 +205,13 @@ def _estimates(found: Findings, name: str, winner: Settings) -> dict[str, Estima
     design = found.design
     estimates = {key: Estimate(value=value, tried=value) for key, value in winner.items()}
     if name == _GRID:
-        return estimates | found.base_fit.estimates
+        return estimates | (found.grid_optimum or {})
     for key, ends in search_ranges(design).items():
         values: list[Any] = [(design.defaults | r.settings)[key] for r in leaders(found.search)]
         if len(set(values)) == 1:
             values += ends  # leaders that share one starting value say nothing about it
         estimates[key] = estimates[key].model_copy(update={"low": min(values), "high": max(values)})
-    found.later_warnings += doubts.of_search(design, winner)
+    found.later_warnings += at_range_ends(design, winner)
     return estimates
 
 
@@ -199,16 +220,19 @@ def _refit_lr(found: Findings, lr: str, runner: Runner) -> None:
     grid = found.design.grid
     starts = dict.fromkeys(grid.sizes[:2], found.settings)
     curves = found.winner_curves = follow(lr, LR_FACTOR, starts, grid.fresh_seeds, runner.measure)
-    found.best[lr] = curves[0].optimum
+    found.best[lr] = curves[0].optimum or found.best[lr]
     if not curves[0].is_bracketed:
         found.later_warnings.append(f"the winner's loss has no clear minimum in {lr}.")
-    fits = {getattr(curve.size, grid.axis): curve.fit for curve in curves}
-    found.later_warnings += [f"for the winner, {w}" for w in doubts.of_transfer(found.design, fits)]
+    if len(curves) > 1:
+        results = [result for curve in curves for result in curve.results]
+        rates: Any = {result.settings[lr] for result in results}
+        found.winner_fit = fit_trials(results, grid.axis, {lr: sorted(rates)})
 
 
 def run_stages(design: Design, runner: Runner) -> Findings:
     """Run each stage. Its trials follow from the results before it, so a second call resumes."""
-    found = _grid(design, runner)
+    results = runner.measure(design.grid.trials())
+    found = Findings(design, results, fit_grid(design, results))
     _search(found, runner)
     candidates = _candidates(found)
     if not candidates:

@@ -5,7 +5,7 @@ each, and SciPy takes ten times as long over so few, besides its import.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from statistics import linear_regression
 
 from mupkit.util.stored import Data
@@ -58,16 +58,3 @@ def fit_power_law(points: Points, two_point_scatter: float) -> PowerLaw | None:
         scatter = math.dist(ys, on_line) / math.sqrt(count - 2)
     spread = math.dist(xs, [sum(xs) / count] * count)
     return PowerLaw(exponent=exponent, scatter=scatter, leverage=1 / spread)
-
-
-def slope_error(xs: Sequence[float], errors: Sequence[float]) -> float:
-    """Return the exponent's standard error, given that of log y at each x.
-
-    The exponent is a weighted sum of the log y. A point's weight is the slope that it gives alone.
-    """
-    logs = [math.log(x) for x in xs]
-    terms = []
-    for index, error in enumerate(errors):
-        alone = [float(other == index) for other in range(len(logs))]
-        terms.append(linear_regression(logs, alone).slope * error)
-    return math.hypot(*terms)

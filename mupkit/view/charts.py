@@ -1,6 +1,6 @@
 """The data of a page's interactive charts, as templates/chart.js reads it."""
 
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,6 +23,8 @@ class Curve(TypedDict):
     y: Numbers
     x: NotRequired[list[float]]
     """In place of the panel's."""
+    style: NotRequired[Literal["dots", "line"]]
+    """Only those. Dots show their band as bars."""
     band: NotRequired[tuple[Numbers, Numbers]]
     broken: NotRequired[list[int]]
     """The points at which a run gave NaN or infinity."""

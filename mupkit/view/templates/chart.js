@@ -115,7 +115,8 @@ class Chart {
       if (event.key === "Escape") this.choose(null, null);
       if (!move || !plot.curves.length) return;
       event.preventDefault();
-      const curves = [...plot.curves].sort((a, b) => a.series - b.series);
+      const bySeries = new Map(plot.curves.map((curve) => [curve.series, curve]));
+      const curves = [...bySeries.values()].sort((a, b) => a.series - b.series);
       const at = curves.findIndex((curve) => curve.series === this.curve?.series);
       const next = at < 0 ? Math.min(move, 0) : (at + move) % curves.length;
       this.choose(plot, curves.at(next), true);

@@ -152,13 +152,17 @@ class Plot {
     const points = this.points(curve);
     if (withBand && curve.band) {
       const [low, high] = curve.band.map((values) => this.points(curve, values).filter(Boolean));
-      if (low.length) add("band", `M${[...low, ...high.reverse()].map(coordinates).join("L")}Z`);
+      if (curve.style === "dots") {
+        add("line", low.map((p, i) => `M${coordinates(p)}L${coordinates(high[i])}`).join(""));
+      } else if (low.length) {
+        add("band", `M${[...low, ...high.reverse()].map(coordinates).join("L")}Z`);
+      }
     }
     const line = points.map((p, i) => (p ? (points[i - 1] ? "L" : "M") + coordinates(p) : ""));
     if (curve.evidence) add("evidence", line.join(""), { "stroke-width": 4.5 * thickness });
-    add("line", line.join(""));
+    if (curve.style !== "dots") add("line", line.join(""));
     const dots = points.filter((p, i) => p && (this.chart.dots || !(points[i - 1] || points[i + 1])));
-    if (dots.length) {
+    if (dots.length && curve.style !== "line") {
       add("line", dots.map((p) => `M${coordinates(p)}h0`).join(""), { "stroke-width": 5 });
     }
     for (const [x, y] of this.crosses(curve)) add("cross", `M${x - 4} ${y - 4}l8 8m0 -8l-8 8`);

@@ -1,0 +1,19 @@
+"""Print a fit or a sweep."""
+
+from mupkit.cli import terminal
+from mupkit.tuning.display.fit_tables import forecast_notes, forecast_tables
+from mupkit.tuning.display.page import Display
+
+_STYLES = {"transfers": "bold green", "drifts": "bold red", "inconclusive": "bold yellow"}
+
+
+def show(shown: Display) -> None:
+    found, forecast = shown.conclusion, shown.forecast
+    for table in (*shown.tables, *shown.best, *forecast_tables(forecast)):
+        if table.rows:
+            terminal.table(table.header, table.rows, table.caption)
+    terminal.notes([*shown.notes, *forecast_notes(forecast)])
+    terminal.say(*(f"- {text}" for text in found.findings + found.causes + found.next_runs))
+    doubts = found.doubts + (forecast.warnings if forecast else [])
+    terminal.say(*(f"warning: {text}" for text in doubts), style="yellow")
+    terminal.say(f"Verdict: {found.verdict} ({found.headline})", style=_STYLES[found.verdict])

@@ -1,0 +1,108 @@
+"""Reasons not to trust a fit's optima. Each opens in lower case, to go into a sentence."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from mupkit.tuning.fitting import vocabulary
+from mupkit.tuning.fitting.analysis import Analysis
+from mupkit.tuning.fitting.runs import Runs, Sizes
+from mupkit.tuning.fitting.valleys import DEVIATE, Valley
+
+_NAMED_SIZES = 3
+
+
+def name_sizes(runs: Runs, sizes: Sequence[Sizes]) -> str:
+    """Name a few sizes, and count the rest."""
+    names = [runs.describe(size) for size in sizes[:_NAMED_SIZES]]
+    if len(sizes) > _NAMED_SIZES:
+        names.append(f"{len(sizes) - _NAMED_SIZES} more")
+    return ("; " if len(runs.sizes) > 1 else " and ").join(names)
+
+
+def _where(analysis: Analysis, test: Callable[[Valley], object]) -> str:
+    """Name the sizes whose valleys pass a test. Empty if there are none."""
+    return name_sizes(analysis.runs, [v.size for v in analysis.valleys.values() if test(v)])
+
+
+def is_unused(valley: Valley, name: str) -> bool:
+    """Return whether a setting's values all give exactly the best point's loss."""
+    points, axis = valley.points, [*valley.optima].index(name)
+    in_line = np.delete(points.places == points.best, axis, 1).all(1)
+    return in_line.sum() > 1 and len({*points.losses[in_line]}) == 1
+
+
+def _of_setting(analysis: Analysis, name: str) -> list[str]:
+    argument = analysis.runs.argument(name)
+    if where := _where(analysis, lambda valley: is_unused(valley, name)):
+        return [f"{name} makes no difference at {where}; see that training uses it."]
+    if analysis.runs.scales[name].kind == "choice":
+        return []
+    doubts = []
+    if where := _where(analysis, lambda valley: valley.optima[name].on_edge):
+        doubts.append(f"the optimum of {where} is on the grid's edge; widen {argument}.")
+    if where := _where(analysis, lambda valley: valley.optima[name].is_walled):
+        doubts.append(
+            f"the best {name} of {where} is next to one that diverged or blew up, and may lie "
+            f"anywhere up to that; add values between them to {argument}."
+        )
+    return doubts
+
+
+def _is_unstable(valley: Valley) -> bool:
+    return bool(valley.points.failures[valley.points.losses.argmin()])
+
+
+def _of_seeds(analysis: Analysis) -> list[str]:
+    runs, doubts = analysis.runs, []
+    if where := _where(analysis, _is_unstable):
+        doubts.append(
+            f"some runs diverged at the best point of {where}, which is fitted to those that "
+            "finished. The big run may diverge too."
+        )
+    if runs.seeds is not None and analysis.valleys and analysis.is_unrepeated:
+        finished = np.flatnonzero(np.isfinite(runs.losses)).tolist()
+        seeds: dict[float, set[object]] = {}
+        for row in finished:
+            seeds.setdefault(runs.losses[row], set()).add(str(runs.seeds[row]))
+        if all(len(found) > 1 for found in seeds.values()):
+            doubts.append(
+                "every seed gave the same loss, so they count as one; see that training uses its "
+                "seed."
+            )
+    return doubts
+
+
+def larger_but_worse(analysis: Analysis) -> tuple[Valley, Valley] | None:
+    """Return a size, and the largest, if the largest has the higher loss beyond noise."""
+    tuned = [v for v in analysis.valleys.values() if v.points.finished.sum() > 1]
+    *others, largest = tuned or analysis.valleys.values()
+    smaller = [valley for valley in others if np.less_equal(valley.size, largest.size).all()]
+    best = min(smaller, key=lambda valley: valley.loss, default=None)
+    if best and largest.loss - best.loss > DEVIATE * largest.noise_between_points:
+        return best, largest
+    return None
+
+
+def find_doubts(analysis: Analysis) -> list[str]:
+    runs, doubts = analysis.runs, []
+    if analysis.lost_sizes:
+        rates = [name for name in runs.settings if vocabulary.is_learning_rate(name)]
+        advice = f"; lower {runs.argument(rates[0])}" if rates else ""
+        doubts.append(f"each point of {name_sizes(runs, analysis.lost_sizes)} diverged{advice}.")
+    if not analysis.valleys:
+        return doubts
+    for name in analysis.varied:
+        doubts += _of_setting(analysis, name)
+    doubts += _of_seeds(analysis)
+    if where := _where(analysis, lambda valley: valley.landscape.outliers):
+        doubts.append(
+            f"some losses of {where} lie far off the valley of the rest, and are left out."
+        )
+    if pair := larger_but_worse(analysis):
+        small, large = (f"{runs.describe(v.size)} ({v.loss:.5g})" for v in pair)
+        doubts.append(
+            f"the best loss is worse at {large} than at {small}. The runs may be too short for "
+            "size to pay."
+        )
+    return doubts
