@@ -4,6 +4,7 @@ import inspect
 import pkgutil
 import re
 import textwrap
+from collections import Counter
 from pathlib import Path
 
 from tests.release.surface import PUBLIC, members
@@ -76,10 +77,15 @@ def entry(path: str) -> list[str]:
 def render() -> str:
     paths = sorted(PUBLIC, key=lambda path: (path.partition(":")[0], path.lower()))
     index = ["| Name | Purpose |", "|---|---|"]
+    seen: Counter[str] = Counter()
     for path in paths:
         name = path.replace(":", ".")
+        anchor = name.replace(".", "").lower()
+        seen[anchor] += 1
+        if seen[anchor] > 1:  # as GitHub numbers the headings `Fit` and `fit`
+            anchor += f"-{seen[anchor] - 1}"
         summary = inspect.getdoc(pkgutil.resolve_name(path)).partition("\n\n")[0]
-        index.append(f"| [`{name}`](#{name.replace('.', '').lower()}) | {one_line(summary)} |")
+        index.append(f"| [`{name}`](#{anchor}) | {one_line(summary)} |")
     entries = [part for path in paths for part in entry(path)]
     return "\n\n".join([INTRODUCTION.strip(), "\n".join(index), *entries]) + "\n"
 

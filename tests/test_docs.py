@@ -132,7 +132,8 @@ def resolves(link, folder, page=None):
     if not (anchor and target.exists()):
         return target.exists()
     headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
-    return anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+    anchors = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+    return anchor in anchors or anchors.count(anchor.removesuffix("-1")) > 1
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -39,11 +39,8 @@ class Curve:
         """Whether the optimum may lie below the least value, and above the greatest."""
         if self.valley is None:
             return True, True
-        low, high = self.valley.optima[self.name].ends
-        return (
-            low.wall is None and low.place < low.last,
-            high.wall is None and high.place > high.last,
-        )
+        low, high = self.valley.clear_sides(self.name)
+        return not low, not high
 
     @property
     def is_bracketed(self) -> bool:

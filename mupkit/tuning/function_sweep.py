@@ -95,7 +95,7 @@ def sweep(
         >>> import math, mupkit
         >>> def train(width, lr, seed):
         ...     return 1 / width + math.log2(lr / 0.003) ** 2
-        >>> mupkit.sweep(train, widths=[128, 256], space={"lr": [0.001, 0.004, 0.016]}).best
+        >>> mupkit.sweep(train, [128, 1024], {"lr": [0.001, 0.002, 0.004, 0.008]}).best
         {'lr': 0.003}
     """
     arguments = read_arguments(

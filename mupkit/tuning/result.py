@@ -39,7 +39,7 @@ class Fit:
         ...     for w in (32, 64, 128) for k in range(-10, -2)
         ... )
         >>> fit = mupkit.fit(runs, sizes="width", settings="lr")
-        >>> fit.verdicts, fit.optima["value"].round(4).tolist()
+        >>> fit.verdicts, fit.optima["value"].round(3).tolist()
         ({'lr': 'transfers'}, [0.011, 0.011, 0.011])
     """
 

@@ -82,7 +82,8 @@ def fit(
         encoding: Of a file that is not Unicode.
 
     Returns:
-        A `Fit`. Each reason to doubt its optima is also issued as a `MupkitWarning`.
+        A `Fit`. Its notes, and each reason to doubt its optima, are also issued as a
+        `MupkitWarning`.
 
     Raises:
         MupkitError: If a column is missing, a cell makes no sense, no run is left, or the table
@@ -99,6 +100,6 @@ def fit(
     """
     analysis = analyse_table(runs, sizes, settings, loss, where or {}, scales or {}, encoding)
     conclusion = conclude(analysis)
-    for text in conclusion.doubts:
-        warnings.warn(f"In this fit, {text}", MupkitWarning, stacklevel=2)
+    for text in (*analysis.runs.notes, *(f"In this fit, {doubt}" for doubt in conclusion.doubts)):
+        warnings.warn(text, MupkitWarning, stacklevel=2)
     return Fit(analysis, conclusion)

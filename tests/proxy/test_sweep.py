@@ -54,7 +54,7 @@ def test_sweep_resumes_survives_divergence_and_writes_a_config_that_trains(tmp_p
 def test_sweep_over_depths_warns_of_an_edge(tmp_path, capsys):
     grid = "sweep --widths 16 --depths 1 2 --lrs 1e-4,1e-3 --steps 4"
     assert run(*grid.split(), "--out", tmp_path) == 0
-    assert "optimum of depth 2 is on the grid's edge" in capsys.readouterr().out
+    assert "optimum of depth 1 and 2 is on the grid's edge" in capsys.readouterr().out
     assert read_config([tmp_path / "target.yml"]).mup_base_depth == 1
 
 

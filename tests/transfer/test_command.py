@@ -7,7 +7,8 @@ import yaml
 
 import mupkit
 from mupkit.cli.main import main
-from mupkit.tuning.tuned import Exponent, Tuned
+from mupkit.tuning.batch_rules import Exponent
+from mupkit.tuning.tuned import Tuned
 from tests.cli.helpers import contents
 from tests.transfer.helpers import BASE, NEOX, SETTINGS, swept, transfer, write
 

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from mupkit.scaling.plan.rules import Scale
-from mupkit.tuning.batch_rules import BATCH_RULES
-from mupkit.tuning.tuned import Exponent
+from mupkit.tuning.batch_rules import BATCH_RULES, Exponent
 
 # The rules hold in the limit of small steps, and of noise that outweighs the gradient.
 TUNED = {"lr": 0.01, "weight_decay": 0.05, "eps": 10.0, "beta1": 0.995, "beta2": 0.99}

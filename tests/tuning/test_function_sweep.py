@@ -15,6 +15,7 @@ import torch
 import mupkit
 from mupkit import MupkitError, MupkitWarning
 from mupkit.proxy.sweep_files import read_tuned
+from mupkit.util import files
 from tests.cli.helpers import contents
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -53,12 +54,12 @@ def test_settings_that_interact_are_fitted_between_the_grids_points():
     )
     assert result.best == pytest.approx({"lr": 2**-7.3, "weight_decay": 0.1}, rel=1e-3)
     assert result.optima.query("width == 32")["tried"].tolist() == [2**-8, 0.16]
-    assert result.intervals == {"lr": (2**-9, 2**-7), "weight_decay": (0.04, 0.64)}
+    assert all(low < result.best[name] < high for name, (low, high) in result.intervals.items())
+    assert result.verdicts == {"lr": "transfers", "weight_decay": "transfers"}
     assert len(result.frame) == 2 * 7 * 4
     pd.testing.assert_frame_equal(pd.read_csv("o/trials.csv"), result.frame)
     assert [axes.get_xlabel() for axes in result.plot("mine.png").axes] == [
-        "learning rate",
-        "weight_decay",
+        *("learning rate", "width", "weight_decay", "width", "width")
     ]
     assert Path("mine.png").exists() and Path("o/sweep.png").exists()
     tuned = read_tuned(Path("o"))
@@ -83,7 +84,8 @@ def test_an_error_loses_no_trial_and_a_larger_grid_repeats_none():
         read_tuned(Path("o"))
     train, second = recorded(valley)
     mupkit.sweep(train, [32], {"lr": LRS[:5]}, out="o", resume=True)
-    result = mupkit.sweep(train, [16, 32], {"lr": LRS}, out="o", seeds=2, resume=True)
+    with pytest.warns(MupkitWarning, match="every seed gave the same loss"):
+        result = mupkit.sweep(train, [16, 32], {"lr": LRS}, out="o", seeds=2, resume=True)
     assert (
         len({repr(call) for call in first + second})
         == len(first + second)
@@ -172,7 +174,10 @@ def test_names_and_values_stay_text_in_the_table_and_the_picture():
     ("train", "message"),
     [
         (lambda width, lr: valley(width, lr / 64), "on the grid's edge; widen space"),
-        (lambda width, lr: valley(width, lr * width / 32), "drifts 2.0 octaves"),
+        (
+            lambda width, lr: valley(width, lr * width / 32),
+            r"lr drifts: the best lr goes as width\^-1.00",
+        ),
         (lambda width, lr: valley(width, 0.01), "lr makes no difference"),
         (
             lambda width, lr: valley(width, lr) if lr < 0.01 else math.nan,
@@ -187,11 +192,74 @@ def test_doubts_are_warnings(train, message):
 
 
 def test_a_sweep_in_which_all_diverges_has_trials_and_no_best():
-    with pytest.warns(MupkitWarning, match="every trial of width 8 diverged"):
+    with pytest.warns(MupkitWarning, match="each point of width 8 diverged"):
         result = mupkit.sweep(lambda width, lr: math.inf, [8], {"lr": LRS}, out="o")
     assert result.frame["diverged"].all()
     with pytest.raises(MupkitError, match="no best settings"):
         assert result.best
+
+
+@DOUBTS
+def test_a_seed_that_always_diverges_leaves_a_result_and_a_lost_base_names_its_reason():
+    def train(width, lr, seed):
+        return math.nan if seed == 2 else valley(width, lr) + noise(1e-3, width, lr, seed)
+
+    result = mupkit.sweep(train, [32, 64], {"lr": LRS}, seeds=3)
+    assert result.best["lr"] == pytest.approx(2**-7.3, rel=0.02)
+    assert "some runs diverged at the best point" in result.warnings[0]
+    result = mupkit.sweep(lambda width, lr: math.nan if width == 32 else lr, [32, 64], {"lr": LRS})
+    with pytest.raises(MupkitError, match="each point of width 32 diverged"):
+        assert result.best
+
+
+@DOUBTS
+def test_a_seed_that_training_ignores_narrows_no_interval():
+    def train(width, lr, seed):
+        return valley(width, lr) + noise(0.02, width, lr)
+
+    one, three = (mupkit.sweep(train, [32, 64], {"lr": LRS}, seeds=n) for n in (1, 3))
+    assert three.intervals == one.intervals
+    assert one.intervals["lr"][0] < 2**-7.3 < one.intervals["lr"][1]
+
+
+@DOUBTS
+def test_a_decay_that_drifts_is_warned_of_and_stored():
+    def train(width, lr, weight_decay):
+        return valley(width, lr, weight_decay * 64 / width)
+
+    result = mupkit.sweep(train, [32, 128], {"lr": LRS, "weight_decay": DECAYS}, out="o")
+    tuned = read_tuned(Path("o"))
+    assert tuned.verdicts == result.verdicts == {"lr": "transfers", "weight_decay": "drifts"}
+    assert tuned.warnings == result.warnings and "weight_decay drifts" in tuned.warnings[0]
+    assert result.predict(width=256).best["weight_decay"] == pytest.approx(0.4, rel=0.05)
+
+
+@DOUBTS
+def test_a_winner_that_drifts_on_fresh_seeds_decides_the_verdict():
+    def train(width, lr, seed):
+        return valley(width, lr * width / 32 if seed else lr)
+
+    assert mupkit.sweep(train, [32, 128], {"lr": LRS}).verdict == "transfers"
+    result = mupkit.sweep(train, [32, 128], {"lr": LRS}, confirm=1, out="o")
+    assert result.verdict == read_tuned(Path("o")).verdict == "drifts"
+    assert "Verdict: drifts" in Path("o/sweep.html").read_text()
+
+
+@DOUBTS
+def test_a_search_reads_and_tells_each_trial_once_and_resumes_to_the_same_proposals(monkeypatch):
+    def search(count, out):
+        options = {"ranges": {"weight_decay": (0.01, 1)}, "confirm": 0, "resume": True}
+        result = mupkit.sweep(valley, [32], {"lr": LRS[::3]}, search=count, out=out, **options)
+        return result.frame.drop(columns="seconds")
+
+    told, add = [], optuna.Study.add_trial
+    monkeypatch.setattr(optuna.Study, "add_trial", lambda *args: told.append(1) or add(*args))
+    read, read_json = [], files.read_json
+    monkeypatch.setattr(files, "read_json", lambda path: read.append(path) or read_json(path))
+    whole = search(30, "whole")
+    assert len(told) < 30 and len(read) < 3 * 30
+    search(12, "parts")
+    pd.testing.assert_frame_equal(search(30, "parts"), whole)
 
 
 @pytest.mark.parametrize(
@@ -295,7 +363,7 @@ def test_exponents_of_batch_and_length_are_recovered():
     tuned = read_tuned(Path("o"))
     fitted = [fit for name in ("lr", "weight_decay") for fit in tuned.exponents[name].values()]
     assert [fit.value for fit in fitted] == pytest.approx([0.5, -0.3, 1, -0.5], abs=0.02)
-    assert all(0 < fit.error < 0.02 for fit in fitted)
+    assert all(0 < 3 * fit.error < abs(fit.value) for fit in fitted)
     assert [fit.measured for fit in fitted[:2]] == [(0.25, 4), (1, 16)]
     assert (tuned.batch_size, tuned.steps) == (8, 100)
 

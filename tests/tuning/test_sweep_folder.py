@@ -57,12 +57,16 @@ def test_edited_target_is_not_overwritten(capsys):
 
 def test_sweep_in_which_everything_diverges_is_a_result(capsys):
     status, said = sweep(capsys, "--layers 1 --widths 16 32 --lrs 1e30 1e31 --steps 6 --search 1")
-    assert (status, "every trial diverged" in said, "no target.yml" in said) == (0, True, True)
+    assert (
+        status,
+        "each point of width 16 and 32 diverged" in said,
+        "no target.yml" in said,
+    ) == (0, True, True)
     assert pd.read_csv("o/trials.csv")["diverged"].tolist() == [True] * 9
-    assert len(SweepSummary.load("o/summary.json").mup.warnings) == 2
+    assert len(SweepSummary.load("o/summary.json").mup.warnings) == 1
     assert Path("o/sweep.png").exists()
     assert "Open in a browser: o/sweep.html" in said
-    assert "no best settings were found" in Path("o/sweep.html").read_text()
+    assert "no settings trained without diverging" in Path("o/sweep.html").read_text()
 
 
 @pytest.mark.parametrize("folder", ["it's $(my) run", "-x"])

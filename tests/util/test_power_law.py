@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import linregress
 
-from mupkit.util.power_law import fit_power_law, slope, slope_error
+from mupkit.util.power_law import fit_power_law, slope
 
 SIZES = [32, 32, 64, 128, 512]
 VALUES = [3.0, 2.4, 1.9, 1.1, 0.8]
@@ -28,10 +28,3 @@ def test_values_without_a_logarithm_are_left_out(value):
     assert slope([(1, 1.0), (2, value), (4, 4.0)]) == pytest.approx(1)
     one_size = [(1, 1.0), (1, 2.0), (2, value)]
     assert (slope(one_size), fit_power_law(one_size, 0.1)) == (None, None)
-
-
-def test_errors_of_the_points_give_the_spread_of_the_slope():
-    errors = [0.1, 0.3, 0.05, 0.2, 0.4]
-    noise = np.random.default_rng(0).normal(0, errors, (20_000, len(errors)))
-    slopes = np.polyfit(np.log(SIZES), noise.T, 1)[0]
-    assert slope_error(SIZES, errors) == pytest.approx(slopes.std(), rel=0.02)

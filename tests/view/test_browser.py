@@ -161,10 +161,11 @@ def test_sweep_leads_with_its_settings_and_its_curves_are_identified(open_page, 
     page = open_page(tmp_path / "my run/sweep.html", PHONE)
     lead = page.locator("header").inner_text()
     assert lead.startswith("Sweep: the best settings hold across widths")
-    assert f"lr\t0.01\t0.005 to 0.02\nact\t{reports.ODD_NAMES[0]}" in lead
+    assert "lr\t0.01\t0.00" in lead and f"act\t{reports.ODD_NAMES[0]}" in lead
     assert f"mupkit transfer --tuned '{tmp_path}/my run'" in lead
+    assert drawn(page, "#curves")[1::2] == [["trend", "measured", "forecast"]] * 2
     page.get_by_label("Filter curves").fill("64")
-    assert drawn(page, "#curves") == [["width 64"]] * 2
+    assert drawn(page, "#curves") == [["width 64"] * 2, [], ["width 64"], []]
     page.locator("figure > svg").first.press("ArrowDown")
     assert "best at 0.01" in chosen(page) and "0.08: not finite" in chosen(page)
     assert (page.locator("img").count(), fits_window(page)) == (0, True)

@@ -72,9 +72,9 @@ def test_plans_frame_has_the_factors_that_the_optimizer_gets(optimizer, fold):
     [
         ([32, 128], lambda width: 4, "the best settings hold across widths"),
         ([32, 128], lambda width: 256 / width, "the best settings change with the width"),
-        ([32, 128], lambda width: 99, "the best settings may not hold across widths"),
-        ([32], lambda width: 4, "the settings were not compared across widths"),
-        ([32, 128], lambda width: float("nan"), "no best settings were found"),
+        ([32, 128], lambda width: 99, "the runs cannot tell whether the best settings transfer"),
+        ([32], lambda width: 4, "the runs cannot tell whether the best settings transfer"),
+        ([32, 128], lambda width: float("nan"), "no settings trained without diverging"),
     ],
 )
 def test_sweep_says_whether_its_settings_hold(widths, best_lr, headline):
@@ -83,4 +83,4 @@ def test_sweep_says_whether_its_settings_hold(widths, best_lr, headline):
 
     result = mupkit.sweep(train, widths, {"lr": [1, 2, 4, 8, 16]})
     assert f"Sweep: {headline}" in result._repr_html_()
-    assert [row[0] for row in rows(result)][-len(widths) :] == [*map(str, widths)]
+    assert [row[0] for row in rows(result)][-len(widths) - 1 : -1] == [*map(str, widths)]

@@ -23,18 +23,10 @@ def _curve(trace: panels.Trace, series: int) -> Curve:
     return curve
 
 
-def _scale(axis: panels.Axis, values: Sequence[float | None]) -> Scale:
-    scale = Scale(label=axis.label, log=axis.is_log)
+def _scale(axis: panels.Axis, limits: tuple[float, float]) -> Scale:
+    scale = Scale(label=axis.label, log=axis.is_log, limits=limits)
     if axis.names:
         scale["ticks"] = [*enumerate(axis.names)]
-    if axis.limits:
-        scale["limits"] = axis.limits
-    elif finite := [value for value in values if value is not None]:
-        low, high = (
-            np.log([min(finite), max(finite)]) if axis.is_log else (min(finite), max(finite))
-        )
-        ends = np.array([low, high]) + np.array([-1, 1]) * (0.06 * (high - low) or 0.5)
-        scale["limits"] = (*(np.exp(ends) if axis.is_log else ends).tolist(),)
     return scale
 
 
@@ -50,17 +42,13 @@ def as_chart(shown: Sequence[panels.Panel]) -> Chart:
                 entry["kind"] = trace.kind
             series.setdefault(trace.label, entry)
             curves.append(_curve(trace, indices.setdefault(trace.label, len(indices))))
-        xs = [x for curve in curves for x in curve["x"]]
-        ys = [
-            y for curve in curves for values in (curve["y"], *curve.get("band", ())) for y in values
-        ]
         row.append(
             Panel(
                 title=panel.title,
                 facets={"Show": panel.group, "Setting": panel.subject},
                 x=[],
-                x_scale=_scale(panel.x, xs),
-                y_scale=_scale(panel.y, ys),
+                x_scale=_scale(panel.x, panel.x_limits),
+                y_scale=_scale(panel.y, panel.y_limits),
                 curves=curves,
             )
         )

@@ -142,16 +142,6 @@ def _size_panel(
     return Panel(title=title, group=group, subject=subject, x=x, y=y, traces=traces)
 
 
-def _with_room(bands: Sequence[Any]) -> tuple[float, float]:
-    """Return limits of some octaves at least, so that a flat trend looks flat."""
-    places = np.log2(np.concatenate([np.ravel(band) for band in bands]))
-    middle, reach = (
-        (places.min() + places.max()) / 2,
-        max(0.55 * np.ptp(places), _LEAST_OCTAVES / 2),
-    )
-    return 2 ** (middle - reach), 2 ** (middle + reach)
-
-
 def _trend_panels(
     analysis: Analysis, name: str, forecast: Forecast | None, group: str
 ) -> list[Panel]:
@@ -169,8 +159,7 @@ def _trend_panels(
         low, high = judged.trend.interval(axis)
         title = f"{size}^{judged.trend.exponents[axis]:+.2f} ({low:+.2f} to {high:+.2f})"
         y = _setting_axis(name, scale, "best ")
-        if y.is_log:
-            y = replace(y, limits=_with_room([trace.band for trace in traces]))
+        y = replace(y, least_span=_LEAST_OCTAVES if y.is_log else 0)
         panels.append(_size_panel(f"{name}: {title}", group, name, size, y, traces))
     return panels
 

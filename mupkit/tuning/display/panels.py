@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 
@@ -12,8 +13,24 @@ class Axis:
     label: str
     is_log: bool = False
     limits: tuple[float, float] | None = None
+    """Without them, the axis holds all that is drawn."""
+    least_span: float = 0.0
+    """In octaves, on a logarithmic axis. It makes a flat line look flat."""
     names: Sequence[str] = ()
     """For values that are no numbers. They are placed at 0, 1, 2 and so on."""
+
+    def around(self, drawn: Sequence[ArrayLike]) -> tuple[float, float]:
+        """Return the limits, given the values that are drawn along the axis."""
+        if self.limits:
+            return self.limits
+        values = np.concatenate([[], *map(np.ravel, drawn)])
+        values = values[np.isfinite(values)] if np.isfinite(values).any() else np.ones(1)
+        if self.is_log:
+            values = np.log2(values)
+        reach = max(0.56 * np.ptp(values), self.least_span / 2) or max(0.5, abs(values[0]) / 20)
+        ends = (values.min() + values.max()) / 2 + np.array([-reach, reach])
+        low, high = (2**ends if self.is_log else ends).tolist()
+        return low, high
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,3 +62,11 @@ class Panel:
     x: Axis
     y: Axis
     traces: Sequence[Trace]
+
+    @property
+    def x_limits(self) -> tuple[float, float]:
+        return self.x.around([trace.x for trace in self.traces])
+
+    @property
+    def y_limits(self) -> tuple[float, float]:
+        return self.y.around([y for trace in self.traces for y in (trace.y, *(trace.band or ()))])

@@ -70,16 +70,14 @@ def _draw_legend(axes: Axes) -> None:
 
 
 def _draw_panel(axes: Axes, panel: Panel) -> None:
-    axes.set_xscale("log" if panel.x.is_log and panel.traces else "linear")
+    axes.set_xscale("log" if panel.x.is_log else "linear")
     axes.set_yscale("log" if panel.y.is_log else "linear")
+    axes.set(xlim=panel.x_limits, ylim=panel.y_limits)
     for trace in panel.traces:
         _draw_trace(axes, trace)
-    if panel.y.limits:
-        axes.set_ylim(panel.y.limits)
     add_fallback_fonts(axes.set_title(legible(panel.title), y=1))
-    if panel.traces:
-        _label_ticks(axes.xaxis, panel.x)
-        _label_ticks(axes.yaxis, panel.y)
+    _label_ticks(axes.xaxis, panel.x)
+    _label_ticks(axes.yaxis, panel.y)
     _draw_legend(axes)
 
 

@@ -36,7 +36,7 @@ class Cost(NamedTuple):
     loss: float
     """Infinite if it diverges there, and NaN if the runs cannot say."""
     is_bound: bool = False
-    """Whether those settings are off that size's grid, so that it loses at least this much."""
+    """Whether those settings or its best are off its grid, so that it loses at least this much."""
 
 
 def cost_of(valley: Valley, places: Mapping[str, float]) -> Cost:
@@ -53,7 +53,7 @@ def cost_of(valley: Valley, places: Mapping[str, float]) -> Cost:
             held += lead_over(valley, name, place)
         else:
             fitted[name] = float(np.clip(place, low.last, high.last))
-            is_bound |= fitted[name] != place
+            is_bound |= fitted[name] != place or optimum.on_edge
     surface = valley.landscape.surface
     if surface is None or not fitted:
         return Cost(held)

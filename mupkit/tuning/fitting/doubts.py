@@ -1,28 +1,17 @@
 """Reasons not to trust a fit's optima. Each opens in lower case, to go into a sentence."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from mupkit.tuning.fitting import vocabulary
 from mupkit.tuning.fitting.analysis import Analysis
-from mupkit.tuning.fitting.runs import Runs, Sizes
 from mupkit.tuning.fitting.valleys import DEVIATE, Valley
-
-_NAMED_SIZES = 3
-
-
-def name_sizes(runs: Runs, sizes: Sequence[Sizes]) -> str:
-    """Name a few sizes, and count the rest."""
-    names = [runs.describe(size) for size in sizes[:_NAMED_SIZES]]
-    if len(sizes) > _NAMED_SIZES:
-        names.append(f"{len(sizes) - _NAMED_SIZES} more")
-    return ("; " if len(runs.sizes) > 1 else " and ").join(names)
 
 
 def _where(analysis: Analysis, test: Callable[[Valley], object]) -> str:
     """Name the sizes whose valleys pass a test. Empty if there are none."""
-    return name_sizes(analysis.runs, [v.size for v in analysis.valleys.values() if test(v)])
+    return analysis.runs.describe_all([v.size for v in analysis.valleys.values() if test(v)])
 
 
 def is_unused(valley: Valley, name: str) -> bool:
@@ -41,10 +30,10 @@ def _of_setting(analysis: Analysis, name: str) -> list[str]:
     doubts = []
     if where := _where(analysis, lambda valley: valley.optima[name].on_edge):
         doubts.append(f"the optimum of {where} is on the grid's edge; widen {argument}.")
-    if where := _where(analysis, lambda valley: valley.optima[name].is_walled):
+    if where := _where(analysis, lambda valley: valley.optima[name].is_beside_wall):
         doubts.append(
-            f"the best {name} of {where} is next to one that diverged or blew up, and may lie "
-            f"anywhere up to that; add values between them to {argument}."
+            f"the best {name} of {where} is next to one that diverged or blew up; add values "
+            f"between them to {argument}."
         )
     return doubts
 
@@ -89,7 +78,7 @@ def find_doubts(analysis: Analysis) -> list[str]:
     if analysis.lost_sizes:
         rates = [name for name in runs.settings if vocabulary.is_learning_rate(name)]
         advice = f"; lower {runs.argument(rates[0])}" if rates else ""
-        doubts.append(f"each point of {name_sizes(runs, analysis.lost_sizes)} diverged{advice}.")
+        doubts.append(f"each point of {runs.describe_all(analysis.lost_sizes)} diverged{advice}.")
     if not analysis.valleys:
         return doubts
     for name in analysis.varied:

@@ -46,6 +46,9 @@ class Forecast:
             its `cost` in loss. None if too few sizes are left.
         warnings: The reasons not to trust it.
 
+    Raises:
+        MupkitError: From `Fit.predict`, for a size that the runs can say nothing of.
+
     Example:
         >>> import math, pandas as pd, mupkit
         >>> runs = pd.DataFrame(

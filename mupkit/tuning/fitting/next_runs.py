@@ -6,13 +6,15 @@ from collections.abc import Iterable
 import numpy as np
 
 from mupkit.tuning.fitting.analysis import Analysis
-from mupkit.tuning.fitting.doubts import is_unused, name_sizes
-from mupkit.tuning.fitting.runs import as_text
+from mupkit.tuning.fitting.doubts import is_unused
+from mupkit.tuning.fitting.runs import Sizes, as_text
 from mupkit.tuning.fitting.trends import fit_trend
 from mupkit.tuning.fitting.valleys import DEVIATE
 from mupkit.tuning.fitting.verdicts import FLAT, MOVING, Judgement, judge_exponent
 
-_SHOWN_SIZES = 3
+_MOST_LINES = 6
+_NOISY = 0.25
+"""The share of noise in the optima's errors from which seeds help more than a finer grid."""
 _MOST_OCTAVES = 5
 
 
@@ -23,15 +25,16 @@ def _values(analysis: Analysis, name: str, places: Iterable[float]) -> str:
 
 def _beyond_edges(analysis: Analysis, judged: Judgement) -> list[str]:
     """Extend each grid that does not hold its optimum."""
-    runs = []
+    by_values: dict[str, list[Sizes]] = {}
     for valley in judged.valleys:
-        optimum = valley.optima[judged.name]
-        ends = [end for end in optimum.ends if end.is_open]
+        ends = [end for end in valley.optima[judged.name].ends if end.is_open]
         places = [end.last + steps * (end.place - end.last) for end in ends for steps in (1, 2)]
         if places:
-            values = _values(analysis, judged.name, places)
-            runs.append(f"At {analysis.runs.describe(valley.size)}, add {judged.name} {values}.")
-    return runs[-_SHOWN_SIZES:]
+            by_values.setdefault(_values(analysis, judged.name, places), []).append(valley.size)
+    return [
+        f"At {analysis.runs.describe_all(sizes)}, add {judged.name} {values}."
+        for values, sizes in [*by_values.items()][-_MOST_LINES:]
+    ]
 
 
 def _narrowing(analysis: Analysis, judged: Judgement, axis: int) -> str:
@@ -52,8 +55,8 @@ def _narrowing(analysis: Analysis, judged: Judgement, axis: int) -> str:
             values = _values(analysis, name, judged.onward.at(further)[0] + step * np.arange(-2, 3))
             ways.append(f"run {analysis.runs.describe(axes.size_at(further))} with {name} {values}")
             break
-    ends = name_sizes(analysis.runs, [valleys[0].size, valleys[-1].size])
-    if np.mean([o.noise_share for o in optima]) > 0.5 and not any(o.is_walled for o in optima):
+    ends = analysis.runs.describe_all([valleys[0].size, valleys[-1].size])
+    if np.mean([o.noise_share for o in optima]) > _NOISY and not any(o.is_walled for o in optima):
         ways.append(f"run {math.ceil((reach / wanted) ** 2)} times as many seeds at {ends}")
     else:
         gaps = [o.tried + side * o.step / 2 for o in (optima[0], optima[-1]) for side in (-1, 1)]
@@ -66,13 +69,13 @@ def _for_setting(analysis: Analysis, judged: Judgement) -> list[str]:
     if any(is_unused(valley, name) for valley in judged.valleys):
         return [f"Make training use {name}, and run the same points again."]
     if judged.is_choice and len(judged.valleys) > 1:
-        where = name_sizes(runs, [valley.size for valley in judged.valleys])
+        where = runs.describe_all([valley.size for valley in judged.valleys])
         return [f"Run each value of {name} on more seeds at {where}."]
     if not judged.is_choice and (extensions := _beyond_edges(analysis, judged)):
         return extensions
     if judged.trend is None or judged.is_bound:
         lacking = [size for size, v in analysis.valleys.items() if not v.optima[name].is_varied]
-        where = name_sizes(runs, lacking or [*analysis.valleys])
+        where = runs.describe_all(lacking or [*analysis.valleys])
         return [f"Run at least three values of {name} at {where}."]
     return [
         _narrowing(analysis, judged, axis)
@@ -86,7 +89,7 @@ def find_next_runs(analysis: Analysis) -> list[str]:
     if analysis.verdict != "inconclusive" and "inconclusive" not in analysis.verdicts.values():
         return []
     if analysis.lost_sizes:
-        advice.append(f"Find settings that train at {name_sizes(runs, analysis.lost_sizes)}.")
+        advice.append(f"Find settings that train at {runs.describe_all(analysis.lost_sizes)}.")
     elif len(analysis.valleys) == 1:
         ((first, *others),) = analysis.valleys
         advice.append(f"Run the same points at {runs.describe((4 * first, *others))} or above.")

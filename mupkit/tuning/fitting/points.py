@@ -16,6 +16,8 @@ _CLIFF = 25.0
 """A run blew up if it is this many times as steep as the valley below it, and a tenth worse."""
 _HIGH_CLIFF = 6.0
 """The same, if its loss is half as high again as the best."""
+_ABSURD = 1e30
+"""A loss beyond this blew up, even if no run did better."""
 _SPIKE = 8.0
 """In typical gaps between the repeats of a point."""
 
@@ -109,7 +111,7 @@ def gather(places: Floats, losses: Floats, seeds: Indices) -> Points:
     """Return the points of one size's runs. `seeds` numbers the runs' seeds from 0."""
     distinct, point = np.unique(places, axis=0, return_inverse=True)
     point, count = point.ravel(), len(distinct)
-    is_sound = np.isfinite(losses)
+    is_sound = np.abs(losses) < _ABSURD
     if is_sound.any():
         is_sound[is_sound] = ~_blow_ups(places[is_sound], losses[is_sound])
         is_sound[is_sound] = ~_spikes(point[is_sound], losses[is_sound])

@@ -24,6 +24,7 @@ _UNFINISHED = re.compile(
     re.IGNORECASE,
 )
 _DIVERGED = re.compile(r"diverged|blew up", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
 _OWN_COLUMNS = {"width", "seed", "loss", "diverged", "pruned", "seconds"}
 _OWN_GRID: dict[str, Value] = {"parametrization": "mup", "stage": "grid", "search": math.nan}
 """By column of a sweep's trials.csv, the value of the rows that its own verdict rests on."""
@@ -57,7 +58,7 @@ class _Table:
     def leave_out(self, is_out: Sequence[bool], why: str) -> None:
         if count := sum(is_out):
             self.frame = self.frame[~np.array(is_out, bool)]
-            self.notes.append(f"Left out {count} {'run' if count == 1 else 'runs'} {why}.")
+            self.notes.append(f"Left out {count} {'row' if count == 1 else 'rows'} {why}.")
 
     def refuse(self, name: str, is_wrong: Sequence[bool], problem: str) -> None:
         """Raise if any cell of a column is wrong, and name the first."""
@@ -80,17 +81,25 @@ def _select(table: _Table, where: Mapping[str, Any]) -> None:
         if all(is_other):
             seen = [*dict.fromkeys(map(str, values))][:8]
             raise MupkitError(f"No run has {name}={wanted}. There are: {', '.join(seen)}.")
-        table.leave_out(is_other, f"with another {name}")
+        table.frame = table.frame[~np.array(is_other)]
     if not {*table.frame.columns} >= _OWN_COLUMNS:
         return
     for name, wanted in _OWN_GRID.items():
         is_other = [not _same(value, wanted) for value in table.optional(name) or ()]
         if not all(is_other):
-            table.leave_out(is_other, f"that their {name} sets apart from the sweep's muP grid")
+            table.leave_out(is_other, f"outside the sweep's muP grid, by {name}")
 
 
 def _matches(pattern: re.Pattern[str], value: Value) -> bool:
     return isinstance(value, str) and bool(pattern.fullmatch(value.rpartition(".")[2]))
+
+
+def _leave_out_totals(table: _Table, settings: Sequence[str]) -> None:
+    """A spreadsheet labels such a row in its first column."""
+    first = table.frame.columns[0]
+    if first not in [table.named[name] for name in settings]:
+        is_total = [_matches(_TOTAL, cell) for cell in table.frame.iloc[:, 0]]
+        table.leave_out(is_total, "with a total")
 
 
 def _leave_out_unfinished(table: _Table, loss: str) -> None:
@@ -103,7 +112,7 @@ def _leave_out_unfinished(table: _Table, loss: str) -> None:
     for name, value in (("pruned", True), ("finished", False), ("completed", False)):
         for row, flag in enumerate(table.optional(name) or ()):
             is_out[row] |= flag == value
-    table.leave_out(is_out, "that did not finish")
+    table.leave_out(is_out, "whose training did not finish")
 
 
 def _losses(table: _Table, loss: str) -> list[float]:
@@ -174,6 +183,7 @@ def read_runs(
     if frame.empty:
         raise MupkitError("The table has no runs.")
     table = _Table(frame, [*sizes, *settings, loss, *where])
+    _leave_out_totals(table, settings)
     _select(table, where)
     _leave_out_unfinished(table, loss)
     for name in (*sizes, *settings):

@@ -14,6 +14,7 @@ from mupkit.tuning.trials import Value
 Sizes = tuple[float, ...]
 """One value for each size column."""
 Rows = NDArray[np.intp]
+_NAMED_SIZES = 6
 _SAME_SIZE = 0.03
 """In octaves. A count of tokens is rounded to whole batches, and so differs from run to run."""
 _SAME_SETTING = 0.01
@@ -83,3 +84,12 @@ class Runs:
 
     def describe(self, size: Sizes) -> str:
         return ", ".join(f"{n} {as_text(v)}" for n, v in zip(self.sizes, size, strict=True))
+
+    def describe_all(self, sizes: Sequence[Sizes]) -> str:
+        """Name a few sizes, and count the rest: "width 32, 64 and 128". Empty if there are none."""
+        names = [f"({self.describe(size)})" for size in sizes[: _NAMED_SIZES // len(self.sizes)]]
+        if len(self.sizes) == 1 and sizes:
+            names = [self.describe(sizes[0]), *(as_text(size) for (size,) in sizes[1:_NAMED_SIZES])]
+        if len(sizes) > len(names):
+            names.append(f"{len(sizes) - len(names)} more")
+        return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

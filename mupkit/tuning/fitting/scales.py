@@ -1,7 +1,6 @@
 """The scale on which a setting's valley is fitted. A position on it is a *place*, in octaves."""
 
 import math
-import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -9,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mupkit.errors import MupkitError
+from mupkit.tuning.fitting import vocabulary
 from mupkit.tuning.trials import Value, rounded
 from mupkit.util.stored import Data
 
 Floats = NDArray[np.float64]
 Kind = Literal["log", "1-x", "linear", "choice"]
-_AVERAGE = re.compile(r"beta|momentum|(?<![a-z])(b[123]|ema|rho)(?![a-z])", re.IGNORECASE)
 _MOST_OCTAVES = 1000.0  # a float holds no more
 
 
@@ -94,7 +93,7 @@ def _usual_kind(name: str, numbers: Floats) -> Kind:
     if least < 0 or most == 0:
         return "linear"
     crowds_one = least >= 0.5 and most >= 0.99
-    is_average = _AVERAGE.search(name) and most > 0.5
+    is_average = vocabulary.is_average(name) and most > 0.5
     return "1-x" if most < 1 and (crowds_one or is_average) else "log"
 
 

@@ -14,6 +14,7 @@ _ALIKE = 0.97
 """The correlation of two sizes' errors of shape, if their optima lie at one place on one grid."""
 _PHASE = 0.7
 """In steps. The correlation fades as an optimum moves by this much against the grid."""
+_OWN_SCATTER = 0.1
 _USUAL_EXPONENT = 0.5
 """The spread of exponents around 0, from muP's own to SP's -1."""
 _BEND = 0.03, 0.1
@@ -70,7 +71,9 @@ def _covariance(optima: Sequence[Optimum]) -> Floats:
     places, off_grid, steps, errors, noise_shares = np.transpose(facts)
     moved = np.hypot(np.subtract.outer(places, places), np.subtract.outer(off_grid, off_grid))
     correlation = _ALIKE * np.exp(-np.square(moved / (_PHASE * steps.min())))
-    of_shape = errors * np.sqrt(1 - noise_shares)
+    # A cliff can move within the gap beside the optimum, and leave every loss as it was.
+    is_walled = np.array([optimum.is_walled for optimum in optima])
+    of_shape = errors * np.sqrt(1 - noise_shares) * ~is_walled
     covariance = correlation * np.outer(of_shape, of_shape)
     np.fill_diagonal(covariance, errors**2)
     return covariance
@@ -83,11 +86,12 @@ def _estimator(terms: Floats, variances: Floats) -> Floats:
 
 
 def _kinship(coordinates: Floats) -> Floats:
-    """Return the share of their coordinates that two sizes have in common.
+    """Return the correlation of sizes' distances from the line, by the coordinates they share.
 
     What sets one model apart from the law, such as its shape, does so at each length of training.
     """
-    return np.asarray((coordinates[:, None] == coordinates[None]).mean(-1))
+    shared = (coordinates[:, None] == coordinates[None]).mean(-1)
+    return np.asarray((1 - _OWN_SCATTER) * shared + _OWN_SCATTER * np.eye(len(coordinates)))
 
 
 def _scatter(terms: Floats, residuals: Floats, covariance: Floats, kinship: Floats) -> float:

@@ -36,7 +36,7 @@ class End:
     is_open: bool = False
     """Whether the runs leave the optimum free to lie further out."""
     wall: float | None = None
-    """The value that diverged, if the interval reaches up to one."""
+    """The value beyond that which diverged, if there is one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +71,12 @@ class Optimum:
     @property
     def is_walled(self) -> bool:
         """Whether the interval reaches up to a value that diverged."""
-        return any(end.wall is not None for end in self.ends)
+        return any(end.place == end.wall for end in self.ends)
+
+    @property
+    def is_beside_wall(self) -> bool:
+        """Whether it is walled, or the best value that was tried is next to one that diverged."""
+        return self.is_walled or any(e.wall is not None and e.last == self.tried for e in self.ends)
 
     @property
     def error(self) -> float:
@@ -109,6 +114,15 @@ class Valley:
         if surface is None:
             return float(self.points.losses.min())
         return float(surface.losses(self.places[None, self.landscape.is_fitted])[0])
+
+    def clear_sides(self, name: str) -> list[bool]:
+        """Return whether the loss is clearly higher at a setting's least place, and at its most."""
+        ends = self.optima[name].ends
+        losses = self.profile(name, np.array([end.last for end in ends]))
+        if losses is None:
+            return [not end.is_open for end in ends]
+        is_higher = losses - self.loss > CLEARLY * self.noise_between_points
+        return [end.wall is not None or bool(up) for end, up in zip(ends, is_higher, strict=True)]
 
     def profile(self, name: str, places: Floats) -> Floats | None:
         """Return the loss at a setting's places, with the others at their best, if fitted."""
@@ -157,9 +171,9 @@ def _held_optimum(points: Points, axis: int, scale: Scale, noise: float) -> Opti
     for side, limit in zip((-1, 1), _limits(points, axis, scale), strict=True):
         as_good = (side * column[points.losses <= level]).max()
         worse = side * column[points.finished & (side * column > as_good)]
-        is_nearer = len(worse) and worse.min() < side * limit.place
-        is_nearer |= len(worse) and worse.min() == side * limit.last
-        ends.append(End(side * worse.min(), limit.last) if is_nearer else limit)
+        nearest = worse.min(initial=math.inf)
+        is_inside = nearest <= side * limit.last
+        ends.append(End(side * nearest, limit.last, wall=limit.wall) if is_inside else limit)
     step = steps_of(points.places)[axis]
     return Optimum(place=place, tried=place, ends=(ends[0], ends[1]), step=step)
 
@@ -224,7 +238,7 @@ def _end(limit: End, place: float, crossing: float, side: int, step: float) -> E
     meets_wall = limit.wall is not None and side * end > side * limit.last
     if place == limit.last or meets_wall or side * end >= side * limit.place:
         return limit
-    return End(end, limit.last)
+    return End(end, limit.last, wall=limit.wall)
 
 
 def _follow_floor(
@@ -269,6 +283,9 @@ def _fitted_optima(landscape: Landscape, scales: list[Scale]) -> dict[int, Optim
     for index, path in enumerate(_paths(surface, lowest, bounds)):
         axis = axes[index]
         place, ends, noise_share = _follow_floor(surface, lowest, index, path, limits)
+        zero = scales[axis].zero
+        if zero == points.best[axis] and any(end.place == zero for end in ends):
+            place = points.best[axis]  # nothing shows that a little is better than none
         optima[axis] = Optimum(
             place=place,
             tried=points.best[axis],

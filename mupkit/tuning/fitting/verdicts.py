@@ -111,6 +111,9 @@ def judge(name: str, scale: Scale, valleys: Sequence[Valley], axes: SizeAxes) ->
     is_unseen = len(on_grid) < len(varied)
     if verdict == "transfers" and (is_unseen or not optima[-1].is_bracketed):
         verdict = "inconclusive"
+    # Noise alone has a lowest point at each size too.
+    if verdict == "drifts" and sum(any(valley.clear_sides(name)) for valley in varied) < 2:
+        verdict = "inconclusive"
     level, onward = None, None
     if verdict == "drifts" and len(axes.free) == 1 and not is_unseen:
         level, onward = _levelling_off(name, on_grid, axes)

@@ -17,6 +17,11 @@ def is_decay(name: str) -> bool:
     return _names("weight_decay|wd", name)
 
 
+def is_average(name: str) -> bool:
+    """Return whether a setting may be the weight of a moving average."""
+    return _names(r"\w*(beta|momentum)\w*|b_?[123]|ema|ema_decay|rho", name)
+
+
 def is_factor(name: str) -> bool:
     """Return whether a setting takes fractions, even if a table has only whole values of it."""
     factors = "mult|multiplier|scale|gain|temp|temperature|alpha|std|clip|norm|factor|ratio"
