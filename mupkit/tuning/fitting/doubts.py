@@ -6,7 +6,8 @@ import numpy as np
 
 from mupkit.tuning.fitting import vocabulary
 from mupkit.tuning.fitting.analysis import Analysis
-from mupkit.tuning.fitting.valleys import DEVIATE, Valley
+from mupkit.tuning.fitting.optimum import DEVIATE
+from mupkit.tuning.fitting.valleys import Valley
 
 
 def _where(analysis: Analysis, test: Callable[[Valley], object]) -> str:

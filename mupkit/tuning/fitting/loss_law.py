@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import optimize, special
 
+from mupkit.tuning.fitting.optimum import COVERAGE
 from mupkit.tuning.fitting.scales import Floats
-from mupkit.tuning.fitting.valleys import COVERAGE, Valley
+from mupkit.tuning.fitting.valleys import Valley
 
 _USUAL_POWER, _POWER_SPREAD = 0.35, 0.6
 """A prior on a and b: their median, and the spread of their logarithm. Few sizes show no bend."""

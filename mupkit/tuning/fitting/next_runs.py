@@ -7,10 +7,10 @@ import numpy as np
 
 from mupkit.tuning.fitting.analysis import Analysis
 from mupkit.tuning.fitting.doubts import is_unused
+from mupkit.tuning.fitting.optimum import DEVIATE
 from mupkit.tuning.fitting.runs import Sizes, as_text
 from mupkit.tuning.fitting.trends import fit_trend
-from mupkit.tuning.fitting.valleys import DEVIATE
-from mupkit.tuning.fitting.verdicts import FLAT, MOVING, Judgement, judge_exponent
+from mupkit.tuning.fitting.verdicts import MOVING, Judgement, judge_exponent
 
 _MOST_LINES = 6
 _NOISY = 0.25
@@ -45,7 +45,7 @@ def _narrowing(analysis: Analysis, judged: Judgement, axis: int) -> str:
     optima = [valley.optima[name] for valley in valleys]
     coordinates = axes.coordinates([valley.size for valley in valleys])
     reach = DEVIATE * judged.trend.errors[axis]
-    wanted = min(FLAT - MOVING, reach * 2 / 3)
+    wanted = min(MOVING, reach * 2 / 3)
     step, ways = min(optima[-1].step, 1.0), []
     for octaves in range(1, _MOST_OCTAVES + 1):
         further = coordinates[-1].copy()

@@ -16,6 +16,8 @@ _CLIFF = 25.0
 """A run blew up if it is this many times as steep as the valley below it, and a tenth worse."""
 _HIGH_CLIFF = 6.0
 """The same, if its loss is half as high again as the best."""
+_LEVEL = 0.12
+"""Heights that differ by less than this share are level."""
 _ABSURD = 1e30
 """A loss beyond this blew up, even if no run did better."""
 _SPIKE = 8.0
@@ -57,6 +59,22 @@ def steps_of(places: Floats) -> Floats:
     return np.where(spans > 0, spans / np.clip(levels - 1, 1, _MOST_STEPS), 1.0)
 
 
+def _plateaus(offsets: Floats, heights: Floats) -> Mask:
+    """Find the runs on a level stretch at one end of a setting. Both come sorted by height.
+
+    A valley's wall keeps rising. Runs that blew up all end near the loss of a blind guess.
+    """
+    is_level = np.zeros(len(heights), bool)
+    for column in (*offsets.T, *-offsets.T):
+        values, lowest = np.unique(column, return_index=True)
+        is_alike = (values > 0) & (
+            np.abs(heights[lowest] - heights[lowest[-1]]) < _LEVEL * heights[lowest[-1]]
+        )
+        if is_alike.any() and np.ptp(values[is_alike]) > 0.9:
+            is_level[lowest[is_alike]] = True
+    return is_level
+
+
 def _blow_ups(places: Floats, losses: Floats) -> Mask:
     """Find the runs that lie far above any valley through the better ones."""
     order = losses.argsort()
@@ -78,6 +96,7 @@ def _blow_ups(places: Floats, losses: Floats) -> Mask:
     # Two values on either side of an optimum may be level, and so understate the steepness.
     is_cliff = np.where(values_below > 2, is_cliff, is_high & (steepness > _CLIFF * below))
     is_cliff &= (values_below > 1) & (below > 0)
+    is_cliff |= is_high & _plateaus(offsets, heights)
     return np.asarray(losses >= losses[order[is_cliff]].min(initial=np.inf))
 
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import optimize
 
+from mupkit.tuning.fitting.optimum import DEVIATE, Optimum
 from mupkit.tuning.fitting.scales import Floats
-from mupkit.tuning.fitting.valleys import DEVIATE, Optimum
 from mupkit.util.stored import Data
 
 _ALIKE = 0.97

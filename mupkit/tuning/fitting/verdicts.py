@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from mupkit.tuning.fitting.optimum import CLEARLY
 from mupkit.tuning.fitting.scales import Scale
 from mupkit.tuning.fitting.size_axes import SizeAxes
 from mupkit.tuning.fitting.trends import Trend, fit_trend
-from mupkit.tuning.fitting.valleys import CLEARLY, Valley
+from mupkit.tuning.fitting.valleys import Valley
 
 Verdict = Literal["transfers", "drifts", "inconclusive"]
 FLAT = 0.25
