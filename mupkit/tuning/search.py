@@ -14,6 +14,9 @@ _RANDOM_TRIALS = 8
 _FINISHED_BEFORE_PRUNING = 3
 _UNFINISHED = 1e300
 _RANGE_MARGIN = 0.03
+_CYCLE = 200
+"""After each so many trials, the study is thinned to about so many."""
+_BEST_KEPT = 40
 
 
 def search_ranges(design: Design) -> dict[str, tuple[Any, Any]]:
@@ -23,8 +26,13 @@ def search_ranges(design: Design) -> dict[str, tuple[Any, Any]]:
     return ends | design.ranges
 
 
+def _rank(result: TrialResult) -> float:
+    """Return a value that orders the trials. One that was pruned later comes earlier."""
+    return min(result.score, _UNFINISHED / (1 + len(result.reports)))
+
+
 class Proposer:
-    """Proposes a search's trials from one Optuna study, to which each result is added once."""
+    """Proposes a search's trials from an Optuna study of bounded size, so each costs the same."""
 
     def __init__(self, design: Design) -> None:
         self._optuna = require("optuna", "search")
@@ -37,11 +45,19 @@ class Proposer:
         }
         for name, values in self._choices.items():
             self._space[name] = kinds.CategoricalDistribution(range(len(values)))
+        self._begin(0, [])
+
+    def _begin(self, cycle: int, earlier: Sequence[TrialResult]) -> None:
+        """Start a study from the best of the earlier results, and an even share of the others."""
         verbosity = self._optuna.logging.get_verbosity()
         self._optuna.logging.set_verbosity(self._optuna.logging.WARNING)
         self._study = self._optuna.create_study()
         self._optuna.logging.set_verbosity(verbosity)
-        self._added: set[int | None] = set()
+        self._cycle, self._told = cycle, len(earlier)
+        ranked = sorted(earlier, key=_rank)
+        best, others = ranked[:_BEST_KEPT], ranked[_BEST_KEPT:]
+        for result in best + others[:: max(1, cycle)]:
+            self._add(result)
 
     def _add(self, result: TrialResult) -> None:
         tried: dict[str, Any] = self._defaults | result.settings
@@ -49,19 +65,19 @@ class Proposer:
             name: min(max(tried[name], low), high) for name, (low, high) in self._ranges.items()
         }
         params |= {name: values.index(tried[name]) for name, values in self._choices.items()}
-        # The sampler reads only the order, in which a trial that was pruned later comes earlier.
-        value = min(result.score, _UNFINISHED / (1 + len(result.reports)))
         trial = self._optuna.trial.create_trial(
-            params=params, distributions=self._space, value=value
+            params=params, distributions=self._space, value=_rank(result)
         )
         self._study.add_trial(trial)
-        self._added.add(result.search)
 
     def propose(self, number: int, results: Sequence[TrialResult]) -> Settings:
-        """Return a trial's settings. They depend on its number and the results alone."""
-        for result in results:
-            if result.search not in self._added:
-                self._add(result)
+        """Return a trial's settings. They depend only on its number and the results, which grow."""
+        cycle = len(results) // _CYCLE
+        if cycle != self._cycle:
+            self._begin(cycle, results[: cycle * _CYCLE])
+        for result in results[self._told :]:
+            self._add(result)
+        self._told = len(results)
         samplers = self._optuna.samplers
         self._study.sampler = samplers.TPESampler(seed=number, n_startup_trials=_RANDOM_TRIALS)
         trial = self._study.ask(self._space)

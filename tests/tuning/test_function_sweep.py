@@ -260,6 +260,10 @@ def test_a_search_reads_and_tells_each_trial_once_and_resumes_to_the_same_propos
     assert len(told) < 30 and len(read) < 3 * 30
     search(12, "parts")
     pd.testing.assert_frame_equal(search(30, "parts"), whole)
+    monkeypatch.setattr("mupkit.tuning.search._CYCLE", 10)
+    monkeypatch.setattr("mupkit.tuning.search._BEST_KEPT", 4)
+    search(25, "thinned parts")
+    pd.testing.assert_frame_equal(search(40, "thinned parts"), search(40, "thinned"))
 
 
 @pytest.mark.parametrize(

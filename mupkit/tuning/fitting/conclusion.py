@@ -60,7 +60,7 @@ def _price(cost: Cost, valley: Valley) -> str:
     if math.isnan(cost.loss):
         return "was not tried"
     if math.isinf(cost.loss):
-        return "diverges"
+        return "diverges, or does not train"
     share = f" ({cost.loss / abs(valley.loss):.2%})" if abs(valley.loss) > cost.loss / 10 else ""
     return f"costs {'at least ' if cost.is_bound else ''}{cost.loss:.4f} in loss{share}"
 

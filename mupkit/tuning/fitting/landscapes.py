@@ -16,6 +16,7 @@ _NOISE_PRIOR = 1.5
 """The standard deviation of its logarithm."""
 _NOISE_BETWEEN_SIZES = 0.35
 """The same, from one size to another."""
+_TAILS = 8
 _LOG_NOISES = np.arange(-5.0, 6.1, 0.3)
 _OUTLIER = 4.0
 """In normal deviates."""
@@ -59,12 +60,17 @@ def _landscape(points: Points, is_choice: Mask, noises: Floats) -> Landscape:
     return Landscape(points, is_fitted, rows, surface)
 
 
+def _student(deviates: Floats) -> Floats:
+    """Return the log density of Student's t, less a constant. Runs can overrule its tails."""
+    return -np.log1p(deviates**2 / _TAILS) * (_TAILS + 1) / 2
+
+
 def _share_noise(surfaces: Sequence[Surface]) -> None:
     """Give each surface the other sizes' evidence on the noise, as its prior."""
     gaps = np.subtract.outer(_LOG_NOISES, _LOG_NOISES) / _NOISE_BETWEEN_SIZES
-    near = special.log_softmax(-np.log1p(gaps**2 / 8) * 4.5, axis=1)  # Student's t, 8 degrees
+    near = special.log_softmax(_student(gaps), axis=1)
     votes = [special.logsumexp(near + surface.noise_evidence, axis=1) for surface in surfaces]
-    typical = sum(votes) - np.square(_LOG_NOISES / _NOISE_PRIOR) / 2
+    typical = sum(votes) + _student(_LOG_NOISES / _NOISE_PRIOR)
     for surface, own in zip(surfaces, votes, strict=True):
         surface.weigh(special.logsumexp(near + (typical - own)[:, None], axis=0))
 

@@ -31,9 +31,9 @@ def _error(valley: Valley) -> float:
     if valley.points.finished.sum() == 1:
         variance += (_UNTUNED * valley.loss) ** 2
     for name, optimum in valley.optima.items():
-        sides = optimum.place + np.array([-1, 1]) * optimum.step
+        sides = optimum.place + np.array([-1, 1]) * optimum.step / 10
         if optimum.on_edge and (losses := valley.profile(name, sides)) is not None:
-            variance += (losses.max() - valley.loss) ** 2
+            variance += (10 * (losses.max() - valley.loss)) ** 2  # the edge's slope, for one step
     return math.sqrt(variance)
 
 

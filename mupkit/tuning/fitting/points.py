@@ -89,7 +89,9 @@ def _blow_ups(places: Floats, losses: Floats) -> Mask:
         firsts = np.sort(np.unique(column, return_index=True)[1])
         counts = np.searchsorted(firsts, np.arange(len(order)))
         values_below = np.where(column != 0, np.minimum(values_below, counts), values_below)
-    is_worse, is_high = heights > abs(best) / 10, heights > abs(best) / 2
+    # Where losses pass through 0, a share of the best one means nothing.
+    unit = 5 * np.median(heights) if best <= 0 < losses.max() else abs(best)
+    is_worse, is_high = heights > unit / 10, heights > unit / 2
     is_cliff = (is_worse & (steepness > _CLIFF * below)) | (
         is_high & (steepness > _HIGH_CLIFF * below)
     )

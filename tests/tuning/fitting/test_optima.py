@@ -14,12 +14,11 @@ GRIDS = [{}, {"seeds": 3, "noise": 0.02}, {"points": 5, "step": 2}]
 
 
 @pytest.mark.parametrize(("shape", "grid"), every(4, [(s, g) for s in SHAPES for g in GRIDS]))
-def test_intervals_cover_the_optimum_and_are_narrower_than_the_gap_between_neighbours(shape, grid):
+def test_intervals_cover_the_optimum_and_stay_between_its_neighbours(shape, grid):
     simulation = Simulation(SHAPES[shape], widths=[128, 256], **grid)
     optima = simulation.optima(100 if ALL_TESTS else 25)
     assert coverage(optima) >= 0.85
-    is_walled = shape in ("cliff", "exponential wall") and simulation.step > 1
-    assert octaves_wide(optima) < (3.5 if is_walled else 2) * simulation.step
+    assert octaves_wide(optima) < 2.01 * simulation.step
     assert coverage(optima.assign(truth=optima["truth"] * 8**simulation.step)) < 0.5
 
 
@@ -75,6 +74,11 @@ def test_a_finite_blow_up_is_taken_as_nan_is(blown):
     pd.testing.assert_frame_equal(fit(blown).optima, fit(math.nan).optima, rtol=0.02)
     assert octaves_off(optimum(fit(blown), "lr")["value"], 0.006) < 0.15
     assert "next to one that diverged or blew up" in fit(blown).warnings[0]
+
+
+def test_a_level_stretch_of_high_losses_is_a_blow_up_even_on_a_grid_of_decades():
+    simulation = Simulation(SHAPES["cliff"], widths=[128], points=5, step=math.log2(10))
+    assert coverage(simulation.optima(30)) >= 0.85
 
 
 def test_a_loss_that_falls_up_to_a_cliff_gives_the_last_safe_value():

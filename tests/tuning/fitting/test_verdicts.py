@@ -112,7 +112,7 @@ def test_the_cost_of_carrying_is_what_the_largest_size_loses():
     assert cost == pytest.approx(0.03 * 1.5**2, rel=0.1)
     runs = power_law(-1)
     runs.loc[runs["lr"] * runs["width"] > 12, "loss"] = math.inf
-    assert fitted(runs).findings[0].endswith("to width 1024 diverges.")
+    assert fitted(runs).findings[0].endswith("to width 1024 diverges, or does not train.")
 
 
 def test_the_runs_that_are_asked_for_do_settle_it():
