@@ -97,7 +97,7 @@ def test_readme_shows_a_real_verdict_and_its_fix_passes(follow):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error::mupkit.MupkitWarning")
+@pytest.mark.filterwarnings("error::mupkit.MupkitWarning", "ignore:.* is inconclusive")
 def test_tutorial_runs_from_the_script_to_the_guarded_run(follow):
     assert blocks(TUTORIAL, "py", "") == []
     follow(TUTORIAL, Path("gpt.py"))

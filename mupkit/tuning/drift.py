@@ -44,4 +44,12 @@ def follow_drifts(
                 f"{name} drifts, so it is the forecast for {where}, {forecast}, and not the tuned "
                 f"{as_text(value)}."
             )
+    unknown = [
+        name for name, v in tuned.verdicts.items() if v != "transfers" and name not in tuned.trends
+    ]
+    if unknown:
+        warnings.append(
+            f"The sweep does not show that {' and '.join(unknown)} would transfer, and allows no "
+            "forecast. What was tuned is kept."
+        )
     return Followed(tuned.model_copy(update={"settings": settings}), warnings)

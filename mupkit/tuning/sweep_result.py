@@ -73,6 +73,10 @@ class SweepResult(Fit):
     def _display(self, forecast: Forecast | None) -> Display:
         return display_sweep(self._found, forecast, {})
 
+    def __str__(self) -> str:
+        best = f"Best settings: {self.best}\n" if self._found.best else ""
+        return best + super().__str__()
+
     def __repr__(self) -> str:
         best = self.best if self._found.best else None
         return f"SweepResult(best={best}, verdict={self.verdict!r}, warnings={len(self.warnings)})"

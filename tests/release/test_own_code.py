@@ -1,5 +1,6 @@
 """What 50a1d88 stored for a user's own code is kept whole. Never remake its fixtures."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 import mupkit
 from mupkit.cli.main import main
+from mupkit.proxy.sweep_files import read_tuned
 from tests.release import own_code
 
 STORED = Path(__file__).parent / "50a1d88"
@@ -32,6 +34,14 @@ def test_function_sweep_is_refused_and_then_resumes_with_every_trial():
     result = mupkit.sweep(train, [4, 8], space, out="function-sweep", resume=True)
     assert (calls, len(result.frame)) == ([0.08, 0.08], 8)
     assert result.best["lr"] == pytest.approx(0.02)
+
+
+@pytest.mark.parametrize("folder", ["function-sweep", "model-sweep"])
+def test_tuned_settings_open_as_they_were_stored_and_get_a_verdict(folder):
+    stored, tuned = json.loads(Path(folder, "tuned.json").read_text()), read_tuned(Path(folder))
+    kept = {key: value for key, value in stored.items() if key not in ("version", "warnings")}
+    assert kept.items() <= tuned.to_dict().items()
+    assert ({*stored["warnings"]} <= {*tuned.warnings}, bool(tuned.verdict)) == (True, True)
 
 
 def test_model_sweep_is_refused_and_then_repeats_nothing(capsys):

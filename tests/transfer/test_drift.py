@@ -49,6 +49,11 @@ def test_the_tuned_value_is_kept_otherwise(here, exponent, lrs, words):
     assert words in warnings if words else "lr " not in warnings.replace("best lr", "")
 
 
+def test_a_sweep_of_one_width_is_said_to_show_no_transfer(here):
+    mupkit.sweep(lambda width, lr: 2 + bowl(lr, 0.01), [16], {"lr": LRS}, out="sweep")
+    assert "does not show that lr would transfer" in carried(here)[1]
+
+
 def test_a_tuned_file_of_version_1_is_judged_from_its_trials(here):
     sweep(-0.3)
     file = here / "sweep/tuned.json"
