@@ -223,6 +223,12 @@ def test_a_seed_that_training_ignores_narrows_no_interval():
 
 
 @DOUBTS
+def test_a_search_needs_no_grid():
+    result = mupkit.sweep(valley, [32, 64], {}, search=20, ranges={"lr": (1e-4, 1)}, out="o")
+    assert (result.best["lr"], result.verdict) == (pytest.approx(2**-7.3, rel=0.01), "inconclusive")
+
+
+@DOUBTS
 def test_a_decay_that_drifts_is_warned_of_and_stored():
     def train(width, lr, weight_decay):
         return valley(width, lr, weight_decay * 64 / width)

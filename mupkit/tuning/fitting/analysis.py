@@ -149,7 +149,7 @@ class Analysis:
     def trends(self) -> pd.DataFrame:
         """Return a row for each setting that has a trend, and each free size."""
         rows = [
-            (name, size, trend.exponents[axis], *trend.interval(axis), self.verdicts[name])
+            (name, size, trend.exponents[axis], *trend.interval(axis), judged.by_size[axis])
             for name, judged in self.judgements.items()
             if (trend := judged.trend)
             for axis, size in enumerate(self.axes.free)

@@ -3,7 +3,7 @@
 from mupkit.tuning.fitting import vocabulary
 from mupkit.tuning.fitting.analysis import Analysis
 from mupkit.tuning.fitting.runs import as_text
-from mupkit.tuning.fitting.verdicts import Judgement, judge_exponent
+from mupkit.tuning.fitting.verdicts import Judgement
 
 _SP = -1.3, -0.7
 """The exponents in width that count as near -1."""
@@ -53,10 +53,8 @@ def _along(analysis: Analysis, judged: Judgement, axis: int) -> list[str]:
 def find_causes(analysis: Analysis) -> list[str]:
     causes = []
     for judged in analysis.judgements.values():
-        if judged.verdict != "drifts" or judged.trend is None:
-            continue
-        for axis in range(len(analysis.axes.free)):
-            if judge_exponent(judged.trend, axis) == "drifts":
+        for axis, verdict in enumerate(judged.by_size):
+            if verdict == "drifts":
                 causes += _along(analysis, judged, axis)
     if analysis.verdict == "drifts" and analysis.is_unrepeated:
         causes.append(

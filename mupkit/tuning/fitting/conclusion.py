@@ -73,6 +73,8 @@ def _carrying(analysis: Analysis, names: list[str]) -> str:
     small, large, cost = found
     runs, estimates = analysis.runs, analysis.estimates(small.size)
     values = " and ".join(f"{name} {as_text(estimates[name].value)}" for name in names)
+    if len(names) > 2:
+        values = "all the settings"
     way = f"from {runs.describe(small.size)} to {runs.describe(large.size)}"
     return f"Carrying {values} {way} {_price(cost, large)}."
 

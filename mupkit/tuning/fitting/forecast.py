@@ -12,6 +12,8 @@ from mupkit.tuning.fitting.size_axes import SizeAxes
 
 Interval = tuple[float, float]
 LOSS = "loss"
+_LOOSE = 3.0
+"""In octaves. An interval wider than this holds settings that are far from the best."""
 _DEFAULT_REACH = 2.0
 """In octaves beyond the largest size: where a page shows the forecast unless it is told."""
 
@@ -78,6 +80,9 @@ def _predict(analysis: Analysis, size: Sizes) -> Forecast:
         if judged and judged.onward and not judged.is_bound:
             place, low, high = judged.onward.at(coordinates)
             best[name], intervals[name] = scale.value(place), scale.interval(low, high)
+            if high - low > _LOOSE:
+                ends = " to ".join(map(as_text, intervals[name]))
+                warnings.append(f"{name} is forecast only loosely, as anything from {ends}.")
             continue
         valleys = judged.valleys if judged and judged.valleys else [*analysis.valleys.values()]
         distances = np.square(axes.coordinates([v.size for v in valleys]) - coordinates).sum(1)
@@ -85,9 +90,9 @@ def _predict(analysis: Analysis, size: Sizes) -> Forecast:
         estimate = analysis.estimates(nearest.size)[name]
         best[name] = estimate.value
         is_settled = judged is None or (judged.is_choice and judged.verdict == "transfers")
-        ends: Any = estimate.low, estimate.high
+        own: Any = estimate.low, estimate.high
         if estimate.low is not None:
-            intervals[name] = ends if is_settled else scale.interval(-math.inf, math.inf)
+            intervals[name] = own if is_settled else scale.interval(-math.inf, math.inf)
         if not is_settled:
             warnings.append(
                 f"{name} is not forecast, since the runs show no trend of its optimum. The value "

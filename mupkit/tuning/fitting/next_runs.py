@@ -10,7 +10,7 @@ from mupkit.tuning.fitting.doubts import is_unused
 from mupkit.tuning.fitting.optimum import DEVIATE
 from mupkit.tuning.fitting.runs import Sizes, as_text
 from mupkit.tuning.fitting.trends import fit_trend
-from mupkit.tuning.fitting.verdicts import MOVING, Judgement, judge_exponent
+from mupkit.tuning.fitting.verdicts import MOVING, Judgement
 
 _MOST_LINES = 6
 _NOISY = 0.25
@@ -79,8 +79,8 @@ def _for_setting(analysis: Analysis, judged: Judgement) -> list[str]:
         return [f"Run at least three values of {name} at {where}."]
     return [
         _narrowing(analysis, judged, axis)
-        for axis in range(len(analysis.axes.free))
-        if judge_exponent(judged.trend, axis) == "inconclusive"
+        for axis, verdict in enumerate(judged.by_size)
+        if verdict == "inconclusive"
     ]
 
 

@@ -75,6 +75,16 @@ def _plateaus(offsets: Floats, heights: Floats) -> Mask:
     return is_level
 
 
+def _steepest_below(differs: Mask, steepness: Floats) -> Floats:
+    """Return, for each run, the steepest better one that leaves the best in no other setting."""
+    below = np.zeros(len(steepness))
+    for pattern in np.unique(differs, axis=0):
+        comparable = np.where((differs <= pattern).all(1), steepness, 0)
+        rows = (differs == pattern).all(1)
+        below[rows] = np.maximum.accumulate(np.append(0, comparable[:-1]))[rows]
+    return below
+
+
 def _blow_ups(places: Floats, losses: Floats) -> Mask:
     """Find the runs that lie far above any valley through the better ones."""
     order = losses.argsort()
@@ -82,7 +92,7 @@ def _blow_ups(places: Floats, losses: Floats) -> Mask:
     heights = losses[order] - best
     offsets = (places[order] - places[order[0]]) / steps_of(places)
     steepness = heights / np.maximum(np.square(offsets).sum(1), 1)
-    below = np.maximum.accumulate([0, *steepness[:-1]])
+    below = _steepest_below(offsets != 0, steepness)
     # Of the settings in which a run differs from the best: the fewest values among better runs.
     values_below = np.full(len(order), np.inf)
     for column in offsets.T:

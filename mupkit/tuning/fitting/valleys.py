@@ -15,6 +15,10 @@ from mupkit.tuning.fitting.runs import Runs, Sizes
 from mupkit.tuning.fitting.scales import Floats
 
 
+_USUAL_DIP = 0.01
+"""As a share of the loss. Between level points, a valley may go this far below them all."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Valley:
     """All that is known of one size."""
@@ -44,7 +48,10 @@ class Valley:
         surface = self.landscape.surface
         if surface is None:
             return float(self.points.losses.min())
-        return float(surface.losses(self.places[None, self.landscape.is_fitted])[0])
+        expected = surface.losses(self.places[None, self.landscape.is_fitted])[0]
+        # A parabola through a very high point dips too far. The next best points bound the dip.
+        best, _, third, *_ = np.sort(self.points.losses[self.landscape.rows])
+        return float(max(expected, best - max(third - best, _USUAL_DIP * abs(best))))
 
     def clear_sides(self, name: str) -> list[bool]:
         """Return whether the loss is clearly higher at a setting's least place, and at its most."""

@@ -29,6 +29,8 @@ class Judgement:
     is_choice: bool = False
     """Whether the best value was compared as one of a list, and has no trend."""
     trend: Trend | None = None
+    by_size: Sequence[Verdict] = ()
+    """The verdict on each of the trend's exponents."""
     is_bound: bool = False
     """Whether the trend takes in optima that are off the grid, and so understates a drift."""
     onward: Trend | None = None
@@ -36,7 +38,7 @@ class Judgement:
     levels_off_at: Valley | None = None
 
 
-def judge_exponent(trend: Trend, axis: int) -> Verdict:
+def _judge_exponent(trend: Trend, axis: int) -> Verdict:
     low, high = trend.interval(axis)
     is_clear = abs(trend.exponents[axis]) > CLEARLY * trend.errors[axis]
     if is_clear and (low > MOVING or high < -MOVING):
@@ -79,15 +81,15 @@ def _trend(name: str, valleys: Sequence[Valley], axes: SizeAxes) -> Trend | None
 def _levelling_off(
     name: str, valleys: Sequence[Valley], axes: SizeAxes
 ) -> tuple[Valley, Trend] | tuple[None, None]:
-    """Return the size from which a drift has all but stopped, and the trend from there on."""
+    """Return the size from which a drift has clearly slowed, and the trend from there on."""
     found: tuple[Valley, Trend] | tuple[None, None] = None, None
     for split in range(1, len(valleys) - 1):
         early, late = (_trend(name, part, axes) for part in (valleys[: split + 1], valleys[split:]))
         if not (early and late):
             continue
         before, after = abs(early.exponents[0]), abs(late.exponents[0])
-        is_clear = before - after > 2 * math.hypot(*early.errors, *late.errors)
-        if is_clear and after < min(FLAT, before / 2):
+        is_clear = before - after > CLEARLY * math.hypot(*early.errors, *late.errors)
+        if is_clear and after < min(2 * FLAT, before * 2 / 3):
             found = valleys[split], late
             if after < MOVING:
                 break
@@ -107,22 +109,23 @@ def judge(name: str, scale: Scale, valleys: Sequence[Valley], axes: SizeAxes) ->
         trend = _trend(name, varied, axes)
     if trend is None:
         return Judgement(name=name, verdict="inconclusive", valleys=varied)
-    verdict = worst(judge_exponent(trend, axis) for axis in range(len(axes.free)))
     # A size whose optimum is off the grid may be the very one at which transfer fails.
-    is_unseen = len(on_grid) < len(varied)
-    if verdict == "transfers" and (is_unseen or not optima[-1].is_bracketed):
-        verdict = "inconclusive"
+    is_seen = len(on_grid) == len(varied) and optima[-1].is_bracketed
     # Noise alone has a lowest point at each size too.
-    if verdict == "drifts" and sum(any(valley.clear_sides(name)) for valley in varied) < 2:
-        verdict = "inconclusive"
+    stands_out = sum(any(valley.clear_sides(name)) for valley in varied) > 1
+    is_allowed = {"transfers": is_seen, "drifts": stands_out, "inconclusive": True}
+    by_exponent = [_judge_exponent(trend, axis) for axis in range(len(axes.free))]
+    by_size: list[Verdict] = [v if is_allowed[v] else "inconclusive" for v in by_exponent]
+    verdict = worst(by_size)
     level, onward = None, None
-    if verdict == "drifts" and len(axes.free) == 1 and not is_unseen:
+    if verdict == "drifts" and len(axes.free) == 1 and is_seen:
         level, onward = _levelling_off(name, on_grid, axes)
     return Judgement(
         name=name,
         verdict=verdict,
         valleys=varied,
         trend=trend,
+        by_size=by_size,
         is_bound=is_bound,
         onward=onward or trend,
         levels_off_at=level,

@@ -29,7 +29,8 @@ def is_factor(name: str) -> bool:
 
 
 def is_width(name: str) -> bool:
-    return _names("width|w|h|dim|d_model|hidden|hidden_size|n_embd", name)
+    is_inner = _names(r"(head|ffn?|mlp|expert|kv)_\w+", name)
+    return _names("width|w|h|dim|d_model|hidden|hidden_size|n_embd", name) and not is_inner
 
 
 def is_depth(name: str) -> bool:

@@ -110,6 +110,13 @@ def test_experiments_in_one_table_are_not_averaged():
     assert mupkit.fit(power_law(0, host=["a", "b"]), "width", "lr").verdict == "transfers"
 
 
+def test_a_log_with_a_row_for_each_step_is_not_averaged():
+    log = power_law(0, step=range(10, 1001, 10)).eval("loss = loss + 10 / step**0.5")
+    with pytest.raises(MupkitError, match="differ in 'step'"):
+        mupkit.fit(log, "width", "lr")
+    assert mupkit.fit(log, "width", "lr", where={"step": 1000}).verdict == "transfers"
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -106,6 +106,16 @@ def test_each_setting_has_its_verdict_and_the_worst_is_the_whole():
     )
 
 
+def test_each_size_has_its_own_exponent_and_verdict():
+    def loss(width, depth, lr):
+        return 2 + 8 / width + 1 / depth + bowl(lr, 0.02 / depth**0.5)
+
+    runs = table(loss, width=WIDTHS[:3], depth=[2, 4, 8], lr=LRS)
+    trends = mupkit.fit(runs, ["width", "depth"], "lr").trends
+    assert trends["verdict"].tolist() == ["transfers", "drifts"]
+    assert trends["exponent"].tolist() == pytest.approx([0, -0.5], abs=0.03)
+
+
 def test_the_cost_of_carrying_is_what_the_largest_size_loses():
     (finding,) = fitted(power_law(-0.5)).findings
     cost = float(re.search(r"from width 128 to width 1024 costs (\S+) in loss", finding)[1])
