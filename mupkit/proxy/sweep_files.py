@@ -192,8 +192,8 @@ def _with_verdict(tuned: Tuned, folder: SweepFolder) -> Tuned:
         return tuned
     fit = fit_grid(Design(grid=grid), folder.results(keys))["mup"]
     conclusion = conclude(fit)
-    warnings = tuned.warnings + conclusion.unshown
-    return tuned.with_fit(fit, conclusion).model_copy(update={"warnings": warnings})
+    tuned = tuned.model_copy(update={"warnings": tuned.warnings + conclusion.unshown})
+    return tuned.with_fit(fit, conclusion, (grid.axis_values[0],))
 
 
 def read_tuned(path: Path) -> Tuned:

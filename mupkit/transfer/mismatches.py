@@ -38,7 +38,7 @@ def read_proxy(tuned: Tuned) -> Proxy:
     unchecked = "so nothing shows that the proxy had the target's architecture and init"
     if not tuned.proxy:
         warning = (
-            f"The sweep ran a function of your own, {unchecked}, or the same optimizer. It is "
+            f"The trials ran code of your own, {unchecked}, or the same optimizer. They are "
             f"taken to have used muP with base_width={tuned.width}."
         )
         return Proxy(None, None, [warning])

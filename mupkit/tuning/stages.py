@@ -109,8 +109,8 @@ class Findings:
         return [r for r in self.grid if (r.parametrization, getattr(r, axis)) == wanted]
 
     def as_tuned(self, base_width: int) -> Tuned:
-        conclusion = self.conclusion
-        return Tuned(
+        conclusion, base = self.conclusion, (self.design.grid.axis_values[0],)
+        tuned = Tuned(
             settings=self.settings,
             intervals=intervals_of(self.best),
             base_width=base_width,
@@ -119,7 +119,10 @@ class Findings:
             steps=self.design.steps,
             exponents=self.exponents,
             warnings=conclusion.warnings,
-        ).with_fit(self.fits["mup"], conclusion)
+        ).with_fit(self.fits["mup"], conclusion, base)
+        if self.winner_fit and self.winner_fit.verdict == "drifts":
+            return tuned.with_fit(self.winner_fit, conclusion, base)
+        return tuned
 
 
 def fit_grid(design: Design, results: Sequence[TrialResult]) -> dict[str, Analysis]:

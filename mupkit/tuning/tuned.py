@@ -11,7 +11,7 @@ from mupkit.tuning.fitting.analysis import Analysis, Estimate
 from mupkit.tuning.fitting.causes import is_like_sp
 from mupkit.tuning.fitting.conclusion import Conclusion
 from mupkit.tuning.fitting.forecast import Forecast
-from mupkit.tuning.fitting.runs import as_text
+from mupkit.tuning.fitting.runs import Sizes, as_text
 from mupkit.tuning.fitting.scales import Scale
 from mupkit.tuning.fitting.trends import Trend
 from mupkit.tuning.fitting.verdicts import Verdict
@@ -95,17 +95,16 @@ class Tuned(Versioned):
             )
         return self.base_width
 
-    def with_fit(self, analysis: Analysis, conclusion: Conclusion) -> "Tuned":
-        """Add a fit's verdicts, and the trends by which its settings can be forecast."""
-        trends = {}
+    def with_fit(self, analysis: Analysis, conclusion: Conclusion, base: Sizes) -> "Tuned":
+        """Add the verdicts, and the trends that lead from the settings' size to larger ones."""
+        trends, free = dict(self.trends), analysis.axes.free
+        size = dict(zip(analysis.runs.sizes, base, strict=True))
         for name, judged in analysis.judgements.items():
-            base, free = judged.valleys[:1], analysis.axes.free
-            if judged.onward and not judged.is_bound and name in self.settings:
-                size = dict(zip(analysis.runs.sizes, base[0].size, strict=True))
+            if judged.onward and not judged.is_bound and base in analysis.valleys:
                 exponents = zip(free, judged.onward.exponents, strict=True)
                 trends[name] = SizeTrend(
                     base={axis: size[axis] for axis in free},
-                    base_place=base[0].optima[name].place,
+                    base_place=analysis.valleys[base].optima[name].place,
                     scale=analysis.runs.scales[name],
                     trend=judged.onward,
                     is_like_sp=any(is_like_sp(name, *pair) for pair in exponents),
@@ -137,4 +136,4 @@ def tuned_from_fit(analysis: Analysis, conclusion: Conclusion, forecast: Forecas
         base_depth=next((round(n) for name, n in named if vocabulary.is_depth(name)), None),
         warnings=conclusion.warnings,
         forecast=stored,
-    ).with_fit(analysis, conclusion)
+    ).with_fit(analysis, conclusion, size)

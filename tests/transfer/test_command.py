@@ -99,7 +99,7 @@ def test_a_sweep_in_python_says_what_it_does_not_know(tmp_path, small):
     assert written(result) == SMALL | {"optimizer": {"type": "Adam", "params": params}}
     assert "optimizer.type" in result.text
     assert result.setup().rule_for("embed_out.weight").fold == 1 / 4 / 4
-    for text in ("function of your own", "--base-depth", "--base-heads", "record its batch_size"):
+    for text in ("code of your own", "--base-depth", "--base-heads", "record its batch_size"):
         assert text in result.warnings
 
 

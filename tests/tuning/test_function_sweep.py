@@ -249,6 +249,7 @@ def test_a_winner_that_drifts_on_fresh_seeds_decides_the_verdict():
     result = mupkit.sweep(train, [32, 128], {"lr": LRS}, confirm=1, out="o")
     assert result.verdict == read_tuned(Path("o")).verdict == "drifts"
     assert "Verdict: drifts" in Path("o/sweep.html").read_text()
+    assert read_tuned(Path("o")).trends["lr"].trend.exponents == pytest.approx([-1], abs=0.02)
 
 
 @DOUBTS

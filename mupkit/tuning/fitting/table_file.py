@@ -54,29 +54,27 @@ def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
             yield reader.line_num, [cell.strip() for cell in cells]
 
 
-def _from_delimited(text: str, names: Collection[str]) -> pd.DataFrame:
-    """The header is the first row that has the most of the names, under any delimiter."""
+def _find_header(text: str, names: Collection[str]) -> tuple[int, str]:
+    """Return the first line that has the most of the names, and the delimiter that gives them."""
     wanted = {_plain(name) for name in names}
-    candidates = [
-        (
-            len(
-                wanted & {_plain(cell).rpartition(".")[2] for cell in cells}
-                | wanted & {*map(_plain, cells)}
-            ),
-            -line,
-            len(cells),
-            delimiter,
-        )
-        for delimiter in _DELIMITERS
-        for line, cells in islice(_records(text, delimiter), _TITLE_ROWS)
-    ]
-    if not candidates:
-        return pd.DataFrame()
-    _, before, _, delimiter = max(candidates)
-    (_, header), *records = (record for record in _records(text, delimiter) if record[0] >= -before)
+    candidates = [(-1, 0, 0, ",")]
+    for delimiter in _DELIMITERS:
+        for line, cells in islice(_records(text, delimiter), _TITLE_ROWS):
+            plain = {_plain(cell) for cell in cells}
+            found = wanted & (plain | {name.rpartition(".")[2] for name in plain})
+            candidates.append((len(found), -line, len(cells), delimiter))
+    _, negative_line, _, delimiter = max(candidates)
+    return -negative_line, delimiter
+
+
+def _from_delimited(text: str, names: Collection[str]) -> pd.DataFrame:
+    first, delimiter = _find_header(text, names)
+    records = (record for record in _records(text, delimiter) if record[0] >= first)
+    _, header = next(records, (0, []))
     rows = {}
     for line, cells in records:
-        if cells == header or cells[0].startswith("#"):  # files were joined, or have comments
+        is_comment = cells[0].startswith("#") and len(cells) != len(header)
+        if is_comment or cells == header:  # files that were joined repeat their header
             continue
         if any(cells[len(header) :]):
             raise MupkitError(f"line {line} has {len(cells)} cells, and the header {len(header)}.")

@@ -14,7 +14,6 @@ from mupkit.tuning.fitting.points import Points, gather
 from mupkit.tuning.fitting.runs import Runs, Sizes
 from mupkit.tuning.fitting.scales import Floats
 
-
 _USUAL_DIP = 0.01
 """As a share of the loss. Between level points, a valley may go this far below them all."""
 

@@ -60,6 +60,7 @@ FORMS = {
     "utf-16": RUNS.to_csv(sep="\t", index=False).encode("utf-16"),
     "windows-1252": RUNS.assign(note="größer").to_csv().encode("cp1252"),
     "title, blanks and a total": f"\ufeffMy runs, 2026,,\n\n{CSV},,,\nTotal,1,2,70\n",
+    "runs named by number, and a comment": RUNS.rename("#{}".format).to_csv() + "# end\n",
     "joined files": CSV + CSV,
     "loose header": CSV.replace("width,lr,bs,loss", " Width, LR ,Bs,Loss"),
     "formatted numbers": as_text(
