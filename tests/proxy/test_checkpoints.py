@@ -82,7 +82,7 @@ def test_non_finite_weights_behind_a_finite_loss_are_never_kept(here, capsys):
     assert (status, "step 2 is kept" in said) == (1, True)
     assert "null" not in Path("o/metrics.jsonl").read_text()
     assert [name for name in contents(here / "o") if name.endswith(".pt")] == ["step-2/state.pt"]
-    assert "every trial diverged" in sweep(capsys, f"{flags} --steps 4", "s")[1]
+    assert "no settings trained without diverging" in sweep(capsys, f"{flags} --steps 4", "s")[1]
 
 
 def test_damage_is_reported(here, capsys):
