@@ -36,7 +36,8 @@ class Fit:
         >>> import pandas as pd, mupkit
         >>> runs = pd.DataFrame(
         ...     {"width": w, "lr": 2.0**k, "loss": 2 + 8 / w + (k + 6.5) ** 2 / 50}
-        ...     for w in (32, 64, 128) for k in range(-10, -2)
+        ...     for w in (32, 64, 128)
+        ...     for k in range(-10, -2)
         ... )
         >>> fit = mupkit.fit(runs, sizes="width", settings="lr")
         >>> fit.verdicts, fit.optima["value"].round(3).tolist()

@@ -93,7 +93,8 @@ def fit(
         >>> import math, pandas as pd, mupkit
         >>> runs = pd.DataFrame(
         ...     {"width": w, "lr": 2.0**k, "loss": 2 + 8 / w + (k + math.log2(w)) ** 2 / 50}
-        ...     for w in (32, 64, 128) for k in range(-10, -2)
+        ...     for w in (32, 64, 128)
+        ...     for k in range(-10, -2)
         ... )
         >>> mupkit.fit(runs, sizes=["width"], settings=["lr"]).verdict
         'drifts'

@@ -55,7 +55,8 @@ class Forecast:
         >>> import math, pandas as pd, mupkit
         >>> runs = pd.DataFrame(
         ...     {"width": w, "lr": 2.0**k, "loss": 2 + 8 / w + (k + math.log2(w)) ** 2 / 50}
-        ...     for w in (32, 64, 128) for k in range(-10, -2)
+        ...     for w in (32, 64, 128)
+        ...     for k in range(-10, -2)
         ... )
         >>> forecast = mupkit.fit(runs, sizes="width", settings="lr").predict(width=512)
         >>> round(1 / forecast.best["lr"]), forecast.extrapolation, forecast.backtest.missed
