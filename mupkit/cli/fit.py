@@ -9,7 +9,7 @@ from mupkit.tuning.display.page import display_fit
 from mupkit.tuning.display.picture import as_png
 from mupkit.tuning.fitting.cells import as_value
 from mupkit.tuning.fitting.conclusion import conclude
-from mupkit.tuning.fitting.forecast import default_forecast, forecast_at
+from mupkit.tuning.fitting.forecast import Forecast, default_forecast, forecast_at
 from mupkit.tuning.table_fit import analyse_table
 from mupkit.tuning.tuned import tuned_from_fit
 from mupkit.util import files
@@ -28,10 +28,12 @@ def run(args: Namespace) -> int:
         raise MupkitError(
             " ".join([f"There is nothing to fit: {conclusion.doubts[0]}", *analysis.runs.notes])
         )
-    forecast = default_forecast(analysis)
+    forecast: Forecast | None
     if args.at:
         size = analysis.axes.target({name: as_value(text, ".") for name, text in args.at})
         forecast = forecast_at(analysis, size)
+    else:
+        forecast = default_forecast(analysis)
     shown, folder = display_fit(analysis, conclusion, forecast), Path(args.out or RUNS / "fit")
     contents = {
         _PAGE: shown.as_page(),

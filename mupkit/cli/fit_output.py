@@ -2,9 +2,7 @@
 
 from mupkit.cli import terminal
 from mupkit.tuning.display.fit_tables import forecast_notes, forecast_tables
-from mupkit.tuning.display.page import Display
-
-_STYLES = {"transfers": "bold green", "drifts": "bold red", "inconclusive": "bold yellow"}
+from mupkit.tuning.display.page import LOOKS, Display
 
 
 def show(shown: Display) -> None:
@@ -16,4 +14,5 @@ def show(shown: Display) -> None:
     terminal.say(*(f"- {text}" for text in found.findings + found.causes + found.next_runs))
     doubts = found.doubts + (forecast.warnings if forecast else [])
     terminal.say(*(f"warning: {text}" for text in doubts), style="yellow")
-    terminal.say(f"Verdict: {found.verdict} ({found.headline})", style=_STYLES[found.verdict])
+    style = terminal.STYLES[LOOKS[found.verdict]]
+    terminal.say(f"Verdict: {found.verdict} ({found.headline})", style=style)

@@ -15,7 +15,7 @@ from mupkit.check.render.along_axis import axes_in, steepest_slopes
 from mupkit.check.report import PAGE, Report
 from mupkit.check.report_data import reasons
 
-_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
+STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -65,7 +65,7 @@ def progress(total: int, done: int) -> Iterator[Callable[[str], None]]:
 def show_verdict(report: Report) -> None:
     notes(report.notes)
     say(*(f"- {reason}" for reason in reasons(report)))
-    say(f"Verdict: {report.verdict}", style=_STYLES[report.verdict])
+    say(f"Verdict: {report.verdict}", style=STYLES[report.verdict])
 
 
 def _show_slopes(report: Report, axis: Axis) -> None:

@@ -19,9 +19,10 @@ from mupkit.proxy.sweep_trials import default_settings
 from mupkit.tuning.design import Design
 from mupkit.tuning.fitting.analysis import Analysis
 from mupkit.tuning.fitting.conclusion import conclude
+from mupkit.tuning.grid_runs import fit_trials
 from mupkit.tuning.runner import FolderRunner
 from mupkit.tuning.source import Measurement, ReportLoss
-from mupkit.tuning.stages import Findings, fit_grid, run_stages
+from mupkit.tuning.stages import Findings, run_stages
 from mupkit.tuning.sweep_folder import SweepFolder
 from mupkit.tuning.table import TableLayout, runs_table
 from mupkit.tuning.trials import Trial, TrialResult, mean_score
@@ -190,7 +191,8 @@ def _with_verdict(tuned: Tuned, folder: SweepFolder) -> Tuned:
     keys = [trial.key for trial in grid.trials()]
     if not all(map(folder.has, keys)):
         return tuned
-    fit = fit_grid(Design(grid=grid), folder.results(keys))["mup"]
+    under_mup = [result for result in folder.results(keys) if result.parametrization == "mup"]
+    fit = fit_trials(under_mup, grid.axis, grid.space)
     conclusion = conclude(fit)
     tuned = tuned.model_copy(update={"warnings": tuned.warnings + conclusion.unshown})
     return tuned.with_fit(fit, conclusion, (grid.axis_values[0],))

@@ -125,7 +125,7 @@ class Findings:
         return tuned
 
 
-def fit_grid(design: Design, results: Sequence[TrialResult]) -> dict[str, Analysis]:
+def _fit_grid(design: Design, results: Sequence[TrialResult]) -> dict[str, Analysis]:
     """Fit a grid's trials, for each parametrization."""
     grid = design.grid
     return {
@@ -235,7 +235,7 @@ def _refit_lr(found: Findings, lr: str, runner: Runner) -> None:
 def run_stages(design: Design, runner: Runner) -> Findings:
     """Run each stage. Its trials follow from the results before it, so a second call resumes."""
     results = runner.measure(design.grid.trials())
-    found = Findings(design, results, fit_grid(design, results))
+    found = Findings(design, results, _fit_grid(design, results))
     _search(found, runner)
     candidates = _candidates(found)
     if not candidates:

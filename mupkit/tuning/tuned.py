@@ -11,7 +11,7 @@ from mupkit.tuning.fitting.analysis import Analysis, Estimate
 from mupkit.tuning.fitting.causes import is_like_sp
 from mupkit.tuning.fitting.conclusion import Conclusion
 from mupkit.tuning.fitting.forecast import Forecast
-from mupkit.tuning.fitting.runs import Sizes, as_text
+from mupkit.tuning.fitting.runs import Sizes, size_text
 from mupkit.tuning.fitting.scales import Scale
 from mupkit.tuning.fitting.trends import Trend
 from mupkit.tuning.fitting.verdicts import Verdict
@@ -46,8 +46,7 @@ class SizeTrend(Data):
             return None
         shift = self.scale.places([value])[0] - self.base_place
         place, low, high = np.add(self.trend.at(np.log2([*size.values()])), shift)
-        where = ", ".join(f"{name} {as_text(number)}" for name, number in size.items())
-        return where, self.scale.value(place), self.scale.interval(low, high)
+        return size_text(size), self.scale.value(place), self.scale.interval(low, high)
 
 
 class StoredForecast(Data):
@@ -100,13 +99,13 @@ class Tuned(Versioned):
         trends, free = dict(self.trends), analysis.axes.free
         size = dict(zip(analysis.runs.sizes, base, strict=True))
         for name, judged in analysis.judgements.items():
-            if judged.onward and not judged.is_bound and base in analysis.valleys:
-                exponents = zip(free, judged.onward.exponents, strict=True)
+            if judged.forecasting and base in analysis.valleys:
+                exponents = zip(free, judged.forecasting.exponents, strict=True)
                 trends[name] = SizeTrend(
                     base={axis: size[axis] for axis in free},
                     base_place=analysis.valleys[base].optima[name].place,
                     scale=analysis.runs.scales[name],
-                    trend=judged.onward,
+                    trend=judged.forecasting,
                     is_like_sp=any(is_like_sp(name, *pair) for pair in exponents),
                 )
         verdicts = {"verdict": conclusion.verdict, "verdicts": conclusion.verdicts}

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from mupkit.tuning.display.panels import Axis, Panel, Trace
 from mupkit.tuning.fitting.analysis import Analysis
 from mupkit.tuning.fitting.forecast import LOSS, Forecast
-from mupkit.tuning.fitting.runs import as_text
+from mupkit.tuning.fitting.runs import as_text, size_text
 from mupkit.tuning.fitting.scales import Floats, Scale
 from mupkit.tuning.fitting.valleys import Valley
 
@@ -51,10 +51,10 @@ def loss_axis(losses: ArrayLike, floors: ArrayLike) -> Axis:
 def valley_traces(valley: Valley, name: str, scale: Scale, label: str, shade: float) -> list[Trace]:
     """Return the least loss at each of a setting's values, and the valley that was fitted."""
     points, optimum = valley.points, valley.optima[name]
-    column = points.places[:, [*valley.optima].index(name)]
+    column = valley.places_of(name)
     by_loss = points.losses.argsort()
     rows = by_loss[np.unique(column[by_loss], return_index=True)[1]]
-    rows = np.sort(rows[points.losses[rows].argsort()[:_MOST_DOTS]])
+    rows = rows[points.losses[rows].argsort()[:_MOST_DOTS]]
     rows = rows[column[rows].argsort()]
     losses, ends = points.losses[rows], _shown(scale, [end.place for end in optimum.ends])
     spread = np.sqrt(points.squares[rows] / np.maximum(points.freedom[rows], 1))
@@ -152,12 +152,11 @@ def _trend_panels(
     measured = {size: (o.place, o.ends[0].place, o.ends[1].place) for size, o in optima.items()}
     panels = []
     for axis, size in enumerate(analysis.axes.free):
-        shown = None if judged.is_bound else forecast
+        shown = forecast if judged.forecasting else None
         traces = _along_size(
             analysis, axis, measured, judged.onward.at, shown, lambda places: _shown(scale, places)
         )
-        low, high = judged.trend.interval(axis)
-        title = f"{size}^{judged.trend.exponents[axis]:+.2f} ({low:+.2f} to {high:+.2f})"
+        title = judged.trend.describe(axis, size)
         y = _setting_axis(name, scale, "best ")
         y = replace(y, least_span=_LEAST_OCTAVES if y.is_log else 0)
         panels.append(_size_panel(f"{name}: {title}", group, name, size, y, traces))
@@ -168,7 +167,7 @@ def loss_panels(analysis: Analysis, forecast: Forecast | None, group: str) -> li
     if forecast is None:
         return []
     measured = {size: (valley.loss,) * 3 for size, valley in analysis.valleys.items()}
-    title = f"loss: {forecast.loss:.5g} at {analysis.runs.describe((*forecast.size.values(),))}"
+    title = f"loss: {forecast.loss:.5g} at {size_text(forecast.size)}"
     panels = []
     for axis, size in enumerate(analysis.axes.free):
         *traces, _ = _along_size(

@@ -5,7 +5,7 @@ from typing import Any
 
 from mupkit.tuning.fitting.analysis import Analysis, Estimate
 from mupkit.tuning.fitting.forecast import LOSS, Forecast
-from mupkit.tuning.fitting.runs import as_text
+from mupkit.tuning.fitting.runs import as_text, size_text
 from mupkit.view.tables import Table
 
 
@@ -36,10 +36,6 @@ def optima_table(analysis: Analysis, caption: str = "Optima") -> Table:
     return Table(caption, [*analysis.runs.sizes, *(f"best {n}" for n in names), "best loss"], rows)
 
 
-def _where(size: dict[str, float]) -> str:
-    return ", ".join(f"{name} {as_text(value)}" for name, value in size.items())
-
-
 def _cells(name: str, value: Any, intervals: dict[str, tuple[float, float]]) -> list[str]:
     low, high = intervals.get(name, (None, None))
     if name == LOSS:
@@ -54,7 +50,9 @@ def forecast_tables(forecast: Forecast | None) -> list[Table]:
         return []
     values = forecast.best | {LOSS: forecast.loss}
     rows = [_cells(name, value, forecast.intervals) for name, value in values.items()]
-    tables = [Table(f"Forecast for {_where(forecast.size)}", ("", "value", "90% interval"), rows)]
+    tables = [
+        Table(f"Forecast for {size_text(forecast.size)}", ("", "value", "90% interval"), rows)
+    ]
     if test := forecast.backtest:
         rows = []
         for name, value in test.forecast.items():
@@ -62,7 +60,7 @@ def forecast_tables(forecast: Forecast | None) -> list[Table]:
             missed = " (missed)" if name in test.missed else ""
             rows.append([*_cells(name, value, test.intervals), found + missed])
         header = "", "forecast", "90% interval", "found"
-        tables.append(Table(f"Backtest on {_where(test.size)}", header, rows))
+        tables.append(Table(f"Backtest on {size_text(test.size)}", header, rows))
     return tables
 
 

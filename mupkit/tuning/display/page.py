@@ -15,7 +15,8 @@ from mupkit.version import __version__
 from mupkit.view import html
 from mupkit.view.tables import Table
 
-_LOOKS = {"transfers": "pass", "drifts": "fail", "inconclusive": "inconclusive"}
+LOOKS = {"transfers": "pass", "drifts": "fail", "inconclusive": "inconclusive"}
+"""The check's verdict whose colour each has."""
 
 
 def _sentences(warnings: Sequence[str]) -> list[str]:
@@ -46,7 +47,7 @@ class Display:
         return html.page(
             "tuning.html",
             shown=self,
-            look=_LOOKS[verdict if is_clean else "inconclusive"],
+            look=LOOKS[verdict if is_clean else "inconclusive"],
             doubts=_sentences(self.conclusion.doubts),
             forecast_tables=fit_tables.forecast_tables(self.forecast),
             forecast_notes=fit_tables.forecast_notes(self.forecast),

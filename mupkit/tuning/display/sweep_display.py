@@ -24,7 +24,7 @@ def _best(found: Findings) -> Table:
         interval = interval_text(best.low, best.high) if is_tuned else "not tuned"
         rows.append((name, as_text(best.value), interval))
     rows.sort(key=lambda row: row[-1] == "not tuned")
-    caption = f"Best settings, tuned at {grid.axis} {getattr(grid.sizes[0], grid.axis)}"
+    caption = f"Best settings, tuned at {grid.axis} {grid.axis_values[0]}"
     return Table(caption, ("setting", "value", "interval"), rows)
 
 
@@ -73,7 +73,7 @@ def _not_examined(found: Findings) -> list[str]:
     design, grid = found.design, found.design.grid
     searched = ", ".join(name for name in design.ranges if name not in grid.space)
     subjects = {
-        f"{grid.axis}s above {getattr(grid.sizes[-1], grid.axis)}": False,
+        f"{grid.axis}s above {grid.axis_values[-1]}": False,
         f"other {'widths' if grid.depths else 'depths'}": False,
         f"whether {searched} would be best at other {grid.axis}s too": not searched,
         "the noise between seeds": not found.fits["mup"].is_unrepeated or grid.confirm > 1,

@@ -43,12 +43,7 @@ def _movement(analysis: Analysis, name: str) -> str:
             for size in sizes
         )
         return f"it is best at {first}, and {last}"
-    powers = [
-        "{}^{:+.2f} ({:+.2f} to {:+.2f})".format(
-            size, judged.trend.exponents[axis], *judged.trend.interval(axis)
-        )
-        for axis, size in enumerate(analysis.axes.free)
-    ]
+    powers = [judged.trend.describe(axis, size) for axis, size in enumerate(analysis.axes.free)]
     scale = runs.scales[name]
     movement = f"the best {scale.label(name)} goes as {' x '.join(powers)}"
     if scale.kind == "linear":
@@ -85,7 +80,8 @@ def _finding(analysis: Analysis, name: str) -> str:
     return f"{opening}: {_movement(analysis, name)}. {_carrying(analysis, [name])}".strip()
 
 
-def _headline(analysis: Analysis, verdict: Verdict) -> str:
+def _headline(analysis: Analysis) -> str:
+    verdict = analysis.verdict
     first, *others = analysis.runs.sizes
     size = first if first in ("width", "depth") and not others else "size"
     if not analysis.valleys:
@@ -112,7 +108,7 @@ def conclude(analysis: Analysis) -> Conclusion:
     unshown = [text for name, text in findings.items() if analysis.verdicts[name] != "transfers"]
     return Conclusion(
         verdict=analysis.verdict,
-        headline=_headline(analysis, analysis.verdict),
+        headline=_headline(analysis),
         verdicts=analysis.verdicts,
         findings=[*findings.values(), *filter(None, more)],
         causes=find_causes(analysis),

@@ -78,8 +78,8 @@ def _predict(analysis: Analysis, size: Sizes) -> Forecast:
     best, intervals, warnings = {}, {}, []
     for name, scale in runs.scales.items():
         judged = analysis.judgements.get(name)
-        if judged and judged.onward and not judged.is_bound:
-            place, low, high = judged.onward.at(coordinates)
+        if judged and judged.forecasting:
+            place, low, high = judged.forecasting.at(coordinates)
             best[name], intervals[name] = scale.value(place), scale.interval(low, high)
             if high - low > _LOOSE:
                 ends = " to ".join(map(as_text, intervals[name]))
@@ -111,7 +111,7 @@ def _predict(analysis: Analysis, size: Sizes) -> Forecast:
 
 
 def _without_largest(analysis: Analysis) -> Analysis | None:
-    """Leave out all runs with the largest value of the first size, or else the one largest size."""
+    """Leave out all runs whose first size is the largest run's or more, or else that size alone."""
     sizes, free = [*analysis.valleys], analysis.axes.free
     first = analysis.axes.coordinates(sizes)[:, 0]
     for is_kept in (first < first[-1], np.arange(len(sizes)) < len(sizes) - 1):

@@ -65,8 +65,9 @@ def _student(deviates: Floats) -> Floats:
     return -np.log1p(deviates**2 / _TAILS) * (_TAILS + 1) / 2
 
 
-def _share_noise(surfaces: Sequence[Surface]) -> None:
+def _share_noise(landscapes: Sequence[Landscape]) -> None:
     """Give each surface the other sizes' evidence on the noise, as its prior."""
+    surfaces = [landscape.surface for landscape in landscapes if landscape.surface]
     gaps = np.subtract.outer(_LOG_NOISES, _LOG_NOISES) / _NOISE_BETWEEN_SIZES
     near = special.log_softmax(_student(gaps), axis=1)
     votes = [special.logsumexp(near + surface.noise_evidence, axis=1) for surface in surfaces]
@@ -99,14 +100,16 @@ def fit_landscapes(sizes: Sequence[Points], is_choice: Mask) -> list[Landscape]:
     usual = usual_noise(sizes)
     noises = usual * np.exp(_LOG_NOISES)
     landscapes = [_landscape(points, is_choice, noises) for points in sizes]
-    suspects = [*range(len(sizes))]
-    for rounds_left in reversed(range(_OUTLIER_ROUNDS + 1)):
-        _share_noise([landscape.surface for landscape in landscapes if landscape.surface])
-        cleaned = {i: _without_outlier(landscapes[i], usual) for i in suspects if rounds_left}
-        changed = {i: points for i, points in cleaned.items() if points is not None}
-        if not changed:
+    _share_noise(landscapes)
+    for _ in range(_OUTLIER_ROUNDS):
+        cleaned = [_without_outlier(landscape, usual) for landscape in landscapes]
+        if all(points is None for points in cleaned):
             break
-        for i, points in changed.items():
-            outliers = landscapes[i].outliers + 1
-            landscapes[i] = replace(_landscape(points, is_choice, noises), outliers=outliers)
+        for index, points in enumerate(cleaned):
+            if points is not None:
+                outliers = landscapes[index].outliers + 1
+                landscapes[index] = replace(
+                    _landscape(points, is_choice, noises), outliers=outliers
+                )
+        _share_noise(landscapes)
     return landscapes

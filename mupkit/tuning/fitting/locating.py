@@ -46,7 +46,7 @@ def _inside_worse_values(
 ) -> tuple[End, End]:
     """Draw an interval in to the values that are clearly worse: a valley has one lowest point."""
     column = points.places[:, axis]
-    level = points.losses.min() + CLEARLY * noise * math.sqrt(2 / points.counts.max())
+    level = points.losses.min() + CLEARLY * points.gap_error(noise)
     drawn = []
     for side, end in zip((-1, 1), ends, strict=True):
         as_good = (side * column[points.losses <= level]).max()

@@ -1,5 +1,6 @@
 """One size's runs, averaged at each point of the settings, less those that blew up."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -50,6 +51,10 @@ class Points:
     def best(self) -> Floats:
         """The places of the point with the least loss."""
         return np.array(self.places[self.losses.argmin()])
+
+    def gap_error(self, noise: float) -> float:
+        """Return the standard error of the gap between two points' losses, given a run's noise."""
+        return noise * math.sqrt(2 / self.counts.max())
 
 
 def steps_of(places: Floats) -> Floats:

@@ -76,8 +76,8 @@ def _same(first: Value, second: Value) -> bool:
 def _select(table: _Table, where: Mapping[str, Any]) -> None:
     """Keep the rows that the user asks for, or else those of a sweep's own grid."""
     for name, wanted in where.items():
-        values = table.values(table.named[name])
-        is_other = [not _same(value, as_value(wanted, ".")) for value in values]
+        values, chosen = table.values(table.named[name]), as_value(wanted, ".")
+        is_other = [not _same(value, chosen) for value in values]
         if all(is_other):
             seen = [*dict.fromkeys(map(str, values))][:8]
             raise MupkitError(f"No run has {name}={wanted}. There are: {', '.join(seen)}.")
@@ -161,10 +161,9 @@ def _settings(table: _Table, name: str, kind: Kind | None) -> list[Value]:
 
 def _held_decay(table: _Table) -> float | None:
     for column in table.frame.columns:
-        is_other = (
-            column not in table.named.values() and len(columns_named(table.frame, column)) == 1
-        )
-        if is_other and vocabulary.is_decay(str(column)):
+        if not vocabulary.is_decay(str(column)) or column in table.named.values():
+            continue
+        if len(columns_named(table.frame, column)) == 1:
             first, *others = {*table.values(column)}
             if type(first) is float and first > 0 and not others:
                 return first

@@ -6,14 +6,13 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from mupkit.tuning.fitting.points import Indices
 from mupkit.tuning.fitting.scales import Floats, Scale
 from mupkit.tuning.trials import Value
 
 Sizes = tuple[float, ...]
 """One value for each size column."""
-Rows = NDArray[np.intp]
 _NAMED_SIZES = 6
 _SAME_SIZE = 0.03
 """In octaves. A count of tokens is rounded to whole batches, and so differs from run to run."""
@@ -21,7 +20,7 @@ _SAME_SETTING = 0.01
 """In octaves. People write one learning rate with three digits, and with four."""
 
 
-def _merged(places: Floats, tolerance: float) -> Rows:
+def _merged(places: Floats, tolerance: float) -> Indices:
     """Return, for each row, the row of the commonest place among those that are nearly its own."""
     distinct, first, index, counts = np.unique(
         places, return_index=True, return_inverse=True, return_counts=True
@@ -42,6 +41,10 @@ def as_text(value: Any) -> str:
     if isinstance(value, float) or (type(value) is int and abs(value) >= 10**6):
         return f"{value:.0f}" if 10**3 <= abs(value) < 10**6 else f"{value:.4g}"
     return str(value)
+
+
+def size_text(size: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {as_text(value)}" for name, value in size.items())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +70,7 @@ class Runs:
         return np.reshape(merged, (len(columns), len(self.losses))).T
 
     @cached_property
-    def by_size(self) -> dict[Sizes, Rows]:
+    def by_size(self) -> dict[Sizes, Indices]:
         """Each size's rows, from the smallest size to the largest."""
         columns = [np.array(values) for values in self.sizes.values()]
         merged = [values[_merged(np.log2(values), _SAME_SIZE)].tolist() for values in columns]
@@ -83,7 +86,7 @@ class Runs:
         return self.settings[name][rows[0]] if len(rows) else self.scales[name].value(place)
 
     def describe(self, size: Sizes) -> str:
-        return ", ".join(f"{n} {as_text(v)}" for n, v in zip(self.sizes, size, strict=True))
+        return size_text(dict(zip(self.sizes, size, strict=True)))
 
     def describe_all(self, sizes: Sequence[Sizes]) -> str:
         """Name a few sizes, and count the rest: "width 32, 64 and 128". Empty if there are none."""

@@ -41,6 +41,10 @@ class Trend(Data):
         exponent, reach = self.exponents[axis], DEVIATE * self.errors[axis]
         return exponent - reach, exponent + reach
 
+    def describe(self, axis: int, size: str) -> str:
+        low, high = self.interval(axis)
+        return f"{size}^{self.exponents[axis]:+.2f} ({low:+.2f} to {high:+.2f})"
+
     def at(self, coordinates: Floats) -> tuple[float, float, float]:
         """Return the place at a size, and the ends of its interval."""
         terms = np.array([1, *(coordinates - self.centre)])

@@ -39,7 +39,7 @@ class Valley:
     @property
     def noise_between_points(self) -> float:
         """The standard error of the difference between two points' losses."""
-        return self.noise * math.sqrt(2 / self.points.counts.max())
+        return self.points.gap_error(self.noise)
 
     @cached_property
     def loss(self) -> float:
@@ -51,6 +51,10 @@ class Valley:
         # A parabola through a very high point dips too far. The next best points bound the dip.
         best, _, third, *_ = np.sort(self.points.losses[self.landscape.rows])
         return float(max(expected, best - max(third - best, _USUAL_DIP * abs(best))))
+
+    def places_of(self, name: str) -> Floats:
+        """Return each point's place in one setting."""
+        return self.points.places[:, [*self.optima].index(name)]
 
     def clear_sides(self, name: str) -> list[bool]:
         """Return whether the loss is clearly higher at a setting's least place, and at its most."""

@@ -37,6 +37,11 @@ class Judgement:
     """What larger sizes would follow. If a drift levels off, that is the trend after it has."""
     levels_off_at: Valley | None = None
 
+    @property
+    def forecasting(self) -> Trend | None:
+        """The trend by which to forecast. One that is only a bound will not do."""
+        return None if self.is_bound else self.onward
+
 
 def _judge_exponent(trend: Trend, axis: int) -> Verdict:
     low, high = trend.interval(axis)
@@ -57,7 +62,7 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
 def lead_over(valley: Valley, name: str, place: float) -> float:
     """Return a valley's best point's lead over the best with this value. NaN if none has it."""
     points = valley.points
-    has_value = points.places[:, [*valley.optima].index(name)] == place
+    has_value = valley.places_of(name) == place
     return points.losses[has_value].min() - points.losses.min() if has_value.any() else math.nan
 
 
