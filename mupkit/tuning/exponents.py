@@ -47,11 +47,12 @@ def follow_sizes(design: Design, winner: Settings, measure: Measure) -> list[Cur
     return curves
 
 
-def _fit_exponent(ratios: Sequence[float], curves: Sequence[Curve]) -> Exponent:
-    """Fit a power law to the optima of bracketed curves."""
+def _fit_exponent(ratios: Sequence[float], curves: Sequence[Curve]) -> Exponent | None:
+    """Fit a power law to the optima of bracketed curves. None if their sizes are too close."""
     optima = [curve.valley.optima[curve.name] for curve in curves if curve.valley]
     trend = fit_trend(np.log2(ratios)[:, None], optima)
-    assert trend
+    if trend is None:
+        return None
     measured = min(ratios), max(ratios)
     return Exponent(value=trend.exponents[0], error=trend.errors[0], measured=measured)
 
@@ -68,7 +69,10 @@ def fit_exponents(
             usable = [curve for curve in tried if curve.is_bracketed]
             if len(usable) > 1:
                 ratios = [sizes[curve.size] for curve in usable]
-                exponents.setdefault(name, {})[ratio] = _fit_exponent(ratios, usable)
+                if exponent := _fit_exponent(ratios, usable):
+                    exponents.setdefault(name, {})[ratio] = exponent
+                else:
+                    warnings.append(f"{name} has no exponent in {ratio}: the sizes are too close.")
             if len(usable) < len(tried):
                 lost = ", ".join(f"{sizes[c.size]:g}" for c in tried if not c.is_bracketed)
                 outcome = "leaves that out" if len(usable) > 1 else "is not fitted"

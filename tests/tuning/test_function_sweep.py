@@ -391,6 +391,15 @@ def test_a_setting_that_makes_no_difference_gets_no_exponent():
 
 
 @DOUBTS
+def test_lengths_that_are_nearly_the_same_give_no_exponent():
+    def train(width, lr, seed, steps):
+        return valley(width, lr)
+
+    result = mupkit.sweep(train, [32], {"lr": LRS}, steps=1000, vary_steps=[1001])
+    assert (result.exponents, "the sizes are too close" in result.warnings[0]) == ({}, True)
+
+
+@DOUBTS
 def test_a_search_that_learned_nothing_of_a_setting_gives_its_whole_range():
     def only_once(width, lr, gain, seed):
         if gain != 1 and not finished:
