@@ -12,7 +12,6 @@ from mupkit.check.arguments import (
     distinct,
     exponent,
     one_optimizer,
-    positive,
     seed_list,
 )
 from mupkit.check.budget import Effort, until_clear
@@ -28,6 +27,7 @@ from mupkit.errors import diagnosing
 from mupkit.trace.speedups import caching_plans, collecting_new_objects_only
 from mupkit.trace.state import forked_rng, preserve_environment
 from mupkit.util import limits
+from mupkit.util.limits import positive
 
 
 def _sizes(values: Any, what: str, least: int) -> list[int]:

@@ -15,17 +15,7 @@ from mupkit.engines.local import MakeOptimizer
 from mupkit.errors import MupkitError
 from mupkit.trace.state import forked_rng, require_module
 from mupkit.util.compat import set_optimizer_mode
-from mupkit.util.limits import SEEDS, at_most
-
-
-def is_array(value: Any) -> bool:
-    return isinstance(value, Iterable) and getattr(value, "ndim", None) != 0
-
-
-def positive(value: Any, what: str) -> int:
-    if is_array(value) or not hasattr(value, "__index__") or value < 1:
-        raise MupkitError(f"{what} must be a positive integer, not {value!r}.")
-    return int(value)
+from mupkit.util.limits import SEEDS, at_most, is_array, positive
 
 
 def distinct(values: Any, what: str, least: int) -> list[int]:

@@ -102,7 +102,28 @@ def _thoroughly(check: RunCheck, full: Effort) -> Report:
     return judgement.report
 
 
-def until_clear(check: RunCheck, full: Effort, *, quick: bool = False) -> Report:
-    """Run `check` with the effort that was asked for, or with less or more."""
-    report = _quickly(check, full) if quick else None
+def _with_one_seed(check: RunCheck, full: Effort) -> Report | None:
+    """Return the report of one seed at all sizes, if more would not change it."""
+    judgement = check(full._replace(seeds=1))
+    if judgement.report.settings["interrupted"]:
+        return judgement.report
+    if not _holds_for(full.grid, judgement):
+        return None
+    note = "The verdict was clear from one seed, so no more were run. --seeds sets their number."
+    judgement.report.notes.insert(0, note)
+    return judgement.report
+
+
+def until_clear(
+    check: RunCheck, full: Effort, *, quick: bool = False, one_seed_first: bool = False
+) -> Report:
+    """Run `check` with the effort that was asked for, or with less or more.
+
+    `one_seed_first` is for runs that are costly. It applies only if the seeds are a `Default`.
+    """
+    report = None
+    if quick:
+        report = _quickly(check, full)
+    elif one_seed_first and isinstance(full.seeds, Default):
+        report = _with_one_seed(check, full)
     return report or _thoroughly(check, full)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from mupkit.check.observe.groups import (
     find_members,
     read_groups,
 )
+from mupkit.check.observe.model_trace import read_structure
 from mupkit.check.observe.recording import Recording
 from mupkit.check.observe.schedule_audit import (
     MakeScheduler,
@@ -27,7 +28,6 @@ from mupkit.check.observe.schedule_audit import (
     read_schedule,
 )
 from mupkit.check.observe.stale_graphs import GraphWatch, StaleGraphError
-from mupkit.check.observe.structure import read_structure
 from mupkit.check.records import RunRecord
 from mupkit.check.scratch_models import ScratchModels
 from mupkit.check.sizes import Grid, Size
@@ -99,8 +99,7 @@ class _Run:
             if evaluate or not self.session.skipped:
                 break
         self.recording.add_pass(self.outputs.collect(), loss)
-        self.recording.after_update(self.members, self.settings)
-        self.recording.meter.end_step()
+        self.recording.after_update(self.settings.of(self.members))
 
     @property
     def is_finite(self) -> bool:
@@ -109,7 +108,7 @@ class _Run:
         return all(map(math.isfinite, values))
 
     def record(self) -> RunRecord:
-        start = self.start.model_copy(update={"upcast_matmuls": self.session.upcast_matmuls})
+        start = replace(self.start, upcast_matmuls=self.session.upcast_matmuls)
         return self.recording.record(start, self.outputs.skipped)
 
 
@@ -183,14 +182,14 @@ class Loop:
             model = trainable_model(self.build(size))
             if size not in self._starts:
                 self._starts[size] = self._inspect(self.engine.place(model), size)
-            start = self._starts[size].model_copy(update={"seed": seed})
+            start = replace(self._starts[size], seed=seed)
             with closing(self.engine.start(model, make_optimizer, self.loss)) as session:
                 run = _Run(session, start, members)
                 try:
                     with run.attached():
                         self._train(run, self.batches.first(steps))
                 except StaleGraphError as error:
-                    return start.model_copy(update={"stale_graphs": error.holders})
+                    return replace(start, stale_graphs=error.holders)
         model.zero_grad()
         return run.record()
 

@@ -1,41 +1,25 @@
-"""A folder of records, which separate jobs may have written."""
+"""Read a folder of records, which separate jobs may have written."""
 
 import re
-import warnings
 from contextlib import suppress
 from pathlib import Path
 
 from mupkit.check.agreement import disagreement
+from mupkit.check.record_writer import MARK, is_record
 from mupkit.check.records import RunRecord
-from mupkit.errors import MupkitError, MupkitWarning
-from mupkit.util import files
+from mupkit.errors import MupkitError
+from mupkit.util import files, stored
 
 _NAME = re.compile(r"width-\d+(-depth-\d+)?-seed--?\d+\.json")
-_MARK = f"mupkit-{RunRecord.FORMAT}"
 _HEAD_BYTES = 256
 
 
-def record_name(width: int, depth: int | None, seed: int) -> str:
-    parts = {"width": width, "depth": depth, "seed": seed}
-    return "-".join(f"{key}-{value}" for key, value in parts.items() if value is not None) + ".json"
+def _record_from(content: object, path: Path) -> RunRecord:
+    return stored.validated(RunRecord, stored.upgraded(RunRecord, content, path), path)
 
 
-def _is_record(content: object) -> bool:
-    return isinstance(content, dict) and content.get("format") == _MARK
-
-
-def require_record_or_nothing(path: Path) -> None:
-    if path.exists() and not _is_record(files.read_json(path)):
-        raise MupkitError(f"{path} is not mupkit's. Move it away, or choose another folder.")
-
-
-def save_record(record: RunRecord, folder: Path) -> None:
-    path = folder / record_name(record.width, record.depth, record.seed)
-    require_record_or_nothing(path)
-    if path.exists():
-        message = f"{path} is replaced. To keep several runs of one size, give each its own seed."
-        warnings.warn(message, MupkitWarning, stacklevel=2)
-    record.save(path)
+def load_record(path: Path) -> RunRecord:
+    return _record_from(files.read_json(path), path)
 
 
 def _read_if_record(path: Path) -> RunRecord | None:
@@ -46,10 +30,10 @@ def _read_if_record(path: Path) -> RunRecord | None:
         head = b""
         with suppress(OSError), open(path, "rb") as file:
             head = file.read(_HEAD_BYTES)
-        if _NAME.fullmatch(path.name) or _MARK.encode() in head:
+        if _NAME.fullmatch(path.name) or MARK.encode() in head:
             raise
         return None
-    return RunRecord.from_dict(content, path) if _is_record(content) else None
+    return _record_from(content, path) if is_record(content) else None
 
 
 def _require_one_setup(records: dict[Path, RunRecord]) -> None:

@@ -3,15 +3,14 @@
 import math
 import re
 from array import array
-from typing import Annotated, Any, Literal
-
-from pydantic import AfterValidator, PlainSerializer, PlainValidator
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal
 
 from mupkit.check.update_models import DEFAULT_UPDATE_MODEL, UPDATE_MODELS, UpdateModel
-from mupkit.util.stored import Data, Measured, Versioned
+from mupkit.util.plain_data import Measured, Plain, ReadBy
 
 Axis = Literal["width", "depth"]
-Ending = Literal["checkpoint", "exit"]
+Ending = Literal["checkpoint", "exit", "graph"]
 ROOT = "(model)"
 """The label of the model's own output."""
 LOGITS = ":logits"
@@ -31,10 +30,11 @@ def _doubles(values: Any) -> Any:
 
 
 # A schedule can have millions of steps, too many to keep as Python floats.
-Series = Annotated[Any, PlainValidator(_doubles), PlainSerializer(list)]
+Series = Annotated[Any, ReadBy(_doubles, write=list)]
 
 
-class UseReading(Data):
+@dataclass(frozen=True, kw_only=True)
+class UseReading(Plain):
     """One meeting of a parameter with data."""
 
     kind: Literal["matmul", "lookup", "bias", "gain", "opaque"]
@@ -68,7 +68,8 @@ class UseReading(Data):
         return self.later_weights in [(), *(u.later_weights for u in uses if u.kind == self.kind)]
 
 
-class TensorReading(Data):
+@dataclass(frozen=True, kw_only=True)
+class TensorReading(Plain):
     shape: tuple[int, ...]
     rms: Measured
     trainable: bool = True
@@ -82,7 +83,8 @@ class TensorReading(Data):
         return math.prod(self.shape)
 
 
-class AttentionReading(Data):
+@dataclass(frozen=True, kw_only=True)
+class AttentionReading(Plain):
     module: str
     head_size: int
     scale: Measured
@@ -94,7 +96,8 @@ class AttentionReading(Data):
     normalizer: str = "_softmax"
 
 
-class ProductReading(Data):
+@dataclass(frozen=True, kw_only=True)
+class ProductReading(Plain):
     """A sum of products of two activations that is no attention's logits."""
 
     module: str
@@ -112,7 +115,8 @@ class ProductReading(Data):
     """The weights that read its result."""
 
 
-class LooseConstant(Data):
+@dataclass(frozen=True, kw_only=True)
+class LooseConstant(Plain):
     """A constant factor that belongs to no layer, such as one after an activation function."""
 
     module: str
@@ -127,7 +131,8 @@ class LooseConstant(Data):
     """The root mean square of the activation that its result is added to, if there is one."""
 
 
-class Structure(Data):
+@dataclass(frozen=True, kw_only=True)
+class Structure(Plain):
     """The model at initialization. Tensors are in the order of their first use."""
 
     tensors: dict[str, TensorReading]
@@ -136,9 +141,9 @@ class Structure(Data):
     """By module, the head sizes of attention kernels that cannot be read."""
     branches: dict[str, Measured]
     """By module, the constant on a residual branch."""
-    products: dict[str, ProductReading] = {}
-    loose: dict[str, LooseConstant] = {}
-    onward: dict[str, Measured] = {}
+    products: dict[str, ProductReading] = field(default_factory=dict)
+    loose: dict[str, LooseConstant] = field(default_factory=dict)
+    onward: dict[str, Measured] = field(default_factory=dict)
     """By output, the constant on it before the next layer: 0 for a norm, and 1 if left out."""
     error: str | None = None
     """What kept the forward pass from being traced."""
@@ -153,16 +158,17 @@ class Structure(Data):
         return {site.module: site.normalizer for site in self.attention.values()}
 
 
-def _known_model(key: str) -> str:
-    if key not in UPDATE_MODELS:
+def _known_model(key: Any) -> str:
+    if not isinstance(key, str) or key not in UPDATE_MODELS:
         raise ValueError(f"Input should be one of {', '.join(UPDATE_MODELS)}")
     return key
 
 
-class Behaviour(Data):
+@dataclass(frozen=True, kw_only=True)
+class Behaviour(Plain):
     """What the optimizer did to one tensor, given made-up gradients."""
 
-    update_model: Annotated[str, AfterValidator(_known_model)]
+    update_model: Annotated[str, ReadBy(_known_model)]
     """A key of `UPDATE_MODELS`."""
     coupled_decay: bool = False
     """Decay goes through the normalization, as L2 does in Adam."""
@@ -183,7 +189,8 @@ class Behaviour(Data):
 DEFAULT_BEHAVIOUR = Behaviour(update_model=DEFAULT_UPDATE_MODEL)
 
 
-class GroupReading(Data):
+@dataclass(frozen=True, kw_only=True)
+class GroupReading(Plain):
     """A tensor's parameter group, before any scheduler has written to it."""
 
     index: int
@@ -192,7 +199,8 @@ class GroupReading(Data):
     weight_decay: float = 0.0
 
 
-class Update(Data):
+@dataclass(frozen=True, kw_only=True)
+class Update(Plain):
     """A tensor's first real update, without its weight decay."""
 
     step: int = 1
@@ -219,7 +227,8 @@ class Update(Data):
     """The largest gradient of the later steps over this one."""
 
 
-class Schedule(Data):
+@dataclass(frozen=True, kw_only=True)
+class Schedule(Plain):
     lrs: tuple[Series, ...]
     """By group, the learning rate at each step."""
     overwrites: bool = False
@@ -236,10 +245,11 @@ class Schedule(Data):
         return len(self.lrs[0]) - 1
 
 
-class GradientCheck(Data):
+@dataclass(frozen=True, kw_only=True)
+class GradientCheck(Plain):
     """The backward pass against finite differences."""
 
-    wrong: dict[str, Measured] = {}
+    wrong: dict[str, Measured] = field(default_factory=dict)
     """By tensor, the computed gradient over the true one, where they disagree."""
     rescaled: tuple[str, ...] = ()
     """Those of them whose gradient is the true one times that number."""
@@ -247,7 +257,8 @@ class GradientCheck(Data):
     """What kept the model from running in float64."""
 
 
-class Watched(Data):
+@dataclass(frozen=True, kw_only=True)
+class Watched(Plain):
     """What is peculiar to a run in the user's own loop."""
 
     setup: str
@@ -262,6 +273,8 @@ class Watched(Data):
     """The optimizer had taken steps before."""
     unjudged: int = 0
     """The number of matrices that the loop trains outside the model of its first pass."""
+    by_hand: tuple[str, ...] = ()
+    """The tensors that moved though no torch optimizer held them. Their kind is read off that."""
     ending: Ending | None = None
     """What cut the run short, if anything did."""
 
@@ -270,11 +283,12 @@ class Watched(Data):
         return self.lr_boosts[0] if self.lr_boosts else 1.0
 
 
-class RunRecord(Versioned):
+@dataclass(frozen=True, kw_only=True)
+class RunRecord(Plain):
     """One run at one size. Whatever is left out is reported as not examined."""
 
-    FORMAT = "record"
-    VERSION = 2
+    FORMAT: ClassVar[str] = "record"
+    VERSION: ClassVar[int] = 2
 
     width: int
     depth: int | None = None
@@ -291,16 +305,16 @@ class RunRecord(Versioned):
     losses: tuple[Measured, ...] = ()
     activations: tuple[dict[str, Measured], ...] = ()
     """For each step, the mean absolute value of each output."""
-    skipped: dict[str, str] = {}
+    skipped: dict[str, str] = field(default_factory=dict)
     """Outputs that were not measured, each with the reason."""
-    updates: dict[str, Update] = {}
-    rates: dict[str, Measured] = {}
+    updates: dict[str, Update] = field(default_factory=dict)
+    rates: dict[str, Measured] = field(default_factory=dict)
     """By tensor, its group's lr as it was inside the first step."""
-    decays: dict[str, Measured] = {}
+    decays: dict[str, Measured] = field(default_factory=dict)
     """The same for lr times decay."""
     clipping: tuple[Measured, ...] = ()
     """For each optimizer step, the factor that clipping put on the gradients."""
-    base_shapes: dict[str, tuple[int, ...]] = {}
+    base_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """By tensor, the shape that mupkit's plan or `mup` says it is scaled from."""
     stale_graphs: tuple[tuple[str, str], ...] = ()
     """The modules and attributes whose stale graphs ended the run."""

@@ -2,7 +2,7 @@
 
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -95,7 +95,7 @@ def _warn_of_damage(folder: Path, name: str, record: folders.Record) -> None:
 
 def provenance() -> dict[str, Any]:
     """Return the fields that say what reached a new report's verdict."""
-    return {"thresholds": THRESHOLDS.to_dict(), "mupkit_version": __version__}
+    return {"thresholds": asdict(THRESHOLDS), "mupkit_version": __version__}
 
 
 @dataclass(repr=False, eq=False)

@@ -1,9 +1,10 @@
 """Every number that a verdict depends on. A report stores them."""
 
-from mupkit.util.stored import Data
+from dataclasses import dataclass, field
 
 
-class Thresholds(Data):
+@dataclass(frozen=True)
+class Thresholds:
     """An exponent is a log-log slope against the width or the depth."""
 
     # Multiplier, init and learning rate
@@ -29,7 +30,9 @@ class Thresholds(Data):
     # Shares of the loss change
     share_margin: float = 0.3
     """How far a share's exponent may be off. Correct models drift this much at narrow widths."""
-    wider_share_margins: dict[str, float] = {"muon": 0.35, "sgd": 0.45}
+    wider_share_margins: dict[str, float] = field(
+        default_factory=lambda: {"muon": 0.35, "sgd": 0.45}
+    )
     """That margin by optimizer.
 
     A small batch limits Muon's rank, and SGD's share goes as the gradient squared.
@@ -92,6 +95,8 @@ class Thresholds(Data):
     """How much SGD's step grows at least, for 16 times the gradient: midway between 1 and 16."""
     proportional_cosine: float = 0.9999
     """The least cosine of SGD's step with the gradient. Clipping hides size, and not direction."""
+    rounded_proportional_cosine: float = 0.95
+    """The same in a real step, which the weights round. Signs of normal entries give 0.8."""
     orthogonal_uphill_fraction: float = 0.02
     """The least part of an orthogonalized step that goes uphill. A step entry by entry has none."""
     even_step: float = 0.9
@@ -142,6 +147,8 @@ class Thresholds(Data):
     """The part of the peak rate below which a warm-up's updates are too small to measure."""
     warmup_end: float = 0.999
     """The part of the peak rate at which a warm-up is over, allowing for rounding."""
+    warmup_growth: float = 1.4
+    """How much a step by hand grows if it warms up. One of Adam's shrinks, or stays as it is."""
     max_boosted_peak: float = 3e-2
     """The highest peak to which a script's warm-up is skipped. Its own lr may be a placeholder."""
     min_audit_steps: int = 10_000

@@ -75,9 +75,16 @@ def _add_own_script_flags(parser: argparse.ArgumentParser) -> None:
         "for each run, and {depth} goes with --depths."
     )
     add = parser.add_argument_group("your own script", about).add_argument
+    add(
+        "--template",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a config with placeholders, named in the command; each run gets a filled copy",
+    )
     add("--timeout", type=values.seconds, metavar="SECONDS", help="for each run (default: 300)")
     add("--resume", action="store_true", help="reuse the runs in --out; nothing has changed since")
-    add("--records", metavar="DIR", help="judge the records that mupkit.observe wrote")
+    add("--records", metavar="DIR", help="judge the records of mupkit.observe or mupkit.record")
 
 
 def _add_transfer_command(commands: Any) -> None:
@@ -216,7 +223,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     _add_fit_command(commands)
     _add_transfer_command(commands)
-    more = f", and up to {MOST_SEEDS} if the evidence is thin"
+    more = f", up to {MOST_SEEDS} if the evidence is thin, and for a script 1 if it is clear"
     _add_sizes_flags(check, "vary depth: at one width, or as well as several", SEEDS, more)
     _add_sizes_flags(sweep, "vary depth, at one width", seeds=1)
     sweep.add_argument(

@@ -11,7 +11,7 @@ from mupkit.util.runs import holding
 
 
 def run(args: Namespace) -> int:
-    for flag in ("timeout", "resume"):
+    for flag in ("timeout", "resume", "template"):
         if vars(args)[flag]:
             raise MupkitError(f"--{flag} is for a training command, which goes after --.")
     config = options.run_config(args)

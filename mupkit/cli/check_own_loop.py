@@ -27,6 +27,8 @@ _SCRIPT_FLAGS = (
     "quick",
     "resume",
     "schedule_steps",
+    "template",
+    "encoding",
 )
 _COMMON_FLAGS = ("out", "embedding_lr_exponent", "target_width")
 
@@ -78,6 +80,8 @@ def run(args: Namespace) -> int:
         args.timeout or 300,
         args.schedule_steps,
         args.target_width,
+        args.template,
+        args.encoding,
     )
     with folders.locked(files.prepare_folder(folder)):
         require_room(folder)

@@ -66,24 +66,6 @@ def undo_empty_step(wrapper: Any) -> None:
         wrapper.optimizer.state.clear()
 
 
-def master_weight(engine: Any, parameter: Tensor) -> Tensor:
-    """Return the whole tensor that DeepSpeed's optimizer updates. Every rank must ask."""
-    if compat.has_sharded_fp32_copy(parameter):
-        master: Tensor = require("deepspeed", "deepspeed").utils.safe_get_full_fp32_param(parameter)
-        return master.detach()
-    for half, full in compat.fp32_copies(engine.optimizer):
-        if half is parameter:
-            return full.detach()
-    with compat.gathered([parameter]):
-        return parameter.detach().clone()
-
-
-def full_gradient(parameter: Tensor) -> Tensor | None:
-    """Return the whole gradient, unclipped and with any loss scale on it. Every rank must ask."""
-    gradient: Tensor | None = require("deepspeed", "deepspeed").utils.safe_get_full_grad(parameter)
-    return gradient
-
-
 class DeepSpeedEngine(Engine):
     """Run `coord_check`'s steps on DeepSpeed. Every rank passes the same, whole batch.
 
@@ -202,10 +184,11 @@ class DeepSpeedSession(Session):
         return self._mean(losses)
 
     def weight(self, name: str) -> Tensor:
-        return master_weight(self.runner, self.parameters[name])
+        return compat.master_weight(self.runner, self.parameters[name])
 
     def gradient(self, name: str) -> Tensor | None:
-        gradient = full_gradient(self.parameters[name])
+        utils = require("deepspeed", "deepspeed").utils
+        gradient: Tensor | None = utils.safe_get_full_grad(self.parameters[name])
         if gradient is None or self.engine.precision != "fp16":
             return gradient
         return gradient.float() / compat.loss_scale(self.runner.optimizer)

@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 
 from mupkit.engines import world
 from mupkit.engines.batches import Loss, micro_batch, place
-from mupkit.engines.half import fp32_matmul_on_cpu
 from mupkit.errors import MupkitError
 from mupkit.trace.device import running_on
+from mupkit.trace.half import fp32_matmul_on_cpu
 from mupkit.util.compat import full_tensor
 
 MakeOptimizer = Callable[[nn.Module], Optimizer]
@@ -99,27 +99,12 @@ def _fuse(optimizer: Optimizer) -> None:
             group["fused"] = True
 
 
-class Weights:
-    """Reads a model's weights and gradients. `parameters` holds those that this rank can read."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self.parameters = dict(model.named_parameters())
-
-    def weight(self, name: str) -> Tensor:
-        """Return the whole tensor that the optimizer updates."""
-        return full_tensor(self.parameters[name].detach())
-
-    def gradient(self, name: str) -> Tensor | None:
-        gradient = self.parameters[name].grad
-        return None if gradient is None else full_tensor(gradient)
-
-
-class Session(Weights):
-    """One model in training."""
+class Session:
+    """One model in training. `parameters` holds those that this rank can read."""
 
     def __init__(self, engine: Engine, model: nn.Module, optimizer: Optimizer, loss: Loss) -> None:
-        super().__init__(model)
+        self.model = model
+        self.parameters = dict(model.named_parameters())
         self.engine, self.optimizer, self.loss = engine, optimizer, loss
         self.runner: Any = model
         self.device = next(model.parameters()).device
@@ -134,6 +119,14 @@ class Session(Weights):
     def _prepare(self) -> None:
         self.scaler = torch.GradScaler(self.device.type, enabled=self.engine.precision == "fp16")
         _fuse(self.optimizer)
+
+    def weight(self, name: str) -> Tensor:
+        """Return the whole tensor that the optimizer updates."""
+        return full_tensor(self.parameters[name].detach())
+
+    def gradient(self, name: str) -> Tensor | None:
+        gradient = self.parameters[name].grad
+        return None if gradient is None else full_tensor(gradient)
 
     def _micro_batches(self, batch: Any, rank: int, ranks: int) -> list[Any]:
         count = self.engine.accumulation

@@ -14,8 +14,9 @@ from mupkit.scaling.model.patch import is_patched, plan_of
 from mupkit.scaling.plan import Plan
 from mupkit.util import files, migrations
 from mupkit.util.folders import RUNS, Name, OutputFolder, checksums, names_in
+from mupkit.util.plain_data import Measured
 from mupkit.util.runs import Identity, differences, digest, newest_first
-from mupkit.util.stored import Data, Measured, Versioned
+from mupkit.util.stored import Data, Versioned
 
 _CHECKPOINT, _METRICS = "checkpoint.json", "metrics.jsonl"
 

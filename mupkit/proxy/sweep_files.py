@@ -27,8 +27,9 @@ from mupkit.tuning.sweep_folder import SweepFolder
 from mupkit.tuning.table import TableLayout, runs_table
 from mupkit.tuning.trials import Trial, TrialResult, mean_score
 from mupkit.tuning.tuned import Tuned
+from mupkit.util.plain_data import Measured
 from mupkit.util.runs import Identity
-from mupkit.util.stored import Data, Measured, Versioned
+from mupkit.util.stored import Data, Versioned
 
 _COLUMNS = TableLayout(
     before=(

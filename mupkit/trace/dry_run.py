@@ -29,7 +29,7 @@ def isolated(devices: Iterable[torch.device], seed: int) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         for kind in {device.type for device in devices}:
             stack.enter_context(torch.autocast(kind, enabled=False))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(compat.running_eagerly())
         stack.enter_context(compat.without_global_step_hooks())
         yield
 

@@ -2,12 +2,12 @@
 
 import os
 import random
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -28,16 +28,16 @@ def hookable_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 def _accelerator_in_use() -> Any:
     """Return `torch.cuda`, `torch.mps` or the like, if it has started: starting it takes long."""
-    if (device := torch.accelerator.current_accelerator()) is None:
+    if (module := compat.accelerator_module()) is None:
         return None
-    module = torch.get_device_module(device)
     return module if getattr(module, "is_initialized", module.is_available)() else None
 
 
 def reseed(seed: int) -> None:
     """Seed Python, NumPy and torch. `torch.manual_seed` would take long over unused devices."""
     random.seed(seed)
-    np.random.seed(seed % 2**32)
+    if numpy := sys.modules.get("numpy"):  # torch imports it, if it is installed
+        numpy.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
     if accelerator := _accelerator_in_use():
         accelerator.manual_seed(seed)
@@ -50,7 +50,8 @@ def forked_rng(seed: int | None = None) -> Iterator[None]:
         for home in filter(None, (torch, _accelerator_in_use())):
             stack.callback(home.set_rng_state, home.get_rng_state())
         stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state(legacy=False))
+        if numpy := sys.modules.get("numpy"):
+            stack.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
         if seed is not None:
             reseed(seed)
         yield
@@ -101,7 +102,7 @@ def _snapshot(value: Any, depth: int, undo: Callable[..., Any]) -> None:
 @contextmanager
 def preserve_model_state(model: nn.Module) -> Iterator[None]:
     """Run eagerly in evaluation mode, and afterwards put modes, attributes and caches back."""
-    with forked_rng(0), torch.compiler.set_stance("force_eager"), ExitStack() as stack:
+    with forked_rng(0), compat.running_eagerly(), ExitStack() as stack:
         values: dict[int, Any] = {}
         for _, module in hookable_modules(model):
             _snapshot(vars(module), 0, stack.callback)

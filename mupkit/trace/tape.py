@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -79,9 +79,12 @@ class Tape(OperatorMode):
         self._running = self._finished = Call("", model, None, None, 0)
         self._wrappers = ExitStack()
 
+    def _entered(self) -> AbstractContextManager[Any]:
+        return self
+
     def start(self) -> None:
         self._wrappers.enter_context(wrapping_functions(self._call_function))
-        self._wrappers.enter_context(self)
+        self._wrappers.enter_context(self._entered())
 
     def stop(self) -> None:
         self._wrappers.close()

@@ -1,6 +1,7 @@
 """Record a training pass of someone else's loop, before it is known what the model is."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from mupkit.trace.flow import origin
 from mupkit.trace.graph import Op, Value, connect
 from mupkit.trace.tape import Tape, is_constant
 from mupkit.trace.tensor_utils import tensors_in
-from mupkit.util.compat import tree_map_only
+from mupkit.util.compat import beneath_other_modes, tree_map_only
 
 
 def _is_dropout(op: Op) -> bool:
@@ -34,10 +35,15 @@ class TrainingTape(Tape):
     No value is a weight or an activation until `name_model`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, parameter_behind: Callable[[Tensor], nn.Parameter | None]) -> None:
         super().__init__(nn.Module())
         self.paused = False
-        self._places: dict[int, tuple[Tensor, nn.Module, str]] = {}
+        self.parameter_behind = parameter_behind
+        """Returns what stands for the weight that a tensor is. Sharding gives a weight many."""
+
+    def _entered(self) -> AbstractContextManager[Any]:
+        # It begins inside the loop's own modes, such as selective checkpointing, and outlasts them.
+        return beneath_other_modes(self)
 
     def _continues_pass(self, tensor: Tensor) -> bool:
         if isinstance(tensor, nn.Parameter):
@@ -55,20 +61,6 @@ class TrainingTape(Tape):
         if self._is_wanted(args):
             return super().call(operator, args, kwargs)
         return operator(*args, **kwargs)
-
-    def leave_module(self, module: nn.Module, args: Any, output: Any) -> None:
-        # FSDP2 puts other tensors in the parameters' places for the length of a call.
-        for owner in module.modules():
-            for key, tensor in owner.named_parameters(recurse=False):
-                self._places[id(tensor)] = tensor, owner, key
-        super().leave_module(module, args, output)
-
-    def parameter_behind(self, tensor: Tensor) -> nn.Parameter | None:
-        """Return the parameter that a tensor on the tape is, or stood in for."""
-        if id(tensor) in self._places:
-            _, owner, key = self._places[id(tensor)]
-            tensor = getattr(owner, key, tensor)
-        return tensor if isinstance(tensor, nn.Parameter) else None
 
     def close(self, loss: Tensor) -> None:
         """Keep what could carry a gradient, and drop the rest: logging, sharding and dropout.
@@ -98,8 +90,9 @@ class TrainingTape(Tape):
         modules: Mapping[nn.Module, str],
         names: Mapping[Tensor, str],
         whole: Mapping[str, nn.Parameter],
+        held_by: Callable[[nn.Module], Iterable[nn.Parameter]],
     ) -> None:
-        """Say which modules and parameters are the model. `whole` stands in for shards."""
+        """Say which modules and parameters are the model. `whole` has the weights' values."""
         self.parameters = dict(whole)
         stand_ins: dict[int, Tensor] = {}
         inputs: set[Value] = {value for op in self.ops for value in op.inputs}
@@ -118,6 +111,6 @@ class TrainingTape(Tape):
         self.buffers = {id(buffer) for module in modules for buffer in module.buffers(False)}
         for call in self.calls:
             call.name = modules.get(call.module, "")
-            held = call.module.parameters(recurse=False)
+            held = held_by(call.module)
             call.module = nn.ParameterList(whole[names[p]] for p in held if p in names)
         self._reconnect()

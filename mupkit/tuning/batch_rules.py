@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mupkit.scaling.plan.rules import Scale
-from mupkit.util.stored import Data, Measured
+from mupkit.util.plain_data import Measured
+from mupkit.util.stored import Data
 
 Ratio = Literal["batch", "tokens"]
 """Tokens in a step, and tokens in the run, each over the proxy's."""

@@ -4,7 +4,8 @@ import hashlib
 import math
 from collections.abc import Iterable
 
-from mupkit.util.stored import Data, Measured
+from mupkit.util.plain_data import Measured
+from mupkit.util.stored import Data
 
 Scalar = bool | int | float | str | None
 Value = Scalar | tuple[Scalar, ...]

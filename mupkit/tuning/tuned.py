@@ -15,7 +15,8 @@ from mupkit.tuning.fitting.runs import Sizes, size_text
 from mupkit.tuning.fitting.scales import Scale
 from mupkit.tuning.fitting.trends import Trend
 from mupkit.tuning.fitting.verdicts import Verdict
-from mupkit.util.stored import Data, Measured, Versioned
+from mupkit.util.plain_data import Measured
+from mupkit.util.stored import Data, Versioned
 
 
 class SizeTrend(Data):

@@ -1,6 +1,7 @@
 """Every private name of torch and DeepSpeed that mupkit uses. Look here first after an upgrade."""
 
 import functools
+import importlib
 import re
 import sys
 from collections import OrderedDict
@@ -17,6 +18,8 @@ from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _get_current_dispatch_mode,
     _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
 )
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -26,6 +29,10 @@ P = ParamSpec("P")
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _GLOBAL_STEP_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+_BACKWARD_ARGUMENTS = (
+    "tensors", "grad_tensors", "keep_graph", "create_graph", "inputs", "allow_unreachable",
+    "accumulate_grad",
+)  # fmt: skip
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(\.|$)")
 
 
@@ -69,6 +76,42 @@ class OperatorMode(TorchDispatchMode):
 
 def innermost_mode() -> TorchDispatchMode | None:
     return _get_current_dispatch_mode()
+
+
+@contextmanager
+def _without_modes(above: TorchDispatchMode | None = None) -> Iterator[None]:
+    """Set aside for the block all dispatch modes, or those that were entered after one."""
+    aside = []
+    while innermost_mode() not in (above, None):
+        aside.append(_pop_mode())
+    try:
+        yield
+    finally:
+        for mode in reversed(aside):
+            _push_mode(mode)
+
+
+@contextmanager
+def outside_modes() -> Iterator[None]:
+    """Hide the block from autograd and from dispatch modes.
+
+    Selective checkpointing is a mode that counts operators, and expects as many in the recompute.
+    """
+    with _without_modes(), torch.no_grad():
+        yield
+
+
+@contextmanager
+def beneath_other_modes(mode: TorchDispatchMode) -> Iterator[None]:
+    """Enter a mode as if before all others, which then neither see it nor need to outlast it."""
+    with _without_modes():
+        _push_mode(mode)
+    try:
+        yield
+    finally:
+        if is_entered(mode):
+            with _without_modes(above=mode):
+                _pop_mode()
 
 
 def innermost_function_mode() -> Any:
@@ -136,6 +179,51 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+class _Engine:
+    """Stands in for autograd's engine, whose methods cannot be replaced."""
+
+    def __init__(self, engine: Any) -> None:
+        self.engine = engine
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.engine, name)
+
+
+@contextmanager
+def wrapping_backward(wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Send each run of autograd's engine to `wrapper`, with the original in front."""
+    variable: Any = torch.autograd.Variable
+    stand_in = variable._execution_engine = _Engine(variable._execution_engine)
+    try:
+        with wrapping(stand_in, "run_backward", wrapper):
+            yield
+    finally:
+        if variable._execution_engine is stand_in:
+            variable._execution_engine = stand_in.engine
+
+
+def backward_arguments(args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of a run of the engine, by name."""
+    return dict(zip(_BACKWARD_ARGUMENTS, args, strict=False)) | kwargs
+
+
+def running_eagerly() -> AbstractContextManager[Any]:
+    """Return a context in which compiled code runs as plain Python, where hooks can see it."""
+    if hasattr(torch.compiler, "set_stance"):  # from torch 2.6
+        return torch.compiler.set_stance("force_eager")
+    config: Any = importlib.import_module("torch._dynamo.config")
+    patch: AbstractContextManager[Any] = config.patch(disable=True)
+    return patch
+
+
+def accelerator_module() -> Any:
+    """Return `torch.cuda`, `torch.mps` or the like, if torch was built for one."""
+    if not hasattr(torch, "accelerator"):  # before torch 2.6
+        return torch.cuda
+    device = torch.accelerator.current_accelerator()
+    return None if device is None else torch.get_device_module(device)
+
+
 def unwrap(name: str) -> str:
     """Return a name without the parts that `torch.compile`, checkpointing and FSDP1 insert."""
     return _WRAPPER.sub("", name).rstrip(".")
@@ -156,6 +244,19 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
     """Return a module's plain attributes, and the dict of its buffers under the empty name."""
     attributes = {key: value for key, value in vars(module).items() if key not in _MODULE_INTERNALS}
     return {"": module._buffers} | attributes
+
+
+def own_weights(module: nn.Module) -> dict[str, Tensor]:
+    """Return a module's own parameters, and the views that FSDP1 puts in their places."""
+    weights: dict[str, Tensor] = {}
+    for key, item in module._parameters.items():
+        is_built = not isinstance(item, nn.UninitializedParameter)
+        if isinstance(item, nn.Parameter) and is_built and not _is_flat_parameter(item):
+            weights[key] = item
+    for key, item in (vars(module) | module._parameters).items():
+        if isinstance(item, Tensor) and _is_flat_parameter(item._base):
+            weights[key] = item
+    return weights
 
 
 def forward_hooks(module: nn.Module) -> list[Any]:
@@ -267,6 +368,19 @@ def is_flattened(parameter: Tensor) -> bool:
     return getattr(parameter, "_fsdp_flattened", False)
 
 
+def _is_flat_parameter(tensor: Tensor | None) -> bool:
+    return getattr(tensor, "_is_flat_param", False)
+
+
+def has_whole_value(tensor: Tensor) -> bool:
+    """Whether all of a weight can be read now, without asking ZeRO or FSDP1 to gather it."""
+    if tensor.is_meta or tuple(tensor.shape) != full_shape(tensor):
+        return False
+    if isinstance(tensor, nn.Parameter):
+        return not is_flattened(tensor)
+    return tensor.untyped_storage().size() > 0  # FSDP1 leaves its views behind, and frees them
+
+
 def unflattened(model: nn.Module) -> AbstractContextManager[Any]:
     """Make the first FSDP's parameters whole for the block. Every rank must enter."""
     wrapper: Any = next(filter(flattens_parameters, model.modules()), None)
@@ -374,8 +488,20 @@ def wrapping_updates(engine: Any, wrapper: Callable[..., Any]) -> AbstractContex
     return wrapping(engine, "_take_model_step", wrapper)
 
 
-def has_sharded_fp32_copy(parameter: Tensor) -> bool:
+def _has_sharded_fp32_copy(parameter: Tensor) -> bool:
     return hasattr(parameter, "_z3_optimizer") or hasattr(parameter, "_hp_mapping")
+
+
+def master_weight(engine: Any, parameter: Tensor) -> Tensor:
+    """Return the whole tensor that DeepSpeed's optimizer updates. Every rank must ask."""
+    if _has_sharded_fp32_copy(parameter):
+        master: Tensor = sys.modules["deepspeed"].utils.safe_get_full_fp32_param(parameter)
+        return master.detach()
+    for half, full in fp32_copies(engine.optimizer):
+        if half is parameter:
+            return full.detach()
+    with gathered([parameter]):
+        return parameter.detach().clone()
 
 
 def count_in_gradient_norm(parameter: Tensor) -> None:

@@ -9,12 +9,11 @@ import os
 import secrets
 import tempfile
 import warnings
+from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TextIO
-
-from charset_normalizer import from_bytes
 
 from mupkit.errors import MupkitError, MupkitWarning
 
@@ -44,6 +43,8 @@ def detect_encoding(content: bytes, code_page: str = _WINDOWS) -> str | None:
     Almost any bytes pass for a code page, or for UTF-16 without a byte-order mark. Offered those,
     charset_normalizer misreads even valid UTF-8, so it gets them only where they are possible.
     """
+    from charset_normalizer import from_bytes  # a watcher writes files where this may be missing
+
     encodings = ["utf_8", "utf_16", "utf_32"]
     as_utf8 = content.decode(errors="ignore")
     is_utf8 = not content.isascii() and as_utf8.encode() == content
@@ -183,7 +184,7 @@ def _finite(value: Any) -> Any:
     """Return the value with None for each number that is not finite."""
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | array):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 

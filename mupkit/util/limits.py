@@ -1,5 +1,8 @@
 """The most work that is accepted. A number beyond these is a slip, and would seem to hang."""
 
+from collections.abc import Iterable
+from typing import Any
+
 from mupkit.errors import MupkitError
 
 SEEDS = 1_000
@@ -24,3 +27,13 @@ def at_most(limit: int, value: int, what: str) -> int:
     if value > limit:
         raise MupkitError(f"{what} is {value:,}, over the limit of {limit:,}.")
     return value
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, Iterable) and getattr(value, "ndim", None) != 0
+
+
+def positive(value: Any, what: str) -> int:
+    if is_array(value) or not hasattr(value, "__index__") or value < 1:
+        raise MupkitError(f"{what} must be a positive integer, not {value!r}.")
+    return int(value)

@@ -1,16 +1,44 @@
 """The base of everything that mupkit stores as JSON: frozen, validated and versioned."""
 
-import math
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from mupkit.errors import MupkitError
 from mupkit.util import files, migrations
+from mupkit.util.plain_data import format_header
 
-Measured = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
-"""A number that may not be finite. JSON stores it as null."""
+Kind = TypeVar("Kind")
+
+_adapter: Any = cache(TypeAdapter)
+
+
+def validated(kind: type[Kind], content: Any, source: files.PathLike) -> Kind:
+    """Return stored content as a model or a dataclass. Damage raises, and names `source`."""
+    try:
+        return _adapter(kind).validate_python(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "its top"
+        raise MupkitError(f"{source} is damaged at {place}: {first['msg']}.") from error
+
+
+def upgraded(kind: Any, content: Any, source: files.PathLike) -> dict[str, Any]:
+    """Return a file's content in today's form, without its header. Raise if that is another's."""
+    if not isinstance(content, dict) or content.get("format") != format_header(kind)["format"]:
+        raise MupkitError(f"{source} is not a mupkit {kind.FORMAT}.")
+    version = content.get("version")
+    if not isinstance(version, int) or version < 1:
+        raise MupkitError(f"{source} has no valid format version: {version!r}.")
+    if version > kind.VERSION:
+        raise MupkitError(
+            f"{source} has format version {version}, newer than this mupkit's {kind.VERSION}. "
+            "Upgrade mupkit."
+        )
+    rest = {key: value for key, value in content.items() if key not in ("format", "version")}
+    return migrations.upgrade(kind.FORMAT, version, rest)
 
 
 class Data(BaseModel):
@@ -28,12 +56,7 @@ class Data(BaseModel):
     @classmethod
     def from_dict(cls, content: dict[str, Any], source: files.PathLike = "The plan") -> Self:
         """Read what `to_dict` returned. Damage raises a `MupkitError` that names `source`."""
-        try:
-            return cls.model_validate(content)
-        except ValidationError as error:
-            first = error.errors()[0]
-            place = ".".join(map(str, first["loc"])) or "its top"
-            raise MupkitError(f"{source} is damaged at {place}: {first['msg']}.") from error
+        return validated(cls, content, source)
 
     def to_json(self) -> bytes:
         """Return the stored form as JSON."""
@@ -56,19 +79,8 @@ class Versioned(Data):
     VERSION: ClassVar[int] = 1
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": f"mupkit-{self.FORMAT}", "version": self.VERSION} | super().to_dict()
+        return format_header(self) | super().to_dict()
 
     @classmethod
     def from_dict(cls, content: dict[str, Any], source: files.PathLike = "The plan") -> Self:
-        if not isinstance(content, dict) or content.get("format") != f"mupkit-{cls.FORMAT}":
-            raise MupkitError(f"{source} is not a mupkit {cls.FORMAT}.")
-        version = content.get("version")
-        if not isinstance(version, int) or version < 1:
-            raise MupkitError(f"{source} has no valid format version: {version!r}.")
-        if version > cls.VERSION:
-            raise MupkitError(
-                f"{source} has format version {version}, newer than this mupkit's {cls.VERSION}. "
-                "Upgrade mupkit."
-            )
-        rest = {key: value for key, value in content.items() if key not in ("format", "version")}
-        return super().from_dict(migrations.upgrade(cls.FORMAT, version, rest), source)
+        return super().from_dict(upgraded(cls, content, source), source)

@@ -1,5 +1,7 @@
 """The quick check stops early only where the full one would say the same."""
 
+from dataclasses import replace
+
 import pytest
 
 import mupkit
@@ -40,8 +42,8 @@ def test_eps_that_will_damp_a_wider_model_keeps_the_check_going():
     def damped(width, eps):
         plain = record(width)
         damping = {"damping": 1 / (1 + eps * width)}
-        updates = {name: u.model_copy(update=damping) for name, u in plain.updates.items()}
-        return plain.model_copy(update={"updates": updates})
+        updates = {name: replace(u, **damping) for name, u in plain.updates.items()}
+        return replace(plain, updates=updates)
 
     widths = [32, 64, 128, 4096]
     for eps, clear in ((1e-3, False), (1e-7, True)):

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from dataclasses import asdict
 from itertools import count
 
 import pandas as pd
@@ -53,7 +54,7 @@ def test_report_keeps_its_evidence_thresholds_and_version(tmp_path):
         for step, by_group in loaded.evidence.schedule[256].items()
     }
     assert lrs == pytest.approx({step: 2e-3 * min(1, step / 2000) for step in lrs})
-    assert (loaded.thresholds, loaded.mupkit_version) == (THRESHOLDS.to_dict(), mupkit.__version__)
+    assert (loaded.thresholds, loaded.mupkit_version) == (asdict(THRESHOLDS), mupkit.__version__)
 
 
 def test_damaged_report_names_the_place(tmp_path):

@@ -1,5 +1,6 @@
 import ast
 import inspect
+from dataclasses import fields
 from itertools import pairwise
 
 from mupkit.check.thresholds import Thresholds
@@ -13,6 +14,6 @@ def test_each_threshold_has_a_reason_and_a_reader():
         for field, after in pairwise(body)
         if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
     }
-    assert explained == set(Thresholds.model_fields)
+    assert explained == {field.name for field in fields(Thresholds)}
     source = "".join(path.read_text() for path in (ROOT / "mupkit/check").rglob("*.py"))
     assert [name for name in explained if f"THRESHOLDS.{name}" not in source] == []

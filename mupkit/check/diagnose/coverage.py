@@ -10,7 +10,11 @@ from mupkit.util import names
 
 EXAMINED = "Examined: "
 NOT_EXAMINED = "Not examined: "
-_ENDINGS = {"checkpoint": "was stopped as it was about to save", "exit": "ended"}
+_ENDINGS = {
+    "checkpoint": "was stopped as it was about to save",
+    "exit": "ended",
+    "graph": "went on in a CUDA graph",
+}
 
 
 def coverage(examined: Sequence[str], lacking: Sequence[str]) -> list[str]:
@@ -55,7 +59,11 @@ def subjects(records: Sequence[RunRecord], evidence: Evidence) -> Iterator[tuple
     yield _because("the backward pass", errors), bool(checks) and not any(errors)
     probed = bool(records) and all(r.behaviours and not r.probe_error for r in records)
     errors = [record.probe_error for record in records]
-    yield _because("the kind of optimizer and its decay", errors), probed
+    if by_hand := [name for run in evidence.watched for name in run.by_hand]:
+        unheld = names.summarize(by_hand, evidence.tensors)
+        yield f"the optimizer, eps and master weights of {unheld}", False
+    else:
+        yield _because("the kind of optimizer and its decay", errors), probed
     if not all(run.losses for run in evidence.runs):
         yield "whether the loss falls", False
 
@@ -77,6 +85,13 @@ def _own_loop_notes(evidence: Evidence) -> Iterator[str]:
     boost = max((run.first_boost for run in evidence.watched), default=1.0)
     if boost > 1:
         yield f"To skip the warm-up, all learning rates were raised alike, by up to {boost:.3g}x."
+    last = evidence.runs[-1] if evidence.runs else None
+    if last and last.watched and (by_hand := last.watched.by_hand):
+        kinds = sorted({last.behaviour(name).update_model for name in by_hand})
+        yield (
+            f"No torch optimizer was seen to step {names.summarize(by_hand, evidence.tensors)}. "
+            f"Going by the first update, the rules for {' and '.join(kinds)} were applied."
+        )
     for run in evidence.runs:
         if run.watched and run.watched.ending:
             yield f"The loop {_ENDINGS[run.watched.ending]}, after step {len(run.losses)}."

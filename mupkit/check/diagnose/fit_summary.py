@@ -14,8 +14,9 @@ from mupkit.check.diagnose.layers import Layer, read_layers
 from mupkit.check.diagnose.tensor_evidence import TensorEvidence, fit
 from mupkit.check.records import Schedule
 from mupkit.check.thresholds import THRESHOLDS
+from mupkit.util.plain_data import Measured
 from mupkit.util.power_law import PowerLaw
-from mupkit.util.stored import Data, Measured
+from mupkit.util.stored import Data
 
 _SCHEDULE_POINTS = 50
 

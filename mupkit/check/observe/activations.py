@@ -16,7 +16,14 @@ from mupkit.trace.fused_attention import fused_logits, is_fused_attention
 from mupkit.trace.identity import numbered
 from mupkit.trace.state import hookable_modules
 from mupkit.trace.tensor_utils import leaves
-from mupkit.util.compat import OperatorMode, in_backward, operator_name
+from mupkit.util.compat import (
+    OperatorMode,
+    beneath_other_modes,
+    full_tensor,
+    in_backward,
+    operator_name,
+    outside_modes,
+)
 
 _QUERIES = 128  # attention is measured on the last queries only, to bound its memory
 
@@ -84,7 +91,7 @@ class OutputMeter:
         self._pending: list[tuple[str, int | None, Tensor]] = []
         """A label, and then a count with [sum, min, max], or for logits None with [sum, n, n]."""
         self._calls: Counter[str] = Counter()
-        self._spies: list[_LogitSpy | None] = []
+        self._spies: list[ExitStack | None] = []
 
     def new_pass(self) -> None:
         self._calls.clear()
@@ -105,10 +112,11 @@ class OutputMeter:
             if reason := why_skipped(leaf):
                 self.skipped[label + path] = reason
             else:
-                measured.append((path, leaf.detach()))
+                measured.append((path, leaf))
         for path, tensor in measured:
-            tensor = tensor.float()
-            statistics = torch.stack([tensor.abs().sum(), *tensor.aminmax()])
+            with outside_modes():
+                tensor = full_tensor(tensor.detach()).float()
+                statistics = torch.stack([tensor.abs().sum(), *tensor.aminmax()])
             own_label = label + path if len(measured) > 1 else label
             self._pending.append((own_label, tensor.numel(), statistics))
 
@@ -117,11 +125,13 @@ class OutputMeter:
         if in_backward() or any(self._spies):
             self._spies.append(None)
         else:
-            self._spies.append(_LogitSpy(self, name + LOGITS, normalizer).__enter__())
+            spying = ExitStack()
+            spying.enter_context(beneath_other_modes(_LogitSpy(self, name + LOGITS, normalizer)))
+            self._spies.append(spying)
 
     def stop_spy(self, *_: Any) -> None:
-        if self._spies and (spy := self._spies.pop()):
-            spy.__exit__(None, None, None)
+        if self._spies and (spying := self._spies.pop()):
+            spying.close()
 
     @contextmanager
     def attached(self, model: nn.Module, attention: Mapping[str, str]) -> Iterator[None]:

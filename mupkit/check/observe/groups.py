@@ -68,6 +68,10 @@ class SteppedSettings:
                     hooks.enter_context(part.register_step_pre_hook(self._read))
             yield
 
-    def of(self, member: Member) -> GroupReading | None:
-        """Return the settings of a tensor's last step, if it has taken one."""
-        return self._readings.get(id(member.parameter)) or self._readings.get(id(member.group))
+    def of(self, members: Iterable[Member]) -> dict[str, GroupReading]:
+        """Return the settings of each tensor's last step, if it has taken one."""
+        settings = {}
+        for name, parameter, group, _ in members:
+            if reading := self._readings.get(id(parameter)) or self._readings.get(id(group)):
+                settings[name] = reading
+        return settings

@@ -16,9 +16,9 @@ from mupkit.check.update_models import (
     UPDATE_MODELS,
     as_matrices,
 )
-from mupkit.engines.half import fp32_matmul_on_cpu
 from mupkit.errors import MupkitError
 from mupkit.trace import dry_run
+from mupkit.trace.half import fp32_matmul_on_cpu
 from mupkit.trace.state import forked_rng
 
 Tensors = dict[str, Tensor]

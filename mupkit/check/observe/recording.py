@@ -1,13 +1,12 @@
 """Assemble the record of one run, in mupkit's own loop or in the user's."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from mupkit.check.observe.activations import Totals, add_up, means
-from mupkit.check.observe.groups import Member, SteppedSettings
-from mupkit.check.observe.updates import UpdateMeter
+from mupkit.check.observe.updates import UpdateMeter, Weights
 from mupkit.check.records import Behaviour, GroupReading, RunRecord
-from mupkit.engines.local import Weights
 from mupkit.trace.base_shapes import stated_base_shapes
 
 
@@ -54,22 +53,22 @@ class Recording:
             self.losses.append(sum(self.pass_losses))
             self.totals, self.pass_losses = {}, []
 
-    def after_update(self, members: Iterable[Member], settings: SteppedSettings) -> None:
+    def after_update(self, settings: Mapping[str, GroupReading]) -> None:
         """End the step, and measure the update of the tensors that `meter.before` was given.
 
         Each tensor's group gets the eps and decay of this update. Its first lr and decay are kept.
         """
         self.end_step()
         decays = {}
-        for member in members:
-            stepped = settings.of(member)
-            if stepped and member.name in self.groups:
-                changes = stepped.model_dump(include={"eps", "weight_decay"})
-                self.groups[member.name] = self.groups[member.name].model_copy(update=changes)
+        for name, stepped in settings.items():
+            if name in self.groups:
+                self.groups[name] = replace(
+                    self.groups[name], eps=stepped.eps, weight_decay=stepped.weight_decay
+                )
                 if stepped.lr:
-                    self._rates.setdefault(member.name, stepped.lr)
+                    self._rates.setdefault(name, stepped.lr)
                 if decay := stepped.lr * stepped.weight_decay:
-                    decays[member.name] = decay
+                    decays[name] = decay
         self._decays = decays | self._decays
         if self.meter.gradients:
             self._clipping.append(min(self.meter.clipping, 1.0))
@@ -92,4 +91,4 @@ class Recording:
             "clipping": self._gather(tuple(self._clipping))[0],
             "base_shapes": stated_base_shapes(self.meter.weights.model),
         }
-        return start.model_copy(update=measured)
+        return replace(start, **measured)

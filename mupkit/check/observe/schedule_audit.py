@@ -6,16 +6,15 @@ import re
 import warnings
 from array import array
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mupkit.check.records import Schedule
 from mupkit.check.thresholds import THRESHOLDS
-from mupkit.engines.local import MakeOptimizer
 from mupkit.errors import MupkitError
 from mupkit.util.compat import chained_schedulers
 
@@ -118,15 +117,20 @@ def _response(optimizer: Optimizer, make: MakeScheduler, key: str, schedule: Sch
         )
     except Exception:  # it objects to the new value, so it reads it
         return _SOME_RESPONSE
-    first_steps = np.array(doubled)[:, 1:]
-    usual = np.array([series[1 : 1 + first_steps.shape[1]] for series in schedule.lrs])
-    if not usual.any():
-        return _SOME_RESPONSE
-    return float(np.abs(first_steps[usual > 0] / usual[usual > 0] - 1).max())
+    changes = [
+        abs(new / usual - 1)
+        for news, usuals in zip(doubled, schedule.lrs, strict=True)
+        for new, usual in zip(news[1:], usuals[1:], strict=False)
+        if usual > 0
+    ]
+    return max(changes, default=_SOME_RESPONSE)
 
 
 def read_schedule(
-    model: nn.Module, make_optimizer: MakeOptimizer, make: MakeScheduler, steps: int | None
+    model: nn.Module,
+    make_optimizer: Callable[[nn.Module], Optimizer],
+    make: MakeScheduler,
+    steps: int | None,
 ) -> Schedule:
     """Audit a schedule, and see where it takes each group's learning rate from."""
     optimizer = make_optimizer(model)
@@ -138,12 +142,13 @@ def read_schedule(
     responses = {key: _response(make_optimizer(model), make, key, schedule) for key in keys}
     heeded = [key for key in keys if responses[key] > _SOME_RESPONSE]
     key = max(heeded, key=responses.__getitem__, default=None)
-    return schedule.model_copy(update={"overwrites": True, "key": key})
+    return replace(schedule, overwrites=True, key=key)
 
 
 def end_of_warmup(schedule: Schedule) -> int:
     """Return the first step whose updates are large enough to measure."""
-    top = np.max(schedule.lrs, axis=0)
-    if top[0] >= THRESHOLDS.warmup_start * top.max():
+    tops = [max(rates) for rates in zip(*schedule.lrs, strict=True)]
+    peak = max(tops)
+    if tops[0] >= THRESHOLDS.warmup_start * peak:
         return 0
-    return int(np.argmax(top >= THRESHOLDS.warmup_end * top.max()))
+    return next(step for step, top in enumerate(tops) if top >= THRESHOLDS.warmup_end * peak)

@@ -1,15 +1,14 @@
-"""Read one built model: its tensors, the constants around them, and its attention."""
+"""Read a model from a tape: its tensors, the constants around them, and its attention."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from torch import OutOfMemoryError, Tensor, nn
+from torch import Tensor
 
 from mupkit.check.observe.constant_factors import read_loose_constants, read_onward, read_products
 from mupkit.check.observe.use_readings import UseReader
 from mupkit.check.records import AttentionReading, Structure, TensorReading, UseReading
-from mupkit.engines.batches import Loss, first_rows, place
 from mupkit.errors import describe
 from mupkit.trace.attention import AttentionSite, find_attention, unread_head_size
 from mupkit.trace.flow import downstream, factor_of, lineage, upstream
@@ -19,13 +18,10 @@ from mupkit.trace.identity import stand_ins
 from mupkit.trace.residual import find_branches
 from mupkit.trace.simplify import simplify
 from mupkit.trace.state import forked_rng
-from mupkit.trace.tape import Tape, UntraceableError, record
+from mupkit.trace.tape import Tape
 from mupkit.trace.tensor_utils import sampled_rms
 from mupkit.trace.uses import Use, find_uses
 from mupkit.util import names
-from mupkit.util.compat import gathered
-
-_TRACED_ENTRIES = 64
 
 
 def _beside_scores(
@@ -76,23 +72,6 @@ def _read_branches(values: list[Value], reader: UseReader) -> dict[str, float]:
     return branches
 
 
-def _trace(model: nn.Module, batch: Any, loss: Loss) -> tuple[Tape, Any]:
-    """Return a tape and its loss. A tape holds every activation, so a few rows are tried first."""
-    result: list[Any] = []
-    if (rows := first_rows(batch, _TRACED_ENTRIES)) is not None:
-        with suppress(Exception):  # the loss may need the whole batch; a real fault will recur
-            tape = record(model, lambda: result.append(loss(model, rows)))
-            # More rows may reach more experts.
-            if {v.weight for op in tape.ops for v in op.inputs} >= tape.parameters.keys():
-                return tape, result[-1]
-            tape.release()
-    try:
-        tape = record(model, lambda: result.append(loss(model, batch)))
-    except Exception:  # some losses exist in training mode only, or take gradients themselves
-        tape = record(model, lambda: result.append(loss(model.train(), batch)), grad=True)
-    return tape, result[-1]
-
-
 def _read_tensor(
     parameter: Tensor, uses: Iterable[UseReading] = (), scores_only: bool = False
 ) -> TensorReading:
@@ -105,7 +84,7 @@ def _read_tensor(
     )
 
 
-def _untraced(parameters: Mapping[str, Tensor], error: Exception) -> Structure:
+def untraced(parameters: Mapping[str, Tensor], error: Exception) -> Structure:
     """Return what is known of a model whose forward pass could not be read."""
     tensors = {name: _read_tensor(parameter) for name, parameter in parameters.items()}
     return Structure(tensors=tensors, attention={}, matmuls={}, branches={}, error=describe(error))
@@ -140,8 +119,10 @@ def _describe(tape: Tape, loss: Any, by_depth: bool) -> Structure:
     # An expert that got no token is used as the others are.
     shapes = {name: tuple(parameter.shape) for name, parameter in tape.parameters.items()}
     for name, (peer, *_) in stand_ins(shapes, set(readings)).items():
-        place = {"module": names.layer(name), "norm": None, "magnitude": None}
-        readings[name] = [reading.model_copy(update=place) for reading in readings[peer]]
+        readings[name] = [
+            replace(reading, module=names.layer(name), norm=None, magnitude=None)
+            for reading in readings[peer]
+        ]
         if peer in elsewhere:
             elsewhere.add(name)
 
@@ -167,18 +148,4 @@ def describe_tape(tape: Tape, loss: Any, *, by_depth: bool) -> Structure:
         with forked_rng(0):
             return _describe(tape, loss, by_depth)
     except Exception as error:  # an operator that cannot be rerun, for one
-        return _untraced(tape.parameters, error)
-
-
-def read_structure(model: nn.Module, batch: Any, loss: Loss, *, by_depth: bool) -> Structure:
-    """Trace a model on a batch, and read it from the tape."""
-    with gathered(model.parameters()):
-        try:
-            tape, result = _trace(model, place(batch, next(model.parameters()).device), loss)
-        except (MemoryError, OutOfMemoryError, UntraceableError):
-            raise
-        except Exception as error:  # if training meets it too, it is raised there
-            return _untraced(dict(model.named_parameters()), error)
-        structure = describe_tape(tape, result, by_depth=by_depth)
-    tape.release()
-    return structure
+        return untraced(tape.parameters, error)

@@ -1,17 +1,16 @@
 """Measure each tensor's first real update, whatever the optimizer's groups claim."""
 
 import math
-from collections.abc import Container, Iterable, Mapping
-from statistics import median
-from typing import Any, NamedTuple
+from collections.abc import Container, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mupkit.check.records import DEFAULT_BEHAVIOUR, Behaviour, GroupReading, Update
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.check.update_models import Step, UpdateModel, as_matrices
-from mupkit.engines.local import Weights
 from mupkit.trace.tensor_utils import sample
 from mupkit.util.compat import full_shape
 
@@ -19,6 +18,17 @@ _NO_GROUP = GroupReading(index=-1, lr=0.0)
 _QUANTILES = 8
 _SORTED_ENTRIES = 2048
 _FEWER_ENTRIES = 1 << 14  # enough for one number, such as a norm or a decay
+
+
+class Weights(Protocol):
+    """Reads a model's weights and gradients whole, by name."""
+
+    model: nn.Module
+    parameters: dict[str, nn.Parameter]
+
+    def weight(self, name: str) -> Tensor: ...
+
+    def gradient(self, name: str) -> Tensor | None: ...
 
 
 def _spectral_norm(matrices: Tensor) -> Tensor:
@@ -97,9 +107,8 @@ def _as_lists(rows: list[Tensor]) -> list[Any]:
 class UpdateMeter:
     """Measures each tensor's first update. One that is larger than its rounding is resolved.
 
-    Call `read_gradients` once they are complete, `before` and `after` around each optimizer's step,
-    and `end_step` once all have stepped. `groups` and `behaviours` may grow until a tensor's first
-    step.
+    Call `read_gradients` once they are complete, `before` and `after` around the update. `groups`
+    and `behaviours` may grow until a tensor's first step.
     """
 
     def __init__(
@@ -128,13 +137,13 @@ class UpdateMeter:
         if gradient is None:
             return None
         whole = gradient.to_dense().reshape(full_shape(self.weights.parameters[name]))
-        return sample(whole, _FEWER_ENTRIES) if self._is_measured(name) else sample(whole)
+        return sample(whole, _FEWER_ENTRIES) if self.is_measured(name) else sample(whole)
 
-    def read_gradients(self, loss_scale: float = 1.0) -> None:
+    def read_gradients(self) -> None:
         self.gradients = {}
         for name, parameter in self.weights.parameters.items():
             if parameter.requires_grad and (gradient := self._sample_gradient(name)) is not None:
-                self.gradients[name] = gradient.div_(loss_scale)
+                self.gradients[name] = gradient
 
     def clipping_to(self, limit: float) -> float:
         """Return the factor that clipping puts on this rank's gradients: min(1, limit / norm)."""
@@ -144,25 +153,14 @@ class UpdateMeter:
             squares += float(gradient.square().mean()) * entries
         return min(1.0, limit / math.sqrt(squares)) if 0 < squares < math.inf else 1.0
 
-    def clipping_seen(self, names: Iterable[str]) -> float:
-        """Return the factor that some gradients have in common, against those that were read.
-
-        What was done to single tensors is left to show in their learning rates.
-        """
-        ratios = []
-        for name in names:
-            if name in self.gradients and (gradient := self._sample_gradient(name)) is not None:
-                ratios.append(float(gradient.norm() / self.gradients[name].norm()))
-        return median([ratio for ratio in ratios if 0 < ratio < math.inf] or [1.0])
-
-    def _is_measured(self, name: str) -> bool:
+    def is_measured(self, name: str) -> bool:
         return name in self.updates and self.updates[name].lr > 0
 
     def before(self, names: Container[str], clipping: float = 1.0) -> None:
         """Keep these weights. `clipping` is the factor on the gradients since they were read."""
         self._held, self.clipping = {}, clipping
         for name in self.gradients:
-            if name in names and not self._is_measured(name):
+            if name in names and not self.is_measured(name):
                 weight = self.weights.weight(name)
                 whole = self._model(name).spectral
                 self._held[name] = weight.to("cpu", copy=True) if whole else sample(weight)
@@ -232,13 +230,13 @@ class UpdateMeter:
 
     def _follow_gradients(self) -> None:
         """Note how far the gradients of the tensors that were measured have grown since."""
-        names = [name for name in self.gradients if self._is_measured(name)]
+        names = [name for name in self.gradients if self.is_measured(name)]
         norms = _as_lists([self.gradients[name].norm().float() for name in names])
         for name, norm in zip(names, norms, strict=True):
             first = self.updates[name]
             growth = norm / math.sqrt(len(self.gradients[name])) / first.gradient
             if first.growth < growth < math.inf:
-                self.updates[name] = first.model_copy(update={"growth": growth})
+                self.updates[name] = replace(first, growth=growth)
 
     def after(self, step: int, decays: Mapping[str, float]) -> None:
         """Measure how the weights that `before` kept have moved. `decays` are the groups' own."""
@@ -253,8 +251,9 @@ class UpdateMeter:
             update = self._update(name, step, numbers, precision)
             if update.gradient > THRESHOLDS.min_gradient:
                 self.updates[name] = update
+        self._inherit_clipping()
 
-    def end_step(self) -> None:
+    def _inherit_clipping(self) -> None:
         """Note what this step's clipping does to later gradients under SGD.
 
         Behind a zero readout, a gradient is proportional to the readout's clipped step.

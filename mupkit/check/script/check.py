@@ -2,17 +2,22 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from mupkit.check.budget import Effort, until_clear
+from mupkit.check.defaults import Default
 from mupkit.check.judge import Judgement, judge_watched
 from mupkit.check.records import RunRecord
 from mupkit.check.report import Report
-from mupkit.check.script.command import fill, placeholders
-from mupkit.check.script.leftovers import Leftovers, short_path
+from mupkit.check.script.command import placeholders
+from mupkit.check.script.leftovers import short_path
 from mupkit.check.script.masking import path_scrubber, shown_command
-from mupkit.check.script.process import WatchedRun, WatchRequest, failure, run_watched
+from mupkit.check.script.process import Runner, WatchedRun, failure
+from mupkit.check.script.protocol import WatchRequest
 from mupkit.check.script.store import Store
+from mupkit.check.script.templates import Invocation
 from mupkit.check.sizes import Grid, Size, require_widths
 from mupkit.errors import MupkitError
 from mupkit.util import names
@@ -37,16 +42,18 @@ class ScriptCheck:
         timeout: float,
         schedule_steps: int | None = None,
         target_width: int | None = None,
+        templates: Sequence[str] = (),
+        encoding: str | None = None,
     ) -> None:
-        self.command, self.timeout = command, timeout
+        if not command:
+            raise MupkitError("Give the training command after --.")
+        self.command = Invocation.read(command, templates, encoding)
         self.seeds, self.steps = seeds, steps
         self.schedule_steps, self.target_width = schedule_steps, target_width
         # A check across depths need not know the width.
         self.grid = Grid(widths or [0], depths)
-        used = placeholders(command)
+        used = placeholders(self.command.texts)
         self.takes_seed = "seed" in used
-        if not command:
-            raise MupkitError("Give the training command after --.")
         if len(depths or widths) < 2:
             raise MupkitError(f"Give two or more different --{self.grid.axes[-1]}s.")
         require_widths(self.grid.axes, target_width)
@@ -54,35 +61,32 @@ class ScriptCheck:
             if axis not in used:
                 raise MupkitError(
                     f"The command has no {{{axis}}}, so every run would be the same. Put it where "
-                    f"the script takes its {axis}, as in --size={{{axis}}}."
+                    f"the script takes its {axis}, as in --size={{{axis}}}, or into a config "
+                    "that you give as --template."
                 )
         for name, given in (("width", widths), ("depth", depths)):
             if name in used and not given:
                 raise MupkitError(f"The command has {{{name}}}, so give --{name}s.")
-        fill(command, {"width": 1, "depth": 1, "seed": 0})
-        self._leftovers = Leftovers()
+        self.command.filled({"width": 1, "depth": 1, "seed": 0})
+        self._runner = Runner(timeout)
         self._loaded: dict[str, str] = {}
         """By matrix, the file from which some run took it."""
 
-    def _read_loaded(self, command: list[str], request: WatchRequest, run: WatchedRun) -> None:
+    def _read_loaded(self, command: Invocation, request: WatchRequest, run: WatchedRun) -> None:
         """Note the matrices that a run took from a file.
 
         A file may only have come from the same seed, so a run under another must match it too.
         """
         sources = {name: path for name, path in run.sources.items() if path}
         if sources.keys() - self._loaded.keys():
-            changes = {
-                "seed": _UNUSED_SEED,
-                "shift_seeds": True,
-                "audit": False,
-                "schedule_steps": None,
-            }
-            other = request.model_copy(update=changes)
-            again = run_watched(command, other, self.timeout, self._leftovers).sources
+            other = replace(
+                request, seed=_UNUSED_SEED, shift_seeds=True, audit=False, schedule_steps=None
+            )
+            again = self._runner.run(command, other).sources
             self._loaded |= {name: path for name, path in sources.items() if again.get(name)}
 
     def _require_fresh(
-        self, command: list[str], request: WatchRequest, run: WatchedRun, earlier: list[RunRecord]
+        self, command: Invocation, request: WatchRequest, run: WatchedRun, earlier: list[RunRecord]
     ) -> None:
         """Refuse a run that resumed. A pretrained part whose size never changes may be loaded."""
         if run.record.watched and run.record.watched.resumed:
@@ -112,10 +116,10 @@ class ScriptCheck:
             lr_boosts=first.watched.lr_boosts if first and first.watched else (),
             parent=os.getpid(),
         )
-        command = fill(self.command, {"width": size.width, "depth": size.depth or 0, "seed": seed})
-        if record := store.find(command, request):
+        command = self.command.filled({"width": size.width, "depth": size.depth or 0, "seed": seed})
+        if record := store.find(command.texts, request):
             return record
-        run = run_watched(command, request, self.timeout, self._leftovers)
+        run = self._runner.run(command, request)
         self._require_fresh(command, request, run, earlier)
         if first and first.structure.shapes == run.record.structure.shapes:
             for axis in self.grid.axes:
@@ -125,10 +129,12 @@ class ScriptCheck:
                         f"same shapes at {smallest} and at {getattr(size, axis)}."
                     )
                     raise failure(command, problem, run.output)
-        store.add(command, request, run.record)
+        store.add(command.texts, request, run.record)
         return run.record
 
     def _seed_note(self, seeds: int, varied: bool) -> list[str]:
+        if seeds == 1 and isinstance(self.seeds, Default):
+            return []  # the budget's note says why
         if seeds == 1:
             return ["Seeds were not varied: there was one run at each size."]
         if not varied:
@@ -142,7 +148,8 @@ class ScriptCheck:
         return []
 
     def _file_notes(self) -> list[str]:
-        notes = [*self._leftovers.notes(path_scrubber(self.command, self._leftovers.paths))]
+        leftovers = self._runner.leftovers
+        notes = [*leftovers.notes(path_scrubber(self.command.texts, leftovers.paths))]
         if self._loaded:
             notes.append(f"Loaded from a file, not initialized: {names.summarize(self._loaded)}.")
         return notes
@@ -188,10 +195,12 @@ class ScriptCheck:
             )
             return judged if varied else judged._replace(remedies=judged.remedies - {"seeds"})
 
-        report = until_clear(check, Effort(self.grid, self.seeds, self.steps), quick=quick)
+        full = Effort(self.grid, self.seeds, self.steps)
+        with closing(self._runner):
+            report = until_clear(check, full, quick=quick, one_seed_first=True)
         if not report.settings["interrupted"]:
             store.finish()
         report.notes[:0] = [*store.notes(), *self._seed_note(seeds, varied)]
         report.notes += self._file_notes()
-        report.settings["command"] = shown_command(self.command)
+        report.settings["command"] = shown_command(self.command.words)
         return report

@@ -7,8 +7,16 @@ from pathlib import Path
 
 from mupkit.errors import MupkitError
 
-# Other braces are the script's own, as in JSON, and `${width}` is a shell's.
-PLACEHOLDER = re.compile(r"(?<!\$)\{\s*(width|depth|seed|out)\s*([-+*/%^][^{}]*)?\}")
+PLACEHOLDER = re.compile(
+    r"""
+    (?<!\$)                          # ${width} is a shell's
+    (?!(?<=\{)\{[^{}]*\}\})          # {{ width }} is Jinja's
+    \{[ ]*(width|depth|seed|out)[ ]*
+    ((?:[+*/%^]|-[ ]*\d)[^{}:\n]*)?  # {out-dir} is another name, and {width/2: x} is YAML
+    \}
+    """,
+    re.VERBOSE,
+)
 _OPERATION = re.compile(r"([*/])\s*(\d+(?:\.\d+)?)\s*")
 
 

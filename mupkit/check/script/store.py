@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from mupkit.check.record_files import record_name, require_record_or_nothing
+from mupkit.check.record_files import load_record
+from mupkit.check.record_writer import record_json, record_name, require_record_or_nothing
 from mupkit.check.records import RunRecord
-from mupkit.check.script.process import WatchRequest
+from mupkit.check.script.protocol import WatchRequest
 from mupkit.errors import MupkitError
 from mupkit.util import files
 from mupkit.util.folders import Name
@@ -62,7 +63,7 @@ class Store:
         run = self._reusable.get(name)
         path = self.folder / name
         is_intact = run and path.exists() and files.checksum(path) == run.checksum
-        record = RunRecord.load(path) if is_intact else None
+        record = load_record(path) if is_intact else None
         if run and record and run.request == key and _boosted_alike(record, request):
             self._current[name] = run
             self._reused += 1
@@ -75,7 +76,7 @@ class Store:
 
     def add(self, command: Sequence[str], request: WatchRequest, record: RunRecord) -> None:
         name, key = self._keys(command, request)
-        content = record.to_json()
+        content = record_json(record)
         run = _Run(request=key, checksum=files.checksum(content))
         self._current[name] = self._reusable[name] = run
         self._save({name: content})

@@ -4,21 +4,16 @@ Each float's sign is the top bit of its last byte. So the signs of consecutive w
 that outlasts a cast, and shows in a pickle, safetensors, NumPy's files or a sharded checkpoint.
 """
 
-import math
 import os
 import zipfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from xopen import xopen
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-_SIGNS = 512  # of each matrix; any 127 in a row are enough for a match
 _WORD_BITS = 64
 _FLOAT_BYTES = (2, 4, 8)
 _LEAST_DISTINCT_BYTES = 5  # a constant or an identity matrix would match any file
@@ -27,15 +22,6 @@ _CHUNK = 1 << 23
 _BUDGET = 32 << 20
 _BUDGET_PER_WEIGHT = 20
 _LEAST_PER_FILE = 1 << 20
-
-
-def signs_of(weight: "Tensor") -> str:
-    """Return the signs of a matrix's middle, as its first row may be padding; "" for a vector."""
-    if weight.ndim < 2 or not weight.is_floating_point():
-        return ""
-    start = max(0, (weight.numel() - _SIGNS) // 2)
-    entries = weight.detach().flatten()[start : start + _SIGNS].tolist()
-    return "".join("-" if math.copysign(1, entry) < 0 else "+" for entry in entries)
 
 
 def _words_of_signs(signs: str) -> np.ndarray:

@@ -1,18 +1,26 @@
 """Write one record from the user's own loop."""
 
+import atexit
+import json
 import operator
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from mupkit.check.arguments import positive
-from mupkit.check.record_files import save_record
+from mupkit.check.record_writer import save_record
 from mupkit.check.records import RunRecord
-from mupkit.check.watch.watcher import Watcher, is_first_rank
+from mupkit.check.watch import ranks
+from mupkit.check.watch.watcher import Watcher
 from mupkit.errors import MupkitError, diagnosing
-from mupkit.util import files, limits
+from mupkit.util import compat, files, limits
+from mupkit.util.limits import positive
+
+
+def _refuse_capture(*_: Any, **__: Any) -> None:
+    raise MupkitError("mupkit.observe cannot see into a CUDA graph. Turn the loop's graphs off.")
 
 
 class _Observation(Watcher):
@@ -22,7 +30,7 @@ class _Observation(Watcher):
     def finish(self, record: RunRecord) -> None:
         self.finished = True
         self.detach()
-        if is_first_rank():
+        if ranks.is_first():
             save_record(record, self.folder)
 
 
@@ -75,14 +83,27 @@ def observe(
     )
     watcher.folder = files.prepare_folder(folder).absolute()
     with diagnosing(), watcher.hooks:
-        # Hooks cannot see into compiled code.
-        watcher.hooks.enter_context(torch.compiler.set_stance("force_eager"))
+        watcher.hooks.enter_context(compat.running_eagerly())
+        graphs = torch.cuda.CUDAGraph
+        watcher.hooks.enter_context(compat.wrapping(graphs, "capture_begin", _refuse_capture))
         watcher.attach()
         yield
     if not watcher.finished:
-        if not (watcher.recording and watcher.recording.losses):
+        if (record := watcher.record_so_far("exit")) is None:
             raise MupkitError(
-                "No optimizer took a step with a learning rate above zero inside mupkit.observe, "
-                "after a backward pass of an nn.Module, so there is no record."
+                "No weight was updated inside mupkit.observe, after a backward pass of an "
+                "nn.Module, so there is no record."
             )
-        watcher.finish(watcher.record("exit"))
+        watcher.finish(record)
+
+
+def observe_process(arguments: str) -> None:
+    """Enter `observe`, whose arguments come as JSON, until the process ends."""
+    block = ExitStack()
+    block.enter_context(observe(**json.loads(arguments)))
+
+    def leave() -> None:
+        with suppress(MupkitError):  # a launcher imports torch too, and trains nothing
+            block.close()
+
+    atexit.register(leave)

@@ -1,13 +1,14 @@
 """Follow the learning rates of someone else's loop, and audit its schedulers on copies."""
 
 import gc
+import math
+from array import array
 from contextlib import ExitStack, suppress
 from functools import partial
 from numbers import Number
 from types import FunctionType
 from typing import Any
 
-import numpy as np
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -26,7 +27,8 @@ def _is_plain(value: Any, above: tuple[int, ...] = ()) -> bool:
     if isinstance(value, list | tuple | dict):
         items = value.values() if isinstance(value, dict) else value
         return all(_is_plain(item, (*above, id(value))) for item in items)
-    return value is None or isinstance(value, Number | str | FunctionType | partial | np.ndarray)
+    is_array = type(value).__name__ == "ndarray"
+    return value is None or is_array or isinstance(value, Number | str | FunctionType | partial)
 
 
 def _is_scheduler(item: Any) -> bool:
@@ -93,9 +95,11 @@ class LearningRates:
         """The audit, if it foretold all that was seen. The loop may step at a pace of its own."""
         if self.audit is None:
             return None
-        table = np.array(self.audit.lrs).T
-        foretold = (np.isclose(table, row, 1e-6, 0).all(1).any() for row in self.seen)
-        return self.audit if all(foretold) else None
+        close = partial(math.isclose, rel_tol=1e-6)
+        for seen in self.seen:
+            if not any(all(map(close, row, seen)) for row in zip(*self.audit.lrs, strict=True)):
+                return None
+        return self.audit
 
     @property
     def warming_up(self) -> bool:
@@ -131,5 +135,6 @@ def seen_schedule(optimizers: list[LearningRates], boost: float) -> Schedule | N
     length = min(len(rates.seen) for rates in optimizers)
     if length < 2:
         return None
-    tables = [np.array(rates.seen[:length]).T * boost for rates in optimizers]
-    return Schedule(lrs=tuple(series for table in tables for series in table), audited=False)
+    groups = (series for rates in optimizers for series in zip(*rates.seen[:length], strict=False))
+    lrs = tuple(array("d", (lr * boost for lr in series)) for series in groups)
+    return Schedule(lrs=lrs, audited=False)

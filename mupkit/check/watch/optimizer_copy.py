@@ -19,7 +19,8 @@ _SIDE = 32  # of a stand-in for a parameter: enough to tell one kind of step fro
 
 def _stand_in(parameter: Tensor) -> nn.Parameter:
     shape = [min(size, _SIDE) for size in compat.full_shape(parameter)]
-    return nn.Parameter(torch.zeros(shape, device=parameter.device), parameter.requires_grad)
+    is_trained = parameter.requires_grad or parameter.grad is not None  # a master needs no flag
+    return nn.Parameter(torch.zeros(shape, device=parameter.device), is_trained)
 
 
 def _starting_state(state: dict[str, Any], parameter: Tensor, stand_in: Tensor) -> dict[str, Any]:

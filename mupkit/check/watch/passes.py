@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from mupkit.check.observe.activations import OutputMeter, Totals
+from mupkit.check.watch.tensors import TensorWatch
 from mupkit.trace.tensor_utils import tensors_in
 from mupkit.trace.training_tape import TrainingTape
-from mupkit.util.compat import in_backward, innermost_mode
+from mupkit.util.compat import in_backward, outside_modes
 
 _PART_CALLS = 8  # of one of several modules, in one pass: an embedding or a tower may be shared
 
@@ -24,9 +25,10 @@ def key_of(module: nn.Module) -> str:
 
 
 class PassWatch:
-    """Measures every module's output, and traces passes for as long as `tracing` is set."""
+    """Reads every module's output and weights, and traces passes while `tracing` is set."""
 
-    def __init__(self) -> None:
+    def __init__(self, tensors: TensorWatch) -> None:
+        self.tensors = tensors
         self.outputs = OutputMeter()
         self.tracing = True
         self.attention: dict[nn.Module, str] = {}
@@ -56,10 +58,6 @@ class PassWatch:
         """Whether a loader's thread, or recomputation for the backward pass, makes this call."""
         return threading.get_ident() != self._thread or in_backward()
 
-    def _under_other_mode(self) -> bool:
-        """Whether someone else traces or counts FLOPs. That is no training, and modes must nest."""
-        return innermost_mode() not in (None, self._tape)
-
     def _starts_over(self, module: nn.Module, args: Any) -> bool:
         """Whether a model takes new data before any backward pass, and so was only evaluated."""
         is_whole = len(self._outermost) == 1 and next(module.children(), None) is not None
@@ -68,17 +66,20 @@ class PassWatch:
 
     def _begin_call(self, module: nn.Module, args: Any) -> None:
         """Decide whether a call that the loop itself makes may be part of a training pass."""
-        self._counts = torch.is_grad_enabled() and not self._under_other_mode()
+        # A model on the meta device only counts FLOPs.
+        self._counts = torch.is_grad_enabled() and not any(p.is_meta for p in module.parameters())
         if self._counts and not any(p.requires_grad for p in module.parameters()):
             # A teacher or a transform makes data. A loss or a frozen readout goes on with the pass.
             self._counts = bool(self._outermost) and any(t.requires_grad for t in tensors_in(args))
         elif self._counts:
             if self._starts_over(module, args):
                 self.end_pass()
+            if not self._outermost:
+                self.tensors.new_pass()
             self._outermost[module] += 1
         if self._counts and self.tracing and self._tape is None:
             torch.clear_autocast_cache()  # a cached cast would hide its parameter
-            self._tape = TrainingTape()
+            self._tape = TrainingTape(self.tensors.original_of)
             self._tape.start()
         if self._tape:
             self._tape.paused = not self._counts
@@ -106,6 +107,8 @@ class PassWatch:
             if self._tape:
                 self._tape.leave_module(module, args, output)
                 self._tape.paused = True
+            with outside_modes():
+                self.tensors.look_at(module)
             self.outputs.on_output(key_of(module), module, args, output)
         if self._tape:
             self._tape.paused = bool(self._running) and not self._counts
@@ -116,11 +119,10 @@ class PassWatch:
             tape.stop()
         return tape
 
-    def is_loss(self, tensor: Any) -> bool:
-        """Whether a backward pass from here ends a training pass."""
-        if not self._outermost or self._running or self._is_elsewhere() or self._under_other_mode():
-            return False
-        return isinstance(tensor, Tensor) and tensor.numel() == 1
+    @property
+    def is_complete(self) -> bool:
+        """Whether a backward pass that starts now would end a training pass."""
+        return bool(self._outermost) and not (self._running or self._is_elsewhere())
 
     def end_pass(self) -> tuple[Totals, TrainingTape | None]:
         """Return the outputs' sizes since the last call, and the tape if there is one."""

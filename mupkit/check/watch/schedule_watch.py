@@ -1,6 +1,7 @@
 """Let a loop that writes its own learning rates go on, and read nothing but those."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch.optim import Optimizer
 
@@ -33,5 +34,5 @@ class ScheduleWatch(StepWatch):
         schedule = seen_schedule(list(self.rates.values()), boost=1.0)
         if schedule is None:
             return self.start
-        whole = schedule.model_copy(update={"audited": True, "stated_steps": schedule.steps + 1})
-        return self.start.model_copy(update={"schedule": whole})
+        whole = replace(schedule, audited=True, stated_steps=schedule.steps + 1)
+        return replace(self.start, schedule=whole)

@@ -1,12 +1,10 @@
-"""See the backward passes and optimizer steps of someone else's loop."""
+"""See the optimizer steps of someone else's loop."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -17,25 +15,6 @@ from torch.optim.optimizer import (
 from mupkit.check.observe.groups import number
 from mupkit.errors import MupkitError
 from mupkit.util import compat
-
-_SCALING_NODES = ("MulBackward", "DivBackward", "ToCopyBackward")
-
-
-def loss_scale(loss: Tensor) -> float:
-    """Return the last constant above 1 that the loss was multiplied by, whichever scaler did it."""
-    node = loss.grad_fn
-    while node is not None and node.name().startswith(_SCALING_NODES):
-        earlier = [(at, before) for at, (before, _) in enumerate(node.next_functions) if before]
-        if len(earlier) != 1:
-            break
-        position, before = earlier[0]
-        if node.name().startswith("Mul"):
-            gradients = node(torch.ones_like(loss, dtype=torch.float32))  # type: ignore[operator]
-            factor = gradients[position] if isinstance(gradients, tuple) else gradients
-            if factor.numel() == 1 and 1 < float(factor) < math.inf:
-                return float(factor)
-        node = before
-    return 1.0
 
 
 @dataclass
@@ -70,21 +49,38 @@ class OptimizerStep:
         return number(getattr(self.optimizer, "grad_scale", None)) or 1.0
 
 
+def _inner_optimizers(optimizer: Optimizer) -> Iterator[Optimizer]:
+    """Yield the optimizers that one holds in its attributes, and that have groups of their own."""
+    own = {id(group) for group in optimizer.param_groups}
+    for value in vars(optimizer).values():
+        if type(value) is dict:
+            value = list(value.values())
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, Optimizer) and own.isdisjoint(map(id, item.param_groups)):
+                yield item
+
+
+def is_container(optimizer: Optimizer) -> bool:
+    """Whether an optimizer leaves its settings and its steps to others."""
+    if not any("lr" in group for group in optimizer.param_groups):
+        return True
+    inner = {p for part in _inner_optimizers(optimizer) for p in _tensors_of(part)}
+    return bool(inner) and inner >= _tensors_of(optimizer)
+
+
+def _tensors_of(optimizer: Optimizer) -> set[Tensor]:
+    return {tensor for group in optimizer.param_groups for tensor in group["params"]}
+
+
 class StepWatch:
-    """Calls its own empty methods, for a subclass to fill, at each stage of a training step."""
+    """Calls its own empty methods, for a subclass to fill, at each stage of an optimizer's step."""
 
     def __init__(self) -> None:
         self.hooks = ExitStack()
+        self.is_measuring = False
         self._steps: list[OptimizerStep | None] = []
         """Those in progress. Only the outermost counts, since one optimizer may drive others."""
-        self._busy = False
         self._knows_deepspeed = False
-
-    def before_backward(self, loss: Any) -> None:
-        """Called with whatever the backward pass starts from."""
-
-    def after_backward(self) -> None:
-        """Called while the gradients are not yet unscaled or clipped."""
 
     def begin_step(self, step: OptimizerStep) -> None:
         """Called first in a step. With a closure, as in Lightning, the passes are yet to come."""
@@ -101,19 +97,12 @@ class StepWatch:
 
     @property
     def in_step(self) -> bool:
-        return self._busy or bool(self._steps)
+        return self.is_measuring or bool(self._steps)
 
     def attach(self) -> None:
-        self.hooks.enter_context(compat.wrapping(torch.autograd, "backward", self._backward))
         self.hooks.enter_context(register_optimizer_step_pre_hook(self._enter))
         self.hooks.enter_context(register_optimizer_step_post_hook(self._leave))
-        self._watch_deepspeed()
-
-    def _watch_deepspeed(self) -> None:
-        """Wrap DeepSpeed's update, once the script has imported it."""
-        if not self._knows_deepspeed and (engines := compat.engine_class()):
-            self._knows_deepspeed = True
-            self.hooks.enter_context(compat.wrapping_updates(engines, self._deepspeed_update))
+        self.between_steps()
 
     def detach(self) -> None:
         self.hooks.close()
@@ -121,34 +110,28 @@ class StepWatch:
     @contextmanager
     def measuring(self) -> Iterator[None]:
         """Mark the block's steps as mupkit's own, and send its errors to `fail`."""
-        busy, self._busy = self._busy, True
+        was_measuring, self.is_measuring = self.is_measuring, True
         try:
-            with torch.no_grad():
+            with compat.outside_modes():
                 yield
         except MupkitError as error:
             self.fail(error)
         finally:
-            self._busy = busy
+            self.is_measuring = was_measuring
 
-    def _backward(
-        self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        if self._busy or compat.in_backward():
-            return backward(tensors, *args, **kwargs)
-        self._watch_deepspeed()
-        if self._steps and not (self._steps[0] and self._steps[0].has_closure):
+    def between_steps(self) -> None:
+        """Catch up, at a moment when no step can be in progress but one with a closure."""
+        if not self._knows_deepspeed and (engines := compat.engine_class()):
+            self._knows_deepspeed = True
+            self.hooks.enter_context(compat.wrapping_updates(engines, self._deepspeed_update))
+        if not any(step and step.has_closure for step in self._steps):
             self._steps.clear()  # a step that raised never reached its post-hook
-        alone = isinstance(tensors, list | tuple) and len(tensors) == 1
-        with self.measuring():
-            self.before_backward(tensors[0] if alone else tensors)
-        backward(tensors, *args, **kwargs)
-        with self.measuring():
-            self.after_backward()
-        return None
 
     def _enter(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.in_step:
             self._steps.append(None)
+            return None
+        if is_container(optimizer):
             return None
         closure: Any = kwargs.get("closure", args[1] if len(args) > 1 else None)
         tensors = [group["params"] for group in optimizer.param_groups]

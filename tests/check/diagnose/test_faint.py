@@ -1,5 +1,7 @@
 """A tensor whose gradient is faint, or late, is judged all the same, or there is no pass."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -81,9 +83,7 @@ def test_report_says_how_a_faint_layer_was_judged():
 
 def _without_updates_of(name, records, **fields):
     return [
-        run.model_copy(
-            update={"updates": {n: u for n, u in run.updates.items() if n != name}} | fields
-        )
+        replace(run, updates={n: u for n, u in run.updates.items() if n != name}, **fields)
         for run in records
     ]
 

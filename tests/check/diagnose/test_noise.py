@@ -1,6 +1,7 @@
 """Noisy evidence gives way to exact evidence, and thin evidence is added to."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -66,9 +67,9 @@ def _with_experts(records, exponents):
         for index, exponent in enumerate(exponents):
             share = update.share * (record.width / 32) ** exponent
             tensors[f"experts.{index}.weight"] = tensors["hidden.weight"]
-            updates[f"experts.{index}.weight"] = update.model_copy(update={"share": share})
-        structure = record.structure.model_copy(update={"tensors": tensors})
-        changed.append(record.model_copy(update={"structure": structure, "updates": updates}))
+            updates[f"experts.{index}.weight"] = replace(update, share=share)
+        structure = replace(record.structure, tensors=tensors)
+        changed.append(replace(record, structure=structure, updates=updates))
     return changed
 
 

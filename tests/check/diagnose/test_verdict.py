@@ -1,6 +1,7 @@
 """Each cause, from records alone."""
 
 import math
+from dataclasses import replace
 from typing import get_args
 
 import pytest
@@ -100,7 +101,7 @@ def test_scheduler_is_blamed_though_it_made_the_widest_run_overflow():
     for index, run in enumerate(records):
         schedule = run.schedule if index in (0, 3) else None
         groups = record(run.width).groups
-        records[index] = run.model_copy(update={"groups": groups, "schedule": schedule})
+        records[index] = replace(run, groups=groups, schedule=schedule)
     assert causes(diagnose(records)) == ["scheduler", "non-finite"]
 
 

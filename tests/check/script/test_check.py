@@ -172,7 +172,7 @@ model.register_forward_pre_hook(lambda model, x: x[0] + model.table.mean(0))
         pytest.param(
             "import torch; sys.exit()",
             "",
-            "never stepped a torch optimizer",
+            "never updated a weight",
             marks=pytest.mark.slow,
         ),
         pytest.param(

@@ -27,7 +27,7 @@ def accept(*_):
     ],
 )
 def test_resumed_or_unsized_run_is_refused(habit, error, message, here, monkeypatch):
-    def run_watched(command, request, timeout, leftovers):
+    def run(runner, command, request):
         shapes = {"table": (64, 8), "hidden": (habit.get("width", request.width), 8)}
         tensors = {name: TensorReading(shape=shape, rms=1.0) for name, shape in shapes.items()}
         record = RunRecord(
@@ -42,7 +42,7 @@ def test_resumed_or_unsized_run_is_refused(habit, error, message, here, monkeypa
             sources[habit["loads"]] = "/saved.pt"
         return WatchedRun(record, sources, "")
 
-    monkeypatch.setattr(check, "run_watched", run_watched)
+    monkeypatch.setattr(check.Runner, "run", run)
     monkeypatch.setattr(check, "judge_watched", accept)
     script = check.ScriptCheck(["train", "{width}"], [32, 64], [], seeds=1, steps=4, timeout=1)
     with pytest.raises(error, match=message):

@@ -1,10 +1,12 @@
 import json
+from dataclasses import replace
 
 import pytest
 
 from mupkit import MupkitError
+from mupkit.check.record_writer import save_record
 from mupkit.check.records import RunRecord, Structure, Watched
-from mupkit.check.script.process import WatchRequest
+from mupkit.check.script.protocol import WatchRequest
 from mupkit.check.script.store import Store
 
 COMMAND = ["sh", "run.sh", "--config=tiny.yml"]
@@ -28,7 +30,7 @@ def folder(here):
 def test_check_that_does_not_resume_reuses_nothing_and_leaves_no_older_record(folder):
     store = Store(folder, resume=False)
     assert store.find(COMMAND, REQUEST) is None
-    store.add(COMMAND, REQUEST.model_copy(update={"width": 64}), RECORD)
+    store.add(COMMAND, replace(REQUEST, width=64), RECORD)
     assert [path.name for path in folder.glob("width-*")] == ["width-64-seed-0.json"]
     assert Store(folder, resume=True).find(COMMAND, REQUEST) is None
 
@@ -39,14 +41,14 @@ def test_check_that_does_not_resume_reuses_nothing_and_leaves_no_older_record(fo
 )
 def test_record_is_reused_only_for_the_same_request(change, reused, folder):
     store = Store(folder, resume=True)
-    assert (store.find(COMMAND, REQUEST.model_copy(update=change)) is not None) == reused
+    assert (store.find(COMMAND, replace(REQUEST, **change)) is not None) == reused
     assert store.find([*COMMAND, "--more"], REQUEST) is None
 
 
 def test_record_that_someone_else_wrote_is_not_replaced(folder):
-    RECORD.save(folder / "width-32-seed-1.json")
+    save_record(replace(RECORD, seed=1), folder)
     with pytest.raises(MupkitError, match="not from this command"):
-        Store(folder, resume=False).find(COMMAND, REQUEST.model_copy(update={"seed": 1}))
+        Store(folder, resume=False).find(COMMAND, replace(REQUEST, seed=1))
 
 
 def test_index_of_version_1_is_resumed(folder):

@@ -8,7 +8,8 @@ import safetensors.torch
 import torch
 from torch.distributed import checkpoint
 
-from mupkit.check.script.weight_search import find_loaded, signs_of
+from mupkit.check.script.protocol import signs_of
+from mupkit.check.script.weight_search import find_loaded
 
 
 def arrays(weights):

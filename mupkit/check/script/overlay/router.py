@@ -89,6 +89,9 @@ class Router:
     """Routes the file functions. A route takes the system's function, and then its arguments."""
 
     def __init__(self, folder: str) -> None:
+        self.begin_run(folder)
+
+    def begin_run(self, folder: str) -> None:
         self.journal = Journal(folder)
         self.view = FileView(self.journal)
 

@@ -1,6 +1,6 @@
 """Runs first in each Python process of a checked command. Starts the overlay, and the watcher.
 
-It may run in a Python that lacks mupkit's requirements, and so imports the standard library only.
+It may run in any Python from 3.8, and so imports the standard library only.
 """
 
 from __future__ import annotations
@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any, NoReturn
 
-_FOLDER = os.environ.get("MUPKIT_WATCH", "")
+    Actions = dict[str, list[Callable[[ModuleType], None]]]
+
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _OVERLAY = os.path.join(os.path.dirname(_HERE), "overlay")
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
+_folder = os.environ.get("MUPKIT_WATCH", "")
 
 
 def _run(spec: Any) -> None:
@@ -35,26 +37,39 @@ def _load_package(name: str, folder: str) -> None:
 
 def _stop(what: str, error: Exception, advice: str) -> NoReturn:
     """End the process, which must not go on unguarded. Python ignores an exception from here."""
+    message = f"{what} cannot run in {sys.executable} ({type(error).__name__}: {error}). {advice}"
     try:
-        with open(os.path.join(_FOLDER, "error.txt"), "w", encoding="utf-8") as file:
-            cause = f"{type(error).__name__}: {error}"
-            file.write(f"{what} cannot run in {sys.executable} ({cause}). {advice}")
+        print(message, file=sys.stderr, flush=True)
+        if _folder:
+            with open(os.path.join(_folder, "error.txt"), "w", encoding="utf-8") as file:
+                file.write(message)
     finally:
         os._exit(1)
 
 
-def _start_watcher(torch: ModuleType) -> None:
+def _call(module: str, function: str, *args: Any) -> Any:
+    """Call a function of mupkit's."""
     try:
         _load_package("mupkit", _PACKAGE)
-        importlib.import_module("mupkit.check.script.script_watcher").start(_FOLDER)
+        return getattr(importlib.import_module(f"mupkit.check.{module}"), function)(*args)
     except Exception as error:
-        _stop("The watcher", error, "Install mupkit in the script's environment.")
+        _stop("The watcher", error, "It needs Python 3.10 and torch 2.3, or later ones.")
+
+
+def _note_import() -> None:
+    if _folder:
+        open(os.path.join(_folder, "started"), "wb").close()
+
+
+def _start_watcher(torch: ModuleType) -> None:
+    _note_import()
+    _call("script.script_watcher", "start", _folder)
 
 
 class _AfterImport:
     """An import finder that acts on a module once the script has imported it, in its own time."""
 
-    def __init__(self, actions: dict[str, list[Callable[[ModuleType], None]]]) -> None:
+    def __init__(self, actions: Actions) -> None:
         self.actions = actions
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
@@ -71,7 +86,7 @@ class _AfterImport:
             del loader.exec_module
             actions = self.actions.pop(name, [])
             if name == "torch":
-                open(os.path.join(_FOLDER, "started"), "wb").close()
+                _note_import()
             execute(module)
             for action in actions:
                 action(module)
@@ -80,16 +95,24 @@ class _AfterImport:
         return spec
 
 
-def _start_overlay() -> None:
+def _act_after_imports(actions: Actions) -> None:
+    # The environment's .pth files have run, and may have imported torch.
+    for name in [name for name in actions if name in sys.modules]:
+        for action in actions.pop(name):
+            action(sys.modules[name])
+    sys.meta_path.insert(0, _AfterImport(actions))
+
+
+def _start_overlay() -> tuple[Any, Actions]:
+    """Return the overlay's router, and what it needs done after imports."""
     try:
         _load_package("_mupkit_overlay", _OVERLAY)
-        router = importlib.import_module("_mupkit_overlay.router").Router(_FOLDER)
+        router = importlib.import_module("_mupkit_overlay.router").Router(_folder)
         actions = importlib.import_module("_mupkit_overlay.native").after_imports(router)
         router.install()
     except Exception as error:
         _stop("The guard of your files", error, "It needs Python 3.8 or later.")
-    actions["torch"].append(_start_watcher)
-    sys.meta_path.insert(0, _AfterImport(actions))
+    return router, actions
 
 
 def _run_hidden_sitecustomize() -> None:
@@ -99,6 +122,31 @@ def _run_hidden_sitecustomize() -> None:
         _run(spec)
 
 
-if _FOLDER and __name__ == "sitecustomize":
-    _start_overlay()
+def _serve_forks(channel: int) -> None:
+    """Return only in a fork, whose Python then runs the script."""
+    global _folder
+    router, actions = _start_overlay()
+    _act_after_imports(actions)
+    try:
+        _run_hidden_sitecustomize()
+    except Exception:
+        os._exit(1)  # in a new process, Python shows the error and goes on
+    _folder = _call("script.fork_server", "serve", channel, _start_watcher)
+    router.begin_run(_folder)
+
+
+def _main() -> None:
+    if channel := os.environ.pop("MUPKIT_SERVE_FORKS", None):
+        _serve_forks(int(channel))
+        return
+    if _folder:
+        _, actions = _start_overlay()
+        actions["torch"].append(_start_watcher)
+        _act_after_imports(actions)
+    elif request := os.environ.get("MUPKIT_OBSERVE"):
+        _act_after_imports({"torch": [lambda _: _call("watch.api", "observe_process", request)]})
     _run_hidden_sitecustomize()
+
+
+if __name__ == "sitecustomize":
+    _main()

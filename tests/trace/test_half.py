@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from mupkit.engines.half import fp32_matmul_on_cpu
+from mupkit.trace.half import fp32_matmul_on_cpu
 from mupkit.trace.tape import Tape
 
 

@@ -1,0 +1,87 @@
+"""Config files with placeholders, of which each run gets a filled copy."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mupkit.check.script.command import fill, fill_out, placeholders
+from mupkit.errors import MupkitError
+from mupkit.util import files
+
+
+def _start_of_path(word: str, file: Path) -> int | None:
+    """Return where a word names a file, as in `a.yml`, `--config=./a.yml` and `@a.yml`."""
+    for start in (0, *(index + 1 for index, sign in enumerate(word) if sign in "=@")):
+        with suppress(OSError, ValueError):
+            if os.path.samefile(word[start:], file):
+                return start
+    return None
+
+
+def _place_among_links(file: Path, folder: Path) -> Path:
+    """Return a place for a file's copy, from which its neighbours are found as from the file.
+
+    Configs include others by relative paths. These work as far up as the working folder.
+    """
+    top = Path.cwd() if file.is_relative_to(Path.cwd()) else file.parent
+    for part in file.relative_to(top).parts:
+        folder.mkdir()
+        with suppress(OSError):
+            for name in set(os.listdir(top)) - {part}:
+                (folder / name).symlink_to(top / name)
+        top, folder = top / part, folder / part
+    return folder
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """A command's words, and the text of each file that it takes as a template."""
+
+    words: Sequence[str]
+    templates: Mapping[Path, str]
+
+    @classmethod
+    def read(cls, words: Sequence[str], paths: Sequence[str], encoding: str | None) -> "Invocation":
+        templates = {}
+        for path in paths:
+            text = files.read_text(path, encoding, newline="")
+            if all(_start_of_path(word, Path(path)) is None for word in words):
+                raise MupkitError(
+                    f"The command does not name the template {path}, so there is no place for "
+                    "the path of its copy. Give that path as an argument of its own."
+                )
+            if not placeholders([text]):
+                raise MupkitError(
+                    f"The template {path} has no placeholder. Put {{width}} where its width is."
+                )
+            templates[Path(os.path.abspath(path))] = text
+        return cls(words, templates)
+
+    @property
+    def texts(self) -> list[str]:
+        return [*self.words, *self.templates.values()]
+
+    def filled(self, values: Mapping[str, int]) -> "Invocation":
+        """Fill in the numbers, and leave `{out}`."""
+        templates = {}
+        for file, text in self.templates.items():
+            try:
+                (templates[file],) = fill([text], values)
+            except MupkitError as error:
+                raise MupkitError(f"In {file.name}: {error}") from error
+        return replace(self, words=fill(self.words, values), templates=templates)
+
+    def write(self, folder: Path, out: Path) -> list[str]:
+        """Write the templates' copies under a run's folder, and return the words to run."""
+        words = fill_out(self.words, out)
+        for index, (file, text) in enumerate(self.templates.items()):
+            with files.writing(folder):
+                copy = _place_among_links(file, folder / f"template-{index}")
+                copy.write_bytes(fill_out([text], out)[0].encode())
+                copy.chmod(file.stat().st_mode)  # it may be the shell script itself
+            for position, word in enumerate(self.words):
+                if (start := _start_of_path(word, file)) is not None:
+                    words[position] = word[:start] + str(copy)
+        return words

@@ -1,0 +1,124 @@
+"""Read the weights that modules run with, and the gradients that reach them.
+
+A weight is read while its module runs, when every kind of sharding has made it whole. Sharding may
+put another tensor in its place each time, so a weight is known by its *original*: the copy, on the
+CPU, that was made when it was first seen.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from mupkit.util import compat
+
+Values = dict[nn.Parameter, Tensor]
+"""By a weight's original, some tensor of its shape."""
+
+
+def copy_to_cpu(tensor: Tensor) -> Tensor:
+    """Return a dense copy of a whole tensor. Every rank must ask for one that is sharded."""
+    return compat.full_tensor(tensor.detach()).to_dense().to("cpu", copy=True).contiguous()
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+class TensorWatch:
+    def __init__(self) -> None:
+        self.hooks = ExitStack()
+        self.device = torch.device("cpu")
+        """Where the weights were last seen."""
+        self._originals = WeakIdKeyDictionary()
+        self._places: dict[nn.Module, dict[str, nn.Parameter]] = {}
+        self._looked_at: set[nn.Module] = set()
+        self._values: Values = {}
+        self._gradients: Values | None = None
+        self._loss_scale = 1.0
+
+    def original_of(self, tensor: Tensor) -> nn.Parameter | None:
+        """Return the original of the weight that a tensor is, or is a shard of."""
+        original: nn.Parameter | None = self._originals.get(tensor)
+        return original
+
+    def held_by(self, module: nn.Module) -> dict[str, nn.Parameter]:
+        """Return the originals of a module's own weights, by attribute."""
+        if module in self._places:
+            return self._places[module]
+        weights = compat.own_weights(module).items()
+        return {key: self._originals[t] for key, t in weights if t in self._originals}
+
+    def held_under(self, module: nn.Module) -> set[nn.Parameter]:
+        return {weight for inner in module.modules() for weight in self.held_by(inner).values()}
+
+    def _see(self, tensor: Tensor, original: nn.Parameter | None) -> nn.Parameter | None:
+        """Follow and read a tensor that stands where `original` did. Return its original."""
+        is_whole = compat.has_whole_value(tensor)
+        if tensor in self._originals:
+            original = self._originals[tensor]
+        else:
+            if original is None and is_whole:
+                original = nn.Parameter(copy_to_cpu(tensor), tensor.requires_grad)
+                self._values[original] = original.detach()
+            if original is None:
+                return None
+            self._originals[tensor] = original
+            if tensor.requires_grad:
+                self.hooks.enter_context(tensor.register_hook(partial(self._add, original)))
+        assert original is not None
+        if is_whole and original.requires_grad and tensor.shape == original.shape:
+            self.device = tensor.device
+            if original not in self._values:
+                self._values[original] = copy_to_cpu(tensor)
+        return original
+
+    def _look_at_own(self, module: nn.Module) -> None:
+        places = self._places.setdefault(module, {})
+        for key, tensor in compat.own_weights(module).items():
+            if (original := self._see(tensor, places.get(key))) is not None:
+                places[key] = original
+
+    def look_at(self, module: nn.Module) -> None:
+        """Read a module's weights, and those of the children that it has not called."""
+        self._looked_at.add(module)
+        self._look_at_own(module)
+        for child in module.children():
+            if child not in self._looked_at:
+                self.look_at(child)
+
+    def adopt(self, parameter: nn.Parameter) -> None:
+        """Follow a parameter that no module which was called holds."""
+        if parameter not in self._originals:
+            self.look_at(nn.ParameterList([parameter]))
+
+    def new_pass(self) -> None:
+        self._values, self._looked_at = {}, set()
+
+    def values(self) -> Values:
+        """Return the weights of this pass. Those of modules that did not run are read now."""
+        for module in self._places:
+            self._look_at_own(module)
+        return dict(self._values)
+
+    def _add(self, original: nn.Parameter, gradient: Tensor | None) -> None:
+        if gradient is None or self._gradients is None:
+            return
+        with compat.outside_modes():
+            arrived = widened(copy_to_cpu(gradient)).div_(self._loss_scale)
+            if original in self._gradients:
+                self._gradients[original] += arrived
+            elif arrived.shape == original.shape:
+                self._gradients[original] = arrived
+
+    @contextmanager
+    def adding_gradients(self, sums: Values, loss_scale: float) -> Iterator[None]:
+        """Add the gradients that arrive in the block to `sums`, without their loss scale."""
+        self._gradients, self._loss_scale = sums, loss_scale
+        try:
+            yield
+        finally:
+            self._gradients = None
