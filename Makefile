@@ -12,7 +12,7 @@ demo: .venv/core
 test: .venv/dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-test-all:
+test-all: .venv/old .venv/megatron
 	MUPKIT_ALL_TESTS=1 $(MAKE) test
 
 test-gpu: .venv/dev
@@ -39,3 +39,12 @@ wheel: .venv/dev
 	$(INSTALL) --editable '.[hf,deepspeed,parquet,search,dev]'
 	$(INSTALL) --no-deps mup
 	touch $@
+
+# An environment as trainers pin it, which has nothing of mupkit's.
+.venv/old: | .venv/core
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge \
+		python=3.10 'pytorch-cpu=2.3' 'numpy<2'
+
+# It stands apart, since other libraries change their ways if they can import it.
+.venv/megatron: | .venv/core
+	$(INSTALL) --no-deps --target $@ megatron-core

@@ -62,6 +62,9 @@ class TrainingTape(Tape):
             return super().call(operator, args, kwargs)
         return operator(*args, **kwargs)
 
+    def _has_weight(self, values: list[Value]) -> bool:
+        return any(self.parameter_behind(value.tensor) is not None for value in values)
+
     def close(self, loss: Tensor) -> None:
         """Keep what could carry a gradient, and drop the rest: logging, sharding and dropout.
 
@@ -69,6 +72,8 @@ class TrainingTape(Tape):
         """
         needed: set[Op] = set()
         for op in reversed(self.ops):
+            if self._has_weight(op.outputs) and not self._has_weight(op.inputs):
+                continue  # FSDP1 cuts the weights out of one flat tensor
             if op in needed or any(v.tensor is loss or v.tensor.requires_grad for v in op.outputs):
                 _undo_dropout(op)
                 for value in op.inputs:

@@ -121,7 +121,11 @@ def innermost_function_mode() -> Any:
 
 def operator_name(operator: Any) -> str:
     """Return an operator's bare name: `mul` for `aten.mul_.Tensor`."""
-    name: str = getattr(operator, "_opname", None) or operator.name()
+    name: str = (
+        operator._schema.name.rpartition(":")[2]
+        if hasattr(operator, "_schema")
+        else operator.name()
+    )
     return name.rstrip("_")
 
 

@@ -4,14 +4,14 @@ This runs from `sitecustomize`, before Python has looked at the script. A fork r
 and Python goes on to run the script as it would in a new process.
 """
 
-import copy
 import gc
 import importlib
 import os
 import sys
 import threading
 from collections.abc import Callable
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from itertools import takewhile
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
@@ -39,59 +39,79 @@ def _can_fork() -> bool:
     return threading.active_count() == 1 and not devices
 
 
-def _surroundings() -> tuple[dict[str, str], set[int]]:
-    """Return what torch reads as it is imported."""
-    return dict(os.environ), os.sched_getaffinity(0)
+def _surroundings() -> tuple[Any, ...]:
+    """Return what importing torch depends on, beside the import path."""
+    finders = list(takewhile(lambda finder: finder is not PathFinder, sys.meta_path))
+    return dict(os.environ), os.sched_getaffinity(0), finders
 
 
-def _is_shadowed(name: str, module: ModuleType) -> bool:
+def _is_shadowed(module: ModuleType) -> bool:
     """Whether the script's import path leads to another module of that name."""
-    own = getattr(module, "__spec__", None)
-    if "." in name or name == "mupkit" or not (own and own.has_location):
-        return False
-    found = PathFinder.find_spec(name)
-    return bool(found and found.origin and not os.path.samefile(found.origin, own.origin))
+    own = module.__spec__
+    found = PathFinder.find_spec(own.name) if own and own.has_location else None
+    return bool(own and found and found.origin and found.origin != own.origin)
 
 
-class _LateTorch:
-    """Keeps torch out of `sys.modules` until the script imports it.
+def _package(name: str) -> str:
+    return name.partition(".")[0]
 
-    If the script has by then changed what that import depends on, the run is given up.
+
+class _Preloaded:
+    """An import finder that keeps modules out of `sys.modules` until the script imports them.
+
+    If the script has by then changed what the import would have found, the run is given up.
     """
 
     def __init__(
         self,
-        preloaded: dict[str, ModuleType],
+        names: list[str],
         variables: dict[str, str],
         folder: Path,
         on_import: Callable[[ModuleType], None],
     ) -> None:
-        self.preloaded, self.folder, self.on_import = preloaded, folder, on_import
+        self.folder, self.on_import = folder, on_import
         self.variables = variables
         """Those that importing torch has set."""
+        self.packages = {
+            name: sys.modules[name]
+            for name in names
+            if "." not in name and name != "mupkit" and getattr(sys.modules[name], "__spec__", None)
+        }
+        self.hidden = {n: sys.modules.pop(n) for n in names if _package(n) in self.packages}
+        sys.meta_path.insert(0, self)
         self.surroundings = _surroundings()
-        self.hidden = {n: sys.modules.pop(n) for n in preloaded if n.partition(".")[0] == "torch"}
 
     def find_spec(self, name: str, *_: Any) -> Any:
-        if name != "torch":
+        if name not in self.packages or name not in self.hidden:
             return None
-        spec: Any = copy.copy(self.hidden["torch"].__spec__)
-        spec.loader = self
+        own: Any = self.packages[name].__spec__
+        spec = ModuleSpec(name, self, origin=own.origin)  # type: ignore[arg-type]
+        spec.submodule_search_locations = own.submodule_search_locations
         return spec
 
     def create_module(self, spec: Any) -> None:
         """Let Python make a placeholder, which `exec_module` replaces."""
 
-    def exec_module(self, placeholder: ModuleType) -> None:
-        sys.meta_path.remove(self)
-        sys.modules.update(self.hidden)
-        modules = self.preloaded.items()
-        is_replaced = any(sys.modules.get(n) is not m or _is_shadowed(n, m) for n, m in modules)
-        if is_replaced or _surroundings() != self.surroundings:
+    def _give_up_if(self, differs: bool) -> None:
+        if differs:
             (self.folder / protocol.NEEDS_NEW_PROCESS).touch()
             os._exit(1)
-        os.environ.update(self.variables)
-        self.on_import(self.hidden["torch"])
+
+    def _reveal(self, package: str) -> None:
+        self._give_up_if(package in sys.modules or _is_shadowed(self.packages[package]))
+        for name in [name for name in self.hidden if _package(name) == package]:
+            sys.modules[name] = self.hidden.pop(name)
+
+    def exec_module(self, placeholder: ModuleType) -> None:
+        package = placeholder.__name__
+        del sys.modules[package]
+        self._reveal(package)
+        if package == "torch":
+            self._give_up_if(_surroundings() != self.surroundings)
+            for other in self.packages.keys() & self.hidden.keys():
+                self._reveal(other)
+            os.environ.update(self.variables)
+            self.on_import(sys.modules["torch"])
 
 
 def _become_run(channel: Connection, arguments: list[str], log: int) -> None:
@@ -122,19 +142,22 @@ def _fork_on_request(channel: Connection) -> str:
             os._exit(0)
 
 
-def serve(descriptor: int, on_import: Callable[[ModuleType], None]) -> str:
-    """Tell mupkit how many arguments the script has, and serve runs. Return only in a run."""
+def serve(descriptor: int, earlier: set[str], on_import: Callable[[ModuleType], None]) -> str:
+    """Tell mupkit how many arguments the script has, and serve runs. Return only in a run.
+
+    `earlier` has the modules that a new process would have too.
+    """
     channel = Connection(descriptor)
-    environment, earlier = dict(os.environ), set(sys.modules)
+    environment = dict(os.environ)
     _preload()
     if "torch" in earlier or not _can_fork():
         os._exit(0)
     variables = dict(os.environ.items() - environment.items())
-    preloaded = {name: module for name, module in sys.modules.items() if name not in earlier}
+    preloaded = [name for name in sys.modules if name not in earlier]
     gc.freeze()
     channel.send(len(sys.argv) - 1)
     folder = _fork_on_request(channel)
     os.environ.clear()
     os.environ.update(environment | {protocol.VARIABLE: folder})
-    sys.meta_path.insert(0, _LateTorch(preloaded, variables, Path(folder), on_import))
+    _Preloaded(preloaded, variables, Path(folder), on_import)
     return folder

@@ -70,7 +70,9 @@ def record(
         "groups": groups,
         "behaviours": dict.fromkeys(tensors, behaviour),
         "gradients": records.GradientCheck(wrong=wrong, rescaled=tuple(wrong)),
-        "schedule": records.Schedule(lrs=[array("d", series) for series in lrs], stated_steps=100),
+        "schedule": records.Schedule(
+            lrs=tuple(array("d", series) for series in lrs), stated_steps=100
+        ),
         "losses": (2.0, 1.9),
         "activations": (activations, activations),
         "updates": updates,

@@ -11,7 +11,17 @@ import mupkit
 from tests.check.script import trainers
 from zoo.plain import NanoGPT
 
-SHARDINGS = ["ddp", "fsdp2", "zero2", "zero3", "zero1-bf16", "zero0", "zero1"]
+SHARDINGS = [
+    "ddp",
+    "fsdp1",
+    "fsdp1-bf16",
+    "fsdp2",
+    "zero2",
+    "zero3",
+    "zero1-bf16",
+    "zero0",
+    "zero1",
+]
 CASES = ["tied", "Adam's rule under SGD"]
 WIDTHS = [32, 128]
 
@@ -37,6 +47,8 @@ if __name__ == "__main__":
             for width in WIDTHS:
                 with mupkit.observe(folder / sharding / case, width=width):
                     trainers.FRAMEWORKS[sharding](trainers.build(case, width))
+    with mupkit.observe(folder / "flat", width=64):
+        trainers.flat_fsdp1(trainers.build("tied", 64))
 
     def from_groups(model):
         return torch.optim.AdamW(mupkit.param_groups(model))

@@ -273,6 +273,7 @@ os.remove("lock")
         ("--widths 32 64 --lr 0.1 -- python {width}", "--lr has no effect"),
         ("--widths 32 64 -- no-such-program {width}", "Cannot run no-such-program"),
         ("--widths 32 64 --timeout 5", "is for a training command"),
+        ("--widths 32 64 --template a.yml", "is for a training command"),
         ("--records . --widths 32 64", "--widths has no effect"),
         ("--records . --resume", "--resume has no effect"),
         ("--records .", "holds no record"),
@@ -319,6 +320,35 @@ def test_quick_check_of_a_command_leaves_out_the_widest_size_and_the_seeds(here,
     assert status == 0, out
     assert [width for width, _ in calls()] == [32, 64, 128]
     assert "width 4096" in out
+
+
+def test_seeds_are_added_only_while_the_evidence_is_thin(here, capsys):
+    flags = "check", "--widths", 32, 256, "--out", "out", "--"
+    status, out, _ = run(capsys, *flags, *write())
+    assert (status, [width for width, _ in calls()]) == (0, [32, 256])
+    assert "The verdict was clear from one seed" in out
+    Path("calls").unlink()
+    # So slight a fault might be a term that fades.
+    Path("train.py").write_text(
+        Path("train.py").read_text().replace("32 / width", "(32 / width) ** 0.75")
+    )
+    status, out, _ = run(capsys, *flags, sys.executable, "train.py", "{width}")
+    assert (status, len(calls()), "clear from one seed" in out) == (1, 6, False)
+
+
+# A CPU's build of torch has the class, and cannot make one.
+IN_A_GRAPH = """if step == {step}:
+        torch.cuda.CUDAGraph.capture_begin(None)
+        torch.cuda.CUDAGraph.capture_end(None)
+        torch.cuda.CUDAGraph.replay(None)"""
+
+
+def test_check_ends_where_the_loop_goes_on_in_a_cuda_graph(here, capsys):
+    built = "assert torch.cuda.make_graphed_callables(model, ()) is model"
+    status, out, _ = check(capsys, write(built=built, after=IN_A_GRAPH.format(step=2)))
+    assert (status, "The loop went on in a CUDA graph, after step 2." in out) == (0, True), out
+    status, _, error = check(capsys, write(after=IN_A_GRAPH.format(step=0)))
+    assert (status, "Turn its graphs off" in error) == (2, True), error
 
 
 # With no scheduler object: a warm-up, and then a floor that all groups share.

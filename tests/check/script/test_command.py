@@ -19,6 +19,10 @@ VALUES = {"width": 96, "depth": 4, "seed": 2}
         ("{width/32.0}", "3.0"),
         ("runs/w{width}-d{depth}-s{seed}", "runs/w96-d4-s2"),
         ('{"hidden": {width}, "x": {"y": 1}}', '{"hidden": 96, "x": {"y": 1}}'),
+        (
+            "{{ width }} {out-dir: x} {seed: 1} {a: {width}}",
+            "{{ width }} {out-dir: x} {seed: 1} {a: 96}",
+        ),
         ("${width} {widths} {0} {}", "${width} {widths} {0} {}"),
     ],
 )
@@ -27,7 +31,7 @@ def test_placeholders_are_filled_and_other_braces_left(word, filled):
 
 
 @pytest.mark.parametrize(
-    "word", ["{width//64}", "{width+1}", "{width/0}", "{width*__import__}", "{out/2}"]
+    "word", ["{width//64}", "{width+1}", "{width-1}", "{width/0}", "{width*__import__}", "{out/2}"]
 )
 def test_placeholder_that_cannot_be_read_is_named(word):
     with pytest.raises(MupkitError, match="Cannot read"):

@@ -3,15 +3,18 @@
 import json
 import re
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 
 import mupkit
+from mupkit.check.record_files import load_records
 from tests.check.script import ranks, trainers
 from tests.check.watch.helpers import judge_folder
 from tests.cli.helpers import run
 from tests.engines.launch import ENVIRONMENT, free_port, launch, launcher_command
-from tests.helpers import causes
+from tests.helpers import ROOT, causes
 
 pytestmark = pytest.mark.slow
 
@@ -46,6 +49,12 @@ def test_sharded_loops_give_one_process_verdict_and_are_guarded(tmp_path):
             assert report.evidence.tensors["first.weight"].multiplier.keys() == (
                 reference.evidence.tensors["first.weight"].multiplier.keys()
             )
+    (flat,) = load_records(tmp_path / "flat")
+    names = dict(trainers.build("tied", 64).named_parameters())
+    assert flat.rates == dict.fromkeys(names, trainers.FLAT_LR)
+    weights = [name for name in names if name.endswith("weight")]
+    rates = {name: flat.updates[name].lr for name in weights}
+    assert rates == pytest.approx(dict.fromkeys(weights, trainers.FLAT_LR), rel=0.05)
     for rank in range(2):
         results = json.loads((tmp_path / f"guard{rank}.json").read_text())
         assert (results["planned"], results["under a flat schedule"]) == ([None] * 3, None)
@@ -97,3 +106,41 @@ def test_schedule_is_followed_on_two_ranks_under_zero(here, capsys, launch_envir
     assert status == 0, out + error
     assert "The schedule was audited over 5 steps." in out
     assert "Not seen" not in out
+
+
+def check_megatron(capsys, monkeypatch, ranks, *flags):
+    """`make test-all` installs Megatron Core."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / ".venv/megatron"))
+    script = Path(__file__).with_name("megatron_gpt.py")
+    command = [*command_for("torchrun" if ranks > 1 else ""), script, "--width={width}", *flags]
+    return run(capsys, "check", "--widths", 64, 256, "--out", "out", "--", *command)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [
+        (1, ["--microbatches=2"]),
+        (2, ["--distributed-optimizer"]),
+        (2, ["--tensor-parallel=2"]),
+    ],
+)
+def test_megatron_core_gets_the_right_verdicts(
+    ranks, flags, here, capsys, monkeypatch, launch_environment
+):
+    status, out, error = check_megatron(capsys, monkeypatch, ranks, "--dtype=bf16", "--mup", *flags)
+    assert status == 0, out + error
+    for record in load_records("out/records"):
+        # Every tensor's update was read from its float32 master, or from the shards of that.
+        assert record.rates.keys() == record.updates.keys() == record.structure.tensors.keys()
+        assert {u.precision for u in record.updates.values()} == {torch.finfo(torch.float32).eps}
+        lrs = {name: u.lr for name, u in record.updates.items() if name.endswith("weight")}
+        assert lrs == pytest.approx({name: record.rates[name] for name in lrs}, rel=0.02)
+    assert check_megatron(capsys, monkeypatch, ranks, "--dtype=bf16", *flags)[0] == 1
+    found = ["multiplier", "init", "attention-scale", "learning-rate"]
+    assert causes(mupkit.Report.load("out")) == found
+
+
+def test_pipeline_of_two_stages_is_refused(here, capsys, monkeypatch, launch_environment):
+    flags = "--pipeline-parallel=2", "--microbatches=2"
+    status, _, error = check_megatron(capsys, monkeypatch, 2, *flags)
+    assert (status, "Check with one stage" in error) == (2, True), error

@@ -11,7 +11,7 @@ from torch import distributed as dist
 from zoo import cases, script
 from zoo.models import Transformer, optimizer_for
 
-CLIP, STEPS = 0.1, 8
+CLIP, STEPS, FLAT_LR = 0.1, 8, 1e-5
 
 
 def batches(parts=1):
@@ -22,11 +22,14 @@ def batches(parts=1):
         yield from pairs[rank * parts : (rank + 1) * parts]
 
 
-def plain(model, runner=None):
-    optimizer = optimizer_for(model)
+def plain(model, runner=None, optimizer=None):
+    optimizer = optimizer or optimizer_for(model)
     for x, y in batches():
         script.cross_entropy(runner or model, x, y).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+        if hasattr(runner, "clip_grad_norm_"):
+            runner.clip_grad_norm_(CLIP)
+        else:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -49,6 +52,30 @@ def fsdp2(model):
     for module in (model.mixer, model.n3, model):
         fully_shard(module, mesh=mesh)
     plain(model)
+
+
+def wrap_in_fsdp1(model, dtype=None, **settings):
+    from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
+
+    join()
+    return FullyShardedDataParallel(
+        model,
+        auto_wrap_policy=lambda module, recurse, **_: recurse or module is model.mixer,
+        mixed_precision=MixedPrecision(dtype),
+        device_id=torch.device("cpu"),
+        **settings,
+    )
+
+
+def fsdp1(model, dtype=None):
+    optimizer = optimizer_for(model)
+    plain(model, wrap_in_fsdp1(model, dtype, use_orig_params=True), optimizer)
+
+
+def flat_fsdp1(model):
+    """Its optimizer holds one flat tensor for each unit, and so cannot have muP's groups."""
+    runner = wrap_in_fsdp1(model, torch.bfloat16)
+    plain(model, runner, torch.optim.AdamW(runner.parameters(), lr=FLAT_LR))
 
 
 def start_engine(model, optimizer, stage, /, **settings):
@@ -128,7 +155,8 @@ def lightning(model):
     lightning.Trainer(accelerator="cpu", logger=False, **settings).fit(Task(), loader, loader)
 
 
-FRAMEWORKS = {f.__name__: f for f in (plain, ddp, fsdp2, accelerate, trainer, lightning)}
+FRAMEWORKS = {f.__name__: f for f in (plain, ddp, fsdp1, fsdp2, accelerate, trainer, lightning)}
+FRAMEWORKS["fsdp1-bf16"] = lambda model: fsdp1(model, torch.bfloat16)
 FRAMEWORKS |= {f"zero{stage}": zero(stage) for stage in range(4)}
 FRAMEWORKS |= {f"zero{stage}-bf16": zero(stage, bf16={"enabled": True}) for stage in range(4)}
 

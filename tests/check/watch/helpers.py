@@ -32,7 +32,7 @@ def hooks():
     ]
     return (
         [list(table) for table in tables],
-        torch.autograd.backward,
+        torch.autograd.Variable._execution_engine,
         torch.optim.Optimizer.add_param_group,
         innermost_mode(),
     )

@@ -326,37 +326,31 @@ def test_loop_that_freezes_the_garbage_collector(scaled, found, tmp_path, gc_fre
     assert causes(observed(tmp_path, run, (32, 128), seeds=1)) == found
 
 
-def by_hand(model, optimizer, x):
-    model(x).tanh().mean().backward()
-    for parameter in model.parameters():
-        parameter.data -= 0.01 * parameter.grad
-
-
-def without_backward(model, optimizer, x):
-    parameters = list(model.parameters())
-    for parameter, gradient in zip(
-        parameters, torch.autograd.grad(model(x).sum(), parameters), strict=True
-    ):
-        parameter.grad = gradient
+def hidden_passes(model, optimizer, x):
+    """After its first pass, the loop goes on as a CUDA graph does, where no hook runs."""
+    if model[0].weight.grad is None:
+        model(x).sum().backward()
     optimizer.step()
 
 
 @pytest.mark.parametrize(
-    ("step", "held", "message"),
+    ("step", "message"),
     [
-        (by_hand, False, "No torch optimizer holds"),
-        (by_hand, True, "No optimizer took a step"),
-        (without_backward, True, "never calls backward"),
-        (lambda model, optimizer, x: model(x), True, "No optimizer took a step"),
+        (hidden_passes, "no training pass in sight"),
+        (lambda model, optimizer, x: optimizer.step(), "No backward pass starts from"),
+        (lambda model, optimizer, x: model(x), "No weight was updated"),
+        (lambda model, optimizer, x: model(x).sum().backward(), "No weight was updated"),
+        (lambda *_: torch.cuda.CUDAGraph.capture_begin(None), "cannot see into a CUDA graph"),
     ],
 )
-def test_loop_that_cannot_be_watched_is_an_error(step, held, message, tmp_path):
+def test_loop_that_cannot_be_watched_is_an_error(step, message, tmp_path):
     model, before = mlp(16), hooks()
-    optimizer = torch.optim.SGD(model.parameters()) if held else None
+    optimizer = torch.optim.SGD(model.parameters())
     with pytest.raises(mupkit.MupkitError, match=message), mupkit.observe(tmp_path, width=16):
         for x in torch.randn(20, 4, 12):
             step(model, optimizer, x)
     assert (hooks(), list(tmp_path.iterdir())) == (before, [])
+    assert not any(parameter._backward_hooks for parameter in model.parameters())
 
 
 def test_loops_own_error_comes_through_and_leaves_no_hook(tmp_path):

@@ -71,19 +71,24 @@ class _AfterImport:
 
     def __init__(self, actions: Actions) -> None:
         self.actions = actions
+        self.asked: set[str] = set()
+        """The modules for which it is asking the other finders."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in self.actions:
+        if name not in self.actions or name in self.asked:
             return None
-        finders = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
+        self.asked.add(name)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.asked.remove(name)
         if spec is None or spec.loader is None:
             return None
         loader: Any = spec.loader
         execute = loader.exec_module
 
         def execute_and_act(module: ModuleType) -> None:
-            del loader.exec_module
+            loader.exec_module = execute
             actions = self.actions.pop(name, [])
             if name == "torch":
                 _note_import()
@@ -127,19 +132,14 @@ def _serve_forks(channel: int) -> None:
     global _folder
     router, actions = _start_overlay()
     _act_after_imports(actions)
-    try:
-        _run_hidden_sitecustomize()
-    except Exception:
-        os._exit(1)  # in a new process, Python shows the error and goes on
-    _folder = _call("script.fork_server", "serve", channel, _start_watcher)
+    _folder = _call("script.fork_server", "serve", channel, set(sys.modules), _start_watcher)
     router.begin_run(_folder)
 
 
 def _main() -> None:
     if channel := os.environ.pop("MUPKIT_SERVE_FORKS", None):
         _serve_forks(int(channel))
-        return
-    if _folder:
+    elif _folder:
         _, actions = _start_overlay()
         actions["torch"].append(_start_watcher)
         _act_after_imports(actions)

@@ -1,0 +1,142 @@
+"""However a loop is written, the same training gets the same record."""
+
+import pytest
+import torch
+from torch import nn
+
+import mupkit
+from mupkit.check.record_files import load_records
+from tests.check.watch import loops
+from tests.check.watch.helpers import hooks, observed
+from tests.helpers import causes, every, seeded
+from zoo import cases
+from zoo.models import MLP, Dials, Transformer, optimizer_for
+
+CASES = cases.FAULTS | cases.CORRECT
+
+
+def record_of(loop, folder, dials, dtype=torch.float32):
+    with mupkit.observe(folder, width=64):
+        loop(seeded(Transformer, 64, dials).to(dtype))
+    (record,) = load_records(folder)
+    return record
+
+
+def measured(record, key):
+    updates = record.updates.items()
+    return {name: getattr(update, key) for name, update in updates if name.endswith("weight")}
+
+
+@pytest.mark.parametrize("case", ["table 8", "table 8 under SGD"])
+@pytest.mark.parametrize("name", loops.LOOPS)
+def test_record_is_that_of_a_plain_loop(name, case, tmp_path):
+    before = hooks()
+    plain = record_of(loops.plain, tmp_path / "plain", CASES[case].dials)
+    record = record_of(loops.LOOPS[name], tmp_path / "other", CASES[case].dials)
+    assert hooks() == before
+    assert len(record.activations) == 4
+    assert record.activations[0] == pytest.approx(plain.activations[0], rel=0.05)
+    for key in ("lr", "share"):
+        assert measured(record, key) == pytest.approx(measured(plain, key), rel=0.03), key
+    for tensor in measured(plain, "lr"):
+        assert record.behaviour(tensor).update_model == plain.behaviour(tensor).update_model
+        uses = (run.structure.tensors[tensor].uses for run in (record, plain))
+        assert len({tuple((use.kind, use.multiplier) for use in own) for own in uses}) == 1
+    assert record.structure.attention == plain.structure.attention
+    assert record.rates == ({} if name == "by hand" else plain.rates)
+    assert bool(record.watched.by_hand) == (name == "by hand")
+
+
+@pytest.mark.parametrize("name", every(3, loops.LOOPS))
+def test_right_rates_pass_and_one_wrong_rate_is_named(name, tmp_path):
+    for case, found in (("table 8", []), ("one matrix left out", [("learning-rate", ("probe",))])):
+        run = lambda width, case=case: loops.LOOPS[name](Transformer(width, CASES[case].dials))  # noqa: E731
+        report = observed(tmp_path / case, run, (32, 256), 1)
+        assert ([(f.cause, f.modules) for f in report.findings], report.doubts) == (found, [])
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_step_that_bf16_rounds_away_is_read_from_the_masters(flat, tmp_path):
+    dials = Dials(lr=1e-5)
+    exact = record_of(loops.plain, tmp_path / "exact", dials)
+    rounded = record_of(loops.plain, tmp_path / "rounded", dials, torch.bfloat16)
+    loop = lambda model: loops.masters(model, flat=flat)  # noqa: E731
+    record = record_of(loop, tmp_path / "masters", dials, torch.bfloat16)
+    assert measured(record, "lr") == pytest.approx(measured(exact, "lr"), rel=0.03)
+    assert measured(rounded, "lr") != pytest.approx(measured(exact, "lr"), rel=0.5)
+    assert set(measured(record, "precision").values()) == {torch.finfo(torch.float32).eps}
+    assert 0 < record.clipping[0] < 0.9
+
+
+def test_masters_that_are_never_copied_back_do_not_pass(tmp_path):
+    def run(width):
+        model = MLP(width, Dials())
+        stale = model.probe.weight.detach().clone()
+        model.register_forward_pre_hook(lambda *_: (model.probe.weight.data.copy_(stale), None)[1])
+        loops.masters(model)
+
+    assert observed(tmp_path, run, (32, 256), 1).verdict != "pass"
+
+
+def test_rate_that_the_loop_changes_after_the_step_is_the_one_judged(tmp_path):
+    def run(width, divides):
+        model = MLP(width, Dials(one_matrix_rate=0))
+        optimizer, weight, starts = optimizer_for(model), model.probe.weight, []
+        optimizer.register_step_pre_hook(lambda *_: starts.append(weight.detach().clone()))
+        for x, y in loops.batches(model):
+            loops.cross_entropy(model, x, y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            weight.data.lerp_(starts[-1], 1 - 32 / width if divides else 0.0)
+
+    assert observed(tmp_path / "a", lambda w: run(w, True), (32, 256), 1).verdict == "pass"
+    assert observed(tmp_path / "b", lambda w: run(w, False), (32, 256), 1).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("case", "found"),
+    [("table 8 under SGD", []), ("Adam's rule under SGD", ["learning-rate"])],
+)
+def test_update_by_hand_is_held_to_the_rules_of_its_kind(case, found, tmp_path):
+    report = observed(tmp_path, lambda width: loops.by_hand(MLP(width, CASES[case].dials)))
+    assert (causes(report), report.doubts) == (found, []), report
+    assert "the rules for sgd were applied" in str(report)
+    assert "the optimizer, eps and master weights of" in report.notes[-1]
+
+
+def test_orthogonalized_update_by_hand_is_told(tmp_path):
+    with mupkit.observe(tmp_path, width=64):
+        model = MLP(64, Dials())
+        for x, y in loops.batches(model):
+            loops.cross_entropy(model, x, y).backward()
+            for parameter in model.parameters():
+                step = parameter.grad.sign()
+                if parameter is model.probe.weight:
+                    left, _, right = torch.linalg.svd(parameter.grad, full_matrices=False)
+                    step = left @ right
+                parameter.data -= 1e-2 * step
+                parameter.grad = None
+    (record,) = load_records(tmp_path)
+    kinds = {name: behaviour.update_model for name, behaviour in record.behaviours.items()}
+    assert kinds == dict.fromkeys(record.structure.tensors, "adam") | {"probe.weight": "muon"}
+
+
+def test_warm_up_by_hand_is_no_fault(tmp_path):
+    run = lambda width: loops.by_hand(MLP(width, Dials()), warm_up=10_000)  # noqa: E731
+    report = observed(tmp_path, run, (32, 256), 1)
+    assert causes(report) == []
+    assert "whether the learning rate is large enough" in report.notes[-1]
+
+
+@pytest.mark.parametrize(("power", "found"), [(1, []), (0, ["learning-rate"])])
+def test_readout_on_detached_chunks(power, found, tmp_path):
+    def run(width):
+        body = nn.Sequential(nn.Linear(24, width, False), nn.ReLU(), nn.Linear(width, width, False))
+        readout, m = nn.Linear(width, 10, False), width / 32
+        nn.init.normal_(readout.weight, std=0.2 / m)
+        rates = {body[0]: 2e-3, body[2]: 2e-3 / m**power, readout: 2e-3 / m}
+        groups = [{"params": layer.parameters(), "lr": lr} for layer, lr in rates.items()]
+        loops.chunked_loss(groups, body, readout)
+
+    report = observed(tmp_path, run, (32, 256), 1)
+    assert (causes(report), report.doubts) == (found, []), report
