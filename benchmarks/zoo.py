@@ -18,7 +18,7 @@ from mupkit.engines.world import local_device
 from zoo import cases, deep
 
 
-def _outcome(report: Report) -> tuple[str, list[str]]:
+def outcome(report: Report) -> tuple[str, list[str]]:
     return report.verdict, [finding.cause for finding in report.findings[:1]]
 
 
@@ -37,7 +37,7 @@ def diagnose(job: tuple[str, str, Any, int, str]) -> list[str]:
         if right:
             counts.append("faulty, right cause and module first")
     quick = suite.check(architecture, case.dials, quick=True, **options)
-    if _outcome(quick) != _outcome(report):
+    if outcome(quick) != outcome(report):
         counts.append("quick, another verdict or first cause")
         print(f"{name}, {architecture.__name__}, seeds {list(seeds)}, quick: {quick}", flush=True)
     if len(quick.settings["seeds"]) == 1:

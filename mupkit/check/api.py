@@ -1,5 +1,6 @@
 """The coordinate check."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any
 
@@ -24,7 +25,13 @@ from mupkit.check.sizes import Grid, Size, require_widths
 from mupkit.engines.batches import Loss, default_loss
 from mupkit.engines.local import Engine
 from mupkit.errors import diagnosing
-from mupkit.trace.speedups import caching_plans, collecting_new_objects_only
+from mupkit.trace.speedups import (
+    Memo,
+    caching_plans,
+    collecting_new_objects_only,
+    keeping_freed_memory,
+    repeating_build,
+)
 from mupkit.trace.state import forked_rng, preserve_environment
 from mupkit.util import limits
 from mupkit.util.limits import positive
@@ -114,8 +121,14 @@ def coord_check(
         if progress:
             progress(getattr(size, grid.axes[0]), seed)
 
+    memos: dict[Size, defaultdict[int, Memo]] = {size: defaultdict(dict) for size in grid.sizes}
+
+    def build_at(size: Size) -> nn.Module:
+        with repeating_build(memos[size]):
+            return build(*size) if by_depth else build(size.width)
+
     loop = Loop(
-        build=lambda size: build(*size) if by_depth else build(size.width),
+        build=build_at,
         batches=Batches(data),
         loss=loss or default_loss,
         optimizer=one_optimizer(optimizer),
@@ -151,6 +164,7 @@ def coord_check(
         diagnosing(),
         caching_plans(),
         collecting_new_objects_only(),
+        keeping_freed_memory(),
     ):
         return until_clear(
             check, Effort(grid, len(chosen) if chosen else SEEDS, steps), quick=quick

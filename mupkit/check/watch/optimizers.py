@@ -51,6 +51,8 @@ class TakenStep:
     watched: WatchedOptimizer
     tensors: dict[Tensor, Stepped]
     """Empty if the step was idle or thrown away."""
+    keeps_idle_state: bool = False
+    """It was idle, and its gradients stay in the optimizer's momentum."""
 
 
 def _key_of(tensor: Tensor) -> str:
@@ -141,7 +143,7 @@ class OptimizerWatch:
                 tensors[tensor] = Stepped(
                     built, settings.get(key), behaviour, before, after, gradient
                 )
-        return TakenStep(step, watched, tensors)
+        return TakenStep(step, watched, tensors, step.is_idle and bool(step.optimizer.state))
 
 
 def probe_problem(taken: TakenStep) -> str | None:

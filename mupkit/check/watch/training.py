@@ -97,7 +97,7 @@ class Training:
             return
         if self._record_update(taken) or self._are_gradients_spent(taken):
             recording = self.recorder.recording
-            recording.meter.has_idled |= any(each.step.is_idle for each in taken)
+            recording.meter.has_idled |= any(each.keeps_idle_state for each in taken)
             self.accumulation = Accumulation(in_parts=not recording.losses)
 
     def end_without_update(self) -> None:

@@ -1,7 +1,8 @@
 """Make a plan, or reuse one from the same check or sweep if the model has not changed.
 
 A build is any function, so nothing is known of it but what it returns. The narrow models are
-therefore built and run again on every call, and only the work of reading them is saved.
+therefore built and run again on every call, and only the work of reading them is saved. The one
+exception is a check's next seed at a size that it has built before.
 """
 
 import math
@@ -19,7 +20,7 @@ from mupkit.scaling.plan.request import Request
 from mupkit.trace.comparison import outputs_of
 from mupkit.trace.device import device_of, in_precision, leave_cpu, planning_device
 from mupkit.trace.example import Example
-from mupkit.trace.speedups import current_cache
+from mupkit.trace.speedups import current_cache, next_memo
 from mupkit.trace.state import preserve_model_state
 from mupkit.util.compat import OperatorMode, full_shape, own_attributes
 
@@ -153,8 +154,11 @@ def make_plan(build: Callable[..., nn.Module], target: nn.Module, request: Reque
     moved = can_run(target) and leave_cpu(target, device)
     # The narrow builds have real weights, and so must the masks and caches that they make.
     on_meta = torch.get_default_device().type == "meta"
-    with device if on_meta else nullcontext():
-        planned = _plan(build, target, request)
+    memo, outline = next_memo(), (request.key, _modules(target), _parameters(target))
+    if memo.get("outline") != outline:
+        with device if on_meta else nullcontext():
+            memo.update(planned=_plan(build, target, request), outline=outline)
+    planned: Planned = memo["planned"]
     if moved:
         target.cpu()
     return planned
