@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from mupkit.check.defaults import STEPS
+from mupkit.check.defaults import STEPS, Default
 from mupkit.check.judge import judge_watched
 from mupkit.check.record_files import load_records
 from mupkit.check.report import Report, require_room
@@ -83,11 +83,12 @@ def run(args: Namespace) -> int:
         args.template,
         args.encoding,
     )
+    seeds = 1 if isinstance(args.seeds, Default) else args.seeds
     with folders.locked(files.prepare_folder(folder)):
         require_room(folder)
         with (
             _ending_as_on_ctrl_c(),
-            terminal.progress(len(check.grid.sizes) * args.seeds, 0) as advance,
+            terminal.progress(len(check.grid.sizes) * seeds, 0) as advance,
         ):
             report = check.run(
                 folder / "records", advance, accepted, quick=args.quick, resume=args.resume

@@ -106,6 +106,29 @@ def test_reused_plan_warns_again():
                 plan(build)
 
 
+def test_check_runs_the_narrow_models_once_a_size_and_keeps_two_parts_apart():
+    widths, factors = [], []
+
+    def part(width):
+        widths.append(width)
+        return mlp(width)
+
+    def build(width):
+        pair = [mupkit.parametrize(part, width, base, fold=False) for base in (BASE, 2 * BASE)]
+        factors.append([width, *(mupkit.plan_of(model).multipliers[0].factor for model in pair)])
+        return pair[0]
+
+    counts = []
+    for seeds in (1, 3):
+        data = labelled(64, mlp(BASE)[0].in_features)
+        mupkit.coord_check(
+            build, [256, 512], data=data, optimizer=mupkit.make_optimizer, seeds=seeds
+        )
+        counts.append(sum(width < 256 for width in widths))
+    assert counts[1] == 2 * counts[0] > 0
+    assert all(row == [row[0], BASE / row[0], 2 * BASE / row[0]] for row in factors)
+
+
 def test_check_reuses_plans_across_seeds_and_keeps_nothing():
     plans = []
 

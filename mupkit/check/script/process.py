@@ -81,13 +81,13 @@ def _ending(folder: Path, status: int) -> str | None:
 
 
 def _wait(job: Job, timeout: float) -> str | None:
-    """Return what went wrong, or None once there is a record."""
+    """Return what went wrong, or None once there is a record or a fork has given up."""
     deadline = time.monotonic() + timeout
     while True:
         status = job.poll()
         # A shell script may leave its job in the background.
         has_ended = status is not None and (status != 0 or not job.members())
-        if (job.folder / RECORD).exists():
+        if (job.folder / RECORD).exists() or (job.folder / NEEDS_NEW_PROCESS).exists():
             return None
         if (error := job.folder / ERROR).exists() and error.stat().st_size:
             return files.read_text(error)

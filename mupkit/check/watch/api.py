@@ -30,6 +30,9 @@ class _Observation(Watcher):
     def finish(self, record: RunRecord) -> None:
         self.finished = True
         self.detach()
+        # The block may last for the whole run, and these hold copies of the model.
+        self.training = None
+        self.tensors.forget()
         if ranks.is_first():
             save_record(record, self.folder)
 

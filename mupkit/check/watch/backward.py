@@ -51,28 +51,36 @@ class Loss(NamedTuple):
         return [tensor for tensor in tensors if tensor in leaves or tensor.grad_fn in nodes]
 
 
-def read_loss(roots: Sequence[Any], gradients: Sequence[Any]) -> Loss | None:
-    """Return the loss of a backward pass, or None if it starts from an activation."""
-    given = [gradient for gradient in gradients if gradient is not None]
-    if not (roots and all(isinstance(t, Tensor) and t.numel() == 1 for t in (*roots, *given))):
-        return None
-    factor = _constant_factor(roots[0])
-    seed = max(1.0, float(given[0])) if given else 1.0
-    return Loss(roots, sum(float(root.detach()) for root in roots) / factor, factor * seed)
+class Backward(NamedTuple):
+    """One run of the engine."""
+
+    roots: Sequence[Any]
+    gradients: Sequence[Any]
+    accumulates: bool
+    """False under `torch.autograd.grad`, which returns the gradients."""
+
+    def loss(self) -> Loss | None:
+        """Return what it starts from, or None if that is an activation."""
+        roots, given = self.roots, [g for g in self.gradients if g is not None]
+        if not (roots and all(isinstance(t, Tensor) and t.numel() == 1 for t in (*roots, *given))):
+            return None
+        factor = _constant_factor(roots[0])
+        seed = max(1.0, float(given[0])) if given else 1.0
+        return Loss(roots, sum(float(root.detach()) for root in roots) / factor, factor * seed)
 
 
 def watching_backward(
-    around: Callable[[Sequence[Any], Sequence[Any]], AbstractContextManager[None]],
+    around: Callable[[Backward], AbstractContextManager[None]],
 ) -> AbstractContextManager[None]:
-    """Run each backward pass that may train inside `around(roots, their gradients)`."""
+    """Run each backward pass that may train inside the context that `around` returns."""
 
     def run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = compat.backward_arguments(args, kwargs)
+        accumulates = bool(given.get("accumulate_grad"))
         # A penalty or a statistic takes gradients too, and keeps the graph for the real pass.
-        is_aside = given["keep_graph"] and not given.get("accumulate_grad")
-        if is_aside or compat.in_backward():
+        if (given["keep_graph"] and not accumulates) or compat.in_backward():
             return original(*args, **kwargs)
-        with around(given["tensors"], given["grad_tensors"]):
+        with around(Backward(given["tensors"], given["grad_tensors"], accumulates)):
             return original(*args, **kwargs)
 
     return compat.wrapping_backward(run)

@@ -17,6 +17,7 @@ from mupkit.check.watch.tensors import Values, widened
 from mupkit.check.watch.trained_model import TrainedModel
 
 _SAME_DIRECTION = 0.9  # of two readings of one gradient, as a cosine
+_UNDONE = 0.01  # of a matrix's norm: what half precision leaves of a step that was taken back
 
 
 class Piece(NamedTuple):
@@ -90,6 +91,14 @@ class Movement:
         """Return, for each weight that has moved, how far it fell."""
         moved = (n for n, w in self.before.items() if not torch.equal(w, self.after.get(n, w)))
         return {name: widened(self.before[name]) - widened(self.after[name]) for name in moved}
+
+    def starts_where_optimizers_did(self) -> bool:
+        """Whether the optimizers found the matrices as they were in the earlier pass."""
+        for name in self.pieces.keys() & self.before.keys():
+            own, found = widened(self.before[name]), self.pieces[name].stepped.before
+            if own.ndim > 1 and own.any() and (own - found).norm() > _UNDONE * own.norm():
+                return False
+        return True
 
     def _is_alike_on_all_ranks(self) -> bool:
         """Whether the ranks differ in their data alone, and not in their part of the model."""

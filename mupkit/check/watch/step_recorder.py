@@ -33,6 +33,8 @@ class _Copies:
 
 
 class StepRecorder:
+    """Hands each `Movement` to a `Recording`, with what is known of the optimizers behind it."""
+
     def __init__(self, model: TrainedModel) -> None:
         self.model = model
         self._copies = _Copies(model)

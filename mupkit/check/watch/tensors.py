@@ -29,6 +29,8 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 class TensorWatch:
+    """Follows the weights of every module that it is shown."""
+
     def __init__(self) -> None:
         self.hooks = ExitStack()
         self.device = torch.device("cpu")
@@ -94,6 +96,11 @@ class TensorWatch:
         """Follow a parameter that no module which was called holds."""
         if parameter not in self._originals:
             self.look_at(nn.ParameterList([parameter]))
+
+    def forget(self) -> None:
+        """Free the copies."""
+        self._originals, self._places = WeakIdKeyDictionary(), {}
+        self.new_pass()
 
     def new_pass(self) -> None:
         self._values, self._looked_at = {}, set()

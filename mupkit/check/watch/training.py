@@ -10,11 +10,15 @@ from mupkit.check.watch.backward import Loss
 from mupkit.check.watch.movement import Movement
 from mupkit.check.watch.optimizers import TakenStep
 from mupkit.check.watch.step_recorder import StepRecorder
-from mupkit.check.watch.steps import OptimizerStep
 from mupkit.check.watch.tensors import TensorWatch, Values
 from mupkit.check.watch.trained_model import TrainedModel
+from mupkit.errors import MupkitError
 
 _ROUNDING = 5e-7  # a few of float32's last bits
+_LATE_INIT = (
+    "The weights change between the first backward pass and the optimizer's first step, so their "
+    "init is unknown. Initialize them before any backward pass."
+)
 
 
 class Training:
@@ -43,12 +47,6 @@ class Training:
     def add_optimizer_step(self, taken: TakenStep) -> None:
         self._taken.append(taken)
 
-    def repeats(self, step: OptimizerStep) -> bool:
-        """Whether an optimizer steps the same tensors again, with no pass between."""
-        tensors = {tensor for group in step.tensors for tensor in group if tensor.grad is not None}
-        earlier = (taken for taken in self._taken if taken.step.optimizer is step.optimizer)
-        return any(tensors & taken.tensors.keys() for taken in earlier)
-
     def _moved(self, weights: Values) -> dict[Tensor, bool]:
         """Return, for each weight that got a gradient, whether it has moved since."""
         moved: dict[Tensor, bool] = {}
@@ -74,10 +72,12 @@ class Training:
         movement = Movement(self.model, self._weights, weights, self.accumulation, taken)
         if not (movement.pieces or self._is_by_hand(moved)):
             return False
-        if movement.pieces and self.recorder.by_hand and not self.recorder.optimizers:
-            # What moved before the optimizer's first step was a trial, as in SAM.
-            self.recorder = StepRecorder(self.model)
-            movement = Movement(self.model, self._first_weights, weights, self.accumulation, taken)
+        if movement.pieces and not self.recorder.optimizers:
+            if self.recorder.by_hand:  # that was a trial step, which SAM takes back
+                self.recorder, first = StepRecorder(self.model), self._first_weights
+                movement = Movement(self.model, first, weights, self.accumulation, taken)
+            if not movement.starts_where_optimizers_did():
+                raise MupkitError(_LATE_INIT)
         self.recorder.add_step(movement, taken)
         matrices = {weight for weight, moves in moved.items() if moves and weight.ndim > 1}
         self.unjudged |= matrices - self.model.names.keys()

@@ -1,7 +1,7 @@
 """Follow someone else's loop through its first steps, and hand over a record of them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from mupkit.check.observe.activations import Totals
 from mupkit.check.records import Ending, RunRecord, Structure, Watched
 from mupkit.check.watch import ranks
-from mupkit.check.watch.backward import Loss, read_loss, watching_backward
+from mupkit.check.watch.backward import Backward, Loss, watching_backward
 from mupkit.check.watch.learning_rates import LearningRates, joint_schedule
 from mupkit.check.watch.optimizers import OptimizerWatch
 from mupkit.check.watch.passes import PassWatch
@@ -66,6 +66,8 @@ class Watcher(StepWatch):
         self._ranks = 1
         self._strays = 0
         self._other_passes = 0
+        self._stepped: set[tuple[int, int]] = set()
+        """Each optimizer with each tensor that it has stepped since the last pass."""
 
     def finish(self, record: RunRecord) -> None:
         raise NotImplementedError
@@ -101,24 +103,26 @@ class Watcher(StepWatch):
     def before_update(self, step: OptimizerStep) -> None:
         if not self.training:
             self._count_stray()
-        elif self.training.repeats(step):
+            return
+        tensors = (tensor for group in step.tensors for tensor in group if tensor.grad is not None)
+        stepped = {(id(step.optimizer), id(tensor)) for tensor in tensors}
+        if stepped & self._stepped:
             raise MupkitError(_HIDDEN_PASSES)
-        else:
-            self.optimizers.before(step)
+        self._stepped |= stepped
+        self.optimizers.before(step)
 
     def after_update(self, step: OptimizerStep) -> None:
         if self.training:
             self.training.add_optimizer_step(self.optimizers.after(step))
+            self.tensors.new_pass()  # an evaluation may have read the weights before the step
 
-    def _around_backward(
-        self, roots: Sequence[Any], gradients: Sequence[Any]
-    ) -> AbstractContextManager[None]:
-        if self.is_measuring:
+    def _around_backward(self, backward: Backward) -> AbstractContextManager[None]:
+        if self.is_measuring or not (backward.accumulates or self.passes.is_complete):
             return nullcontext()
         self.between_steps()
         if self.passes.is_complete:
             with self.measuring():
-                loss = read_loss(roots, gradients)
+                loss = backward.loss()
             if loss:
                 self._end_pass(loss)
             elif not self.training and ranks.count() > 1:
@@ -130,6 +134,7 @@ class Watcher(StepWatch):
 
     def _end_pass(self, loss: Loss) -> None:
         outputs, tape = self.passes.end_pass()
+        self._stepped.clear()
         with self.measuring():
             logits = self._read_first_pass(tape, loss) if tape else {}
             if self.training:

@@ -1,5 +1,7 @@
 """However a loop is written, the same training gets the same record."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -140,3 +142,24 @@ def test_readout_on_detached_chunks(power, found, tmp_path):
 
     report = observed(tmp_path, run, (32, 256), 1)
     assert (causes(report), report.doubts) == (found, []), report
+
+
+def test_init_that_comes_after_a_mock_batch_is_an_error(tmp_path):
+    model = MLP(32, Dials())
+    with pytest.raises(mupkit.MupkitError, match="init is unknown"), mupkit.observe(tmp_path, 32):
+        loops.cross_entropy(model, *loops.batches(model)[0]).backward()
+        model.zero_grad()
+        model.load_state_dict(MLP(32, Dials()).state_dict())
+        loops.plain(model)
+
+
+def test_copies_of_the_weights_are_freed_once_the_record_is_written(tmp_path):
+    def count_parameters():
+        gc.collect()
+        return sum(type(item) is nn.Parameter for item in gc.get_objects())
+
+    model = MLP(32, Dials())
+    before = count_parameters()
+    with mupkit.observe(tmp_path, width=32):
+        loops.plain(model)
+        assert count_parameters() == before
