@@ -251,16 +251,13 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def own_weights(module: nn.Module) -> dict[str, Tensor]:
-    """Return a module's own parameters, and the views that FSDP1 puts in their places."""
-    weights: dict[str, Tensor] = {}
-    for key, item in module._parameters.items():
-        is_built = not isinstance(item, nn.UninitializedParameter)
-        if isinstance(item, nn.Parameter) and is_built and not _is_flat_parameter(item):
-            weights[key] = item
-    for key, item in (vars(module) | module._parameters).items():
-        if isinstance(item, Tensor) and _is_flat_parameter(item._base):
-            weights[key] = item
-    return weights
+    """Return what stands in the places of a module's own parameters, which FSDP1 may not list."""
+    views = {key: item for key, item in vars(module).items() if _is_flat_view(item)}
+    return {
+        key: item
+        for key, item in (module._parameters | views).items()
+        if not isinstance(item, nn.UninitializedParameter | None) and not _is_flat_parameter(item)
+    }
 
 
 def forward_hooks(module: nn.Module) -> list[Any]:
@@ -376,13 +373,17 @@ def _is_flat_parameter(tensor: Tensor | None) -> bool:
     return getattr(tensor, "_is_flat_param", False)
 
 
+def _is_flat_view(item: Any) -> bool:
+    return isinstance(item, Tensor) and _is_flat_parameter(item._base)
+
+
 def has_whole_value(tensor: Tensor) -> bool:
     """Whether all of a weight can be read now, without asking ZeRO or FSDP1 to gather it."""
     if tensor.is_meta or tuple(tensor.shape) != full_shape(tensor):
         return False
-    if isinstance(tensor, nn.Parameter):
-        return not is_flattened(tensor)
-    return tensor.untyped_storage().size() > 0  # FSDP1 leaves its views behind, and frees them
+    if _is_flat_view(tensor):  # FSDP1 leaves them behind, and frees their memory
+        return tensor.untyped_storage().size() > 0
+    return not is_flattened(tensor)
 
 
 def unflattened(model: nn.Module) -> AbstractContextManager[Any]:

@@ -94,8 +94,8 @@ def observe(
     if not watcher.finished:
         if (record := watcher.record_so_far("exit")) is None:
             raise MupkitError(
-                "No weight was updated inside mupkit.observe, after a backward pass of an "
-                "nn.Module, so there is no record."
+                "No weight was updated inside mupkit.observe, after a backward pass from the "
+                "scalar loss of an nn.Module, so there is no record."
             )
         watcher.finish(record)
 

@@ -77,7 +77,7 @@ class Movement:
         accumulation: Accumulation,
         steps: Sequence[TakenStep],
     ) -> None:
-        self._model = model
+        self._model, self.pass_count = model, accumulation.count
         self.before, self.after = model.named(before), model.named(after)
         self._are_replicas = ranks.count() > 1 and self._is_alike_on_all_ranks()
         self.passes, self.gradients = accumulation.behind(self.falls(), self._read_gradients)

@@ -47,6 +47,7 @@ class StepRecorder:
         self.by_hand: list[str] = []
         """The weights that have moved, though no torch optimizer holds them."""
         self._sizes_by_hand: list[float] = []
+        self._pass_counts: list[int] = []
 
     @property
     def warms_up_by_hand(self) -> bool:
@@ -111,5 +112,10 @@ class StepRecorder:
         self._copies.values = movement.after
         pieces = movement.pieces.values()
         recording.after_update({p.name: p.stepped.settings for p in pieces if p.stepped.settings})
+        # By hand, a step at a rate of zero shows only as a first step with too many passes.
+        self._pass_counts.append(movement.pass_count)
+        has_idled = self._pass_counts[0] > self._pass_counts[-1]
         for name in meter.updates.keys() & self.by_hand:  # it may have a master that is not seen
-            meter.updates[name] = replace(meter.updates[name], precision=None)
+            update = meter.updates[name]
+            has_momentum = update.has_momentum or has_idled
+            meter.updates[name] = replace(update, precision=None, has_momentum=has_momentum)

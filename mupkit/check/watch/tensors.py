@@ -36,6 +36,7 @@ class TensorWatch:
         self.device = torch.device("cpu")
         """Where the weights were last seen."""
         self._originals = WeakIdKeyDictionary()
+        self._hooked = WeakIdKeyDictionary()
         self._places: dict[nn.Module, dict[str, nn.Parameter]] = {}
         self._looked_at: set[nn.Module] = set()
         self._values: Values = {}
@@ -57,37 +58,37 @@ class TensorWatch:
     def held_under(self, module: nn.Module) -> set[nn.Parameter]:
         return {weight for inner in module.modules() for weight in self.held_by(inner).values()}
 
-    def _see(self, tensor: Tensor, original: nn.Parameter | None) -> nn.Parameter | None:
-        """Follow and read a tensor that stands where `original` did. Return its original."""
-        is_whole = compat.has_whole_value(tensor)
-        if tensor in self._originals:
-            original = self._originals[tensor]
-        else:
-            if original is None and is_whole:
-                original = nn.Parameter(copy_to_cpu(tensor), tensor.requires_grad)
-                self._values[original] = original.detach()
-            if original is None:
-                return None
+    def _identify(self, tensor: Tensor, in_place_of: nn.Parameter | None) -> nn.Parameter | None:
+        """Return a tensor's original, which is made now if the weight is new and can be read."""
+        original = self._originals.get(tensor, in_place_of)
+        if original is None and compat.has_whole_value(tensor):
+            original = nn.Parameter(copy_to_cpu(tensor), tensor.requires_grad)
+            self._values[original] = original.detach()
+        if original is not None:
             self._originals[tensor] = original
-            if tensor.requires_grad:
-                self.hooks.enter_context(tensor.register_hook(partial(self._add, original)))
-        assert original is not None
-        if is_whole and original.requires_grad and tensor.shape == original.shape:
-            self.device = tensor.device
-            if original not in self._values:
-                self._values[original] = copy_to_cpu(tensor)
         return original
 
-    def _look_at_own(self, module: nn.Module) -> None:
-        places = self._places.setdefault(module, {})
+    def _read_own(self, module: nn.Module) -> dict[Tensor, nn.Parameter]:
+        """Read those of a module's weights that this pass has not shown. Return them all."""
+        places, weights = self._places.setdefault(module, {}), {}
         for key, tensor in compat.own_weights(module).items():
-            if (original := self._see(tensor, places.get(key))) is not None:
-                places[key] = original
+            if (original := self._identify(tensor, places.get(key))) is None:
+                continue
+            places[key] = weights[tensor] = original
+            is_whole = compat.has_whole_value(tensor) and tensor.shape == original.shape
+            if is_whole and original.requires_grad:
+                self.device = tensor.device
+                if original not in self._values:
+                    self._values[original] = copy_to_cpu(tensor)
+        return weights
 
     def look_at(self, module: nn.Module) -> None:
-        """Read a module's weights, and those of the children that it has not called."""
+        """Read and hook a module's weights, and those of the children that it has not called."""
         self._looked_at.add(module)
-        self._look_at_own(module)
+        for tensor, original in self._read_own(module).items():
+            if tensor.requires_grad and tensor not in self._hooked:
+                hook = tensor.register_hook(partial(self._add, original))
+                self._hooked[tensor] = self.hooks.enter_context(hook)
         for child in module.children():
             if child not in self._looked_at:
                 self.look_at(child)
@@ -108,7 +109,7 @@ class TensorWatch:
     def values(self) -> Values:
         """Return the weights of this pass. Those of modules that did not run are read now."""
         for module in self._places:
-            self._look_at_own(module)
+            self._read_own(module)
         return dict(self._values)
 
     def _add(self, original: nn.Parameter, gradient: Tensor | None) -> None:

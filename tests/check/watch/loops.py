@@ -61,6 +61,14 @@ class Container(torch.optim.Optimizer):
             optimizer.step()
 
 
+def functional_call(model):
+    def run(x):
+        copies = {name: parameter.clone() for name, parameter in model.named_parameters()}
+        return torch.func.functional_call(model, copies, (x,))
+
+    plain(model, lambda model, x, y: cross_entropy(run, x, y))
+
+
 def container(model, **settings):
     whole = optimizer_for(model)
     parts = [like(whole, [group]) for group in whole.param_groups]
@@ -175,7 +183,7 @@ def masters(model, *, flat=False, unseen=False, micro_batches=1):
                 buffers[parameter].zero_()
 
 
-def by_hand(model, warm_up=1):
+def by_hand(model, schedule=lambda t: 1.0):
     """The first steps of the model's own optimizer, with no torch optimizer."""
     groups = optimizer_for(model).param_groups
     settings = {p: group for group in groups for p in group["params"]}
@@ -188,7 +196,7 @@ def by_hand(model, warm_up=1):
                 mean = means[parameter].lerp_(step, 0.1) / (1 - 0.9**t)
                 square = squares[parameter].lerp_(step**2, 0.001) / (1 - 0.999**t)
                 step = mean / (square.sqrt() + group["eps"])
-            lr = group["lr"] * min(1, t / warm_up)
+            lr = group["lr"] * schedule(t)
             parameter.data -= lr * (step + group["weight_decay"] * parameter.data)
             parameter.grad = None
 
@@ -209,6 +217,7 @@ def chunked_loss(groups, body, readout):
 LOOPS = {
     "engine call": engine_call,
     "functional gradients": functional_gradients,
+    "functional call": functional_call,
     "container": container,
     "container with settings of its own": partial(container, lr=1.0, weight_decay=0.5),
     "steps in backward": steps_in_backward,

@@ -123,9 +123,12 @@ def test_orthogonalized_update_by_hand_is_told(tmp_path):
     assert kinds == dict.fromkeys(record.structure.tensors, "adam") | {"probe.weight": "muon"}
 
 
-def test_warm_up_by_hand_is_no_fault(tmp_path):
-    run = lambda width: loops.by_hand(MLP(width, Dials()), warm_up=10_000)  # noqa: E731
-    report = observed(tmp_path, run, (32, 256), 1)
+@pytest.mark.parametrize("start", [0, 1])
+def test_warm_up_by_hand_is_no_fault(start, tmp_path):
+    def run(width):
+        loops.by_hand(MLP(width, Dials()), lambda t: (t - 1 + start) / 1000)
+
+    report = observed(tmp_path, run)
     assert causes(report) == []
     assert "whether the learning rate is large enough" in report.notes[-1]
 
@@ -156,10 +159,10 @@ def test_init_that_comes_after_a_mock_batch_is_an_error(tmp_path):
 def test_copies_of_the_weights_are_freed_once_the_record_is_written(tmp_path):
     def count_parameters():
         gc.collect()
-        return sum(type(item) is nn.Parameter for item in gc.get_objects())
+        return sum(type(item) is nn.Parameter and 37 in item.shape for item in gc.get_objects())
 
-    model = MLP(32, Dials())
+    model = MLP(37, Dials())
     before = count_parameters()
     with mupkit.observe(tmp_path, width=32):
         loops.plain(model)
-        assert count_parameters() == before
+        assert count_parameters() == before > 0
