@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch._ops import HigherOrderOperator as HigherOrderOperator
+from torch._ops import OpOverload
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -119,14 +120,14 @@ def innermost_function_mode() -> Any:
     return torch._C._get_function_stack_at(depth - 1) if depth else None
 
 
+@functools.cache
+def _bare_name(operator: OpOverload) -> str:
+    return operator._schema.name.rpartition(":")[2].rstrip("_")
+
+
 def operator_name(operator: Any) -> str:
     """Return an operator's bare name: `mul` for `aten.mul_.Tensor`."""
-    name: str = (
-        operator._schema.name.rpartition(":")[2]
-        if hasattr(operator, "_schema")
-        else operator.name()
-    )
-    return name.rstrip("_")
+    return _bare_name(operator) if isinstance(operator, OpOverload) else operator.name()
 
 
 def is_in_place(operator: Any) -> bool:

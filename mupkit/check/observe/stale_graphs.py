@@ -81,9 +81,13 @@ class GraphWatch(TorchFunctionMode):
 
     def _note_graphs(self) -> None:
         self.held, self.read = {}, {}
+        found: dict[int, list[Tensor]] = {}  # many modules hold the same config
         for name, module in hookable_modules(self.model):
             attributes = own_attributes(module)
             for key, value in (attributes.pop("") | attributes).items():
-                self.held |= dict.fromkeys(_with_graphs(value), (name, key))
+                if type(value) not in _PLAIN:
+                    if id(value) not in found:
+                        found[id(value)] = list(_with_graphs(value))
+                    self.held |= dict.fromkeys(found[id(value)], (name, key))
         # Now, since an in-place update in the next step would give a tensor another graph.
         self.graphs = {tensor.grad_fn: place for tensor, place in self.held.items()}

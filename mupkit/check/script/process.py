@@ -76,7 +76,8 @@ def _ending(folder: Path, status: int) -> str | None:
     if not (folder / STARTED).exists():
         return f"It ended, and never trained a model. {_UNWATCHED}"
     return (
-        f"It ended, and never updated a weight after a backward pass of an nn.Module. {_OWN_FOLDER}"
+        "It ended, and never updated a weight after a backward pass from the scalar loss of an "
+        f"nn.Module. {_OWN_FOLDER}"
     )
 
 
