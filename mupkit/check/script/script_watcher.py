@@ -33,7 +33,7 @@ _SEED_STRIDE = 1_000_003  # so that one run's rank 1 does not get the next run's
 def _is_alive(process: int) -> bool:
     try:
         os.kill(process, 0)
-    except OSError:
+    except ProcessLookupError:
         return False
     return True
 

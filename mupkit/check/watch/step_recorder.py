@@ -112,10 +112,15 @@ class StepRecorder:
         self._copies.values = movement.after
         pieces = movement.pieces.values()
         recording.after_update({p.name: p.stepped.settings for p in pieces if p.stepped.settings})
-        # By hand, a step at a rate of zero shows only as a first step with too many passes.
         self._pass_counts.append(movement.pass_count)
+        self._qualify_by_hand()
+
+    def _qualify_by_hand(self) -> None:
+        """Mark what is unknown of the updates by hand: any master weights, and any momentum."""
+        meter = self.recording.meter
+        # A step at a rate of zero shows only as a first step with too many passes.
         has_idled = self._pass_counts[0] > self._pass_counts[-1]
-        for name in meter.updates.keys() & self.by_hand:  # it may have a master that is not seen
+        for name in meter.updates.keys() & self.by_hand:
             update = meter.updates[name]
             has_momentum = update.has_momentum or has_idled
             meter.updates[name] = replace(update, precision=None, has_momentum=has_momentum)

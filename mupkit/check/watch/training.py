@@ -56,9 +56,14 @@ class Training:
         return moved
 
     def _is_by_hand(self, moved: dict[Tensor, bool]) -> bool:
-        """Whether the model was updated with no optimizer. One layer may rescale itself."""
-        own = [moves for weight, moves in moved.items() if weight in self.model.names]
-        return not self.recorder.optimizers and sum(own) > len(own) / 2
+        """Whether the model was updated with no optimizer: most of its matrices have moved.
+
+        One layer may rescale itself in each pass, and rounding may keep all gains as they were.
+        """
+        own = [weight for weight in moved if weight in self.model.names]
+        matrices = [weight for weight in own if weight.ndim > 1] or own
+        count = sum(moved[weight] for weight in matrices)
+        return not self.recorder.optimizers and count > len(matrices) / 2
 
     def _record_update(self, taken: list[TakenStep]) -> bool:
         """Record how the model has moved since the passes so far. Return whether it has."""
