@@ -115,7 +115,7 @@ def row(name: str) -> str:
 
 
 if __name__ == "__main__":
-    names = sys.argv[1:] or [name for name, _ in THRESHOLDS if name not in BUDGETS]
+    names = sys.argv[1:] or [name for name in vars(THRESHOLDS) if name not in BUDGETS]
     print("| Threshold | Value | Nearest correct case | Nearest fault |\n|---|---|---|---|")
     with ProcessPoolExecutor() as pool:
         for line in pool.map(row, names):

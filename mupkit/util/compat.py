@@ -256,7 +256,7 @@ def own_weights(module: nn.Module) -> dict[str, Tensor]:
     views = {key: item for key, item in vars(module).items() if _is_flat_view(item)}
     return {
         key: item
-        for key, item in (module._parameters | views).items()
+        for key, item in [*module._parameters.items(), *views.items()]
         if not isinstance(item, nn.UninitializedParameter | None) and not _is_flat_parameter(item)
     }
 

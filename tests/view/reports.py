@@ -22,7 +22,7 @@ def growing_report():
     for record in synthetic.ladder(**WRONG_LR):
         at_init = {"first": 4.0, "hidden": 1.0, "last": 0.25}
         later = at_init | {"hidden": (record.width / 32) ** 0.5}
-        records.append(record.model_copy(update={"activations": (at_init, later)}))
+        records.append(replace(record, activations=(at_init, later)))
     return report_of(records)
 
 

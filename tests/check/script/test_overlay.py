@@ -1,15 +1,17 @@
 """What a checked command's Python can do to files. Most of these scripts import no torch."""
 
+import json
 import os
 import subprocess
 import sys
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from textwrap import dedent
 
 import pytest
 
-from mupkit.check.script import process
+from mupkit.check.script import protocol
 from mupkit.check.script.leftovers import Leftovers
 from mupkit.check.script.overlay.copy_on_write import LARGEST_COPY
 from tests.check.script.test_store import REQUEST
@@ -25,10 +27,10 @@ def python(*arguments, leftovers=None):
         folder = Path(name).resolve()
         if leftovers:
             leftovers.begin_run(folder)
-            REQUEST.save(folder / process.REQUEST)
+            (folder / protocol.REQUEST).write_text(json.dumps(asdict(REQUEST)))
         done = subprocess.run(
             [sys.executable, *arguments],
-            env=process._environment(folder) if leftovers else None,
+            env=protocol.environment_with({protocol.VARIABLE: str(folder)}) if leftovers else None,
             capture_output=True,
             text=True,
             timeout=120,
