@@ -11,13 +11,8 @@ from pathlib import Path
 
 from mupkit.check.defaults import STEPS
 from mupkit.check.script.protocol import OBSERVE_VARIABLE, environment_with
+from mupkit.cli.flag_values import count
 from mupkit.cli.status import BAD_INPUT, INTERRUPTED
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -29,10 +24,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--out", required=True, metavar="DIR", help="the folder of records")
-    add("--width", required=True, type=_count, metavar="W", help="the one that the command trains")
-    add("--depth", type=_count, metavar="L", help="for a check across depths")
+    add("--width", required=True, type=count, metavar="W", help="the one that the command trains")
+    add("--depth", type=count, metavar="L", help="for a check across depths")
     add("--seed", type=int, help="tells runs of one size apart (default: torch's seed)")
-    add("--steps", type=_count, default=STEPS, metavar="N", help=f"to record (default: {STEPS})")
+    add("--steps", type=count, default=STEPS, metavar="N", help=f"to record (default: {STEPS})")
     add("command", nargs="+", help="the training command, after --")
     return parser
 

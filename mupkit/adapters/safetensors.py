@@ -9,6 +9,7 @@ from mupkit.errors import MupkitError
 from mupkit.scaling.model.patch import plan_of
 from mupkit.scaling.model.sharded_export import FILES, SHARD_BYTES, stream
 from mupkit.util.files import PathLike
+from mupkit.util.ranks import gather
 
 
 def export_safetensors(
@@ -37,7 +38,7 @@ def export_safetensors(
     plan_of(model)
     folder = Path(folder)
     failure = None
-    if world.gather(any(folder.glob(FILES)))[0]:
+    if gather(any(folder.glob(FILES)))[0]:
         raise MupkitError(f"{folder} holds safetensors weights already. Choose another folder.")
     finish = stream(model, folder, shard_bytes)
     with world.working_apart():
@@ -48,5 +49,5 @@ def export_safetensors(
             failure = str(error)
             for file in folder.glob(FILES):
                 file.unlink()
-    if failure := world.gather(failure)[0]:
+    if failure := gather(failure)[0]:
         raise MupkitError(failure)

@@ -34,6 +34,7 @@ from mupkit.check.sizes import Grid, Size
 from mupkit.engines.batches import Loss
 from mupkit.engines.local import Engine, MakeOptimizer, Session
 from mupkit.trace.state import forked_rng
+from mupkit.util.compat import running_eagerly
 
 _MAX_SKIPS = 40  # fp16's loss scale halves on each, from at most 2^32
 
@@ -178,7 +179,7 @@ class Loop:
             members.extend(_members(model, optimizer))  # before an engine flattens the groups
             return optimizer
 
-        with forked_rng(seed), torch.compiler.set_stance("force_eager"):
+        with forked_rng(seed), running_eagerly():
             model = trainable_model(self.build(size))
             if size not in self._starts:
                 self._starts[size] = self._inspect(self.engine.place(model), size)

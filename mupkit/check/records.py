@@ -30,7 +30,7 @@ def _doubles(values: Any) -> Any:
 
 
 # A schedule can have millions of steps, too many to keep as Python floats.
-Series = Annotated[Any, ReadBy(_doubles, write=list)]
+Series = Annotated[Any, ReadBy(_doubles)]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,12 @@ from mupkit.util import limits
 from mupkit.version import __version__
 
 
+def _optimizer(text: str) -> str:
+    if ":" not in text and text.lower() not in OPTIMIZERS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(OPTIMIZERS)}")
+    return text if ":" in text else text.lower()
+
+
 def _add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add(
@@ -30,7 +36,7 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--vocab-size", type=values.count, metavar="N", help="default: the tokenizer's")
     add(
         "--optimizer",
-        type=values.optimizer,
+        type=_optimizer,
         metavar="NAME",
         help=f"{', '.join(OPTIMIZERS)}, or module:function (model -> optimizer)",
     )

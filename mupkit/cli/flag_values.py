@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from mupkit.scaling.plan.rules import OPTIMIZERS
 from mupkit.util import limits
 
 
@@ -69,12 +68,6 @@ def list_of(parse: Callable[[str], Any]) -> type[argparse.Action]:
             setattr(namespace, self.dest, sorted(items))
 
     return SpacesOrCommas
-
-
-def optimizer(text: str) -> str:
-    if ":" not in text and text.lower() not in OPTIMIZERS:
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(OPTIMIZERS)}")
-    return text if ":" in text else text.lower()
 
 
 def encoding(text: str) -> str:

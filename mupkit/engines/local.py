@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mupkit.engines import world
 from mupkit.engines.batches import Loss, micro_batch, place
 from mupkit.errors import MupkitError
 from mupkit.trace.device import running_on
 from mupkit.trace.half import fp32_matmul_on_cpu
 from mupkit.util.compat import full_tensor
+from mupkit.util.ranks import gather
 
 MakeOptimizer = Callable[[nn.Module], Optimizer]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -82,7 +82,7 @@ class Engine:
 
     def gather(self, item: Any) -> list[Any]:
         """Return every rank's item, on every rank."""
-        return world.gather(item) if self.ranks > 1 else [item]
+        return gather(item) if self.ranks > 1 else [item]
 
 
 def _fuse(optimizer: Optimizer) -> None:

@@ -6,13 +6,13 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import distributed as dist
 
 from mupkit.errors import MupkitError
 from mupkit.util.compat import default_store
+from mupkit.util.ranks import gather
 
 _POLL_SECONDS = 0.02
 
@@ -60,14 +60,6 @@ def join() -> tuple[int, int]:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         atexit.register(_leave)
     return dist.get_rank(), dist.get_world_size()
-
-
-def gather(item: Any) -> list[Any]:
-    if not dist.is_initialized():
-        return [item]
-    items = [None] * dist.get_world_size()
-    dist.all_gather_object(items, item)
-    return items
 
 
 @contextmanager

@@ -41,6 +41,7 @@ from mupkit.tuning.tuned import Tuned
 from mupkit.tuning.workers import worker_count
 from mupkit.util import files, limits, runs
 from mupkit.util.fields import as_option
+from mupkit.util.ranks import gather
 
 
 def _shortened(config: RunConfig, steps: int | None) -> RunConfig:
@@ -256,5 +257,5 @@ def open_config_sweep(
 ) -> AbstractContextManager[Sweep]:
     """Join a launcher's ranks, and open the sweep in `out` or else in its default folder."""
     rank, ranks = world.join() if world.launched() else (0, 1)
-    path = Path(out) if out else world.gather(default_folder(trials.identity, trials.grid))[0]
+    path = Path(out) if out else gather(default_folder(trials.identity, trials.grid))[0]
     return open_sweep(trials, path, rank, ranks, resume=resume, borrow=out is None)

@@ -31,6 +31,7 @@ from mupkit.proxy.training_data import TrainingData, load_training_data
 from mupkit.trace.state import forked_rng, reseed
 from mupkit.util import runs
 from mupkit.util.compat import set_optimizer_mode
+from mupkit.util.ranks import gather
 
 
 @dataclass(frozen=True)
@@ -199,7 +200,7 @@ def open_training(
     if runs.own_model(identity):
         identity["layers_checksum"] = layers_checksum(recipe.model, recipe.base_width)
     path = Path(out) if out else engine.gather(default_folder(identity))[0]
-    with runs.holding(path, engine.rank, world.gather):
+    with runs.holding(path, engine.rank, gather):
         folder = RunFolder(path)
         if folder.checkpoint:
             stored = folder.checkpoint.settings

@@ -54,6 +54,23 @@ def rms(tensor: Tensor) -> float:
     return float(in_float64(tensor.detach()).square().mean().sqrt())
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """Return a tensor in float32, unless it is more precise."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def cosine(first: Tensor, second: Tensor) -> float:
+    """Return the cosine of two tensors, or 0 if either is zero or not finite."""
+    first, second = (t.flatten().float() / t.abs().max().float() for t in (first, second))
+    return float((first.dot(second) / first.norm() / second.norm()).nan_to_num(0.0))
+
+
+def beside(vector: Tensor, direction: Tensor) -> Tensor:
+    """Return a vector without its part along a direction."""
+    along = direction.dot(vector) / direction.dot(direction).clamp_min(1e-30)
+    return vector - along * direction
+
+
 def common_length(tensor: Tensor, axis: int = -1, order: int = 2) -> float:
     """Return the length that all vectors along an axis have, or 0. Zero vectors do not count."""
     lengths = torch.linalg.vector_norm(tensor.detach().float(), order, axis)

@@ -17,6 +17,7 @@ from mupkit.tuning.stages import Findings
 from mupkit.tuning.sweep_result import SweepResult
 from mupkit.tuning.user_function import UserFunction
 from mupkit.util import files
+from mupkit.util.ranks import gather
 
 
 def _ranks() -> tuple[int, int]:
@@ -32,12 +33,12 @@ def _run(source: UserFunction, out: files.PathLike | None, resume: bool) -> Find
     """Run the sweep in `out`, or else in a folder that lasts only as long as the sweep."""
     rank, ranks = _ranks()
     with ExitStack() as stack:
-        path = Path(out or world.gather(stack.enter_context(tempfile.TemporaryDirectory()))[0])
+        path = Path(out or gather(stack.enter_context(tempfile.TemporaryDirectory()))[0])
         opened = stack.enter_context(open_sweep(source, path, rank, ranks, resume=resume))
         found = opened.run()
         if out and rank == 0:
             opened.write_results(found)
-        world.gather(None)
+        gather(None)
     return found
 
 

@@ -21,6 +21,7 @@ from mupkit.tuning.sweep_folder import PAGE, SweepFolder
 from mupkit.tuning.trials import Trial, TrialResult, search_key
 from mupkit.tuning.workers import forked_pool
 from mupkit.util import files, runs
+from mupkit.util.ranks import gather
 
 Train = Callable[[Trial, ReportLoss], Measurement]
 
@@ -34,7 +35,7 @@ def _run_trial(
     reports = {}
 
     def agreed(loss: float) -> float:
-        return float(world.gather(loss)[0]) if together else loss
+        return float(gather(loss)[0]) if together else loss
 
     def report(step: int, loss: float) -> bool:
         nonlocal pruned
@@ -85,17 +86,17 @@ class FolderRunner:
         if self.rank == 0 or not self.together:
             self.folder.add(result)
         if self.together:
-            world.gather(None)  # the next proposal reads this result
+            gather(None)  # the next proposal reads this result
         self.on_result(result)
 
     def _pending_here(self, keys: Sequence[str]) -> list[str]:
         """Return the keys that have no result, and that this rank is to train."""
-        pending = world.gather([key for key in keys if not self.folder.has(key)])[0]
+        pending = gather([key for key in keys if not self.folder.has(key)])[0]
         return [*pending] if self.together else [*pending[self.rank :: self.ranks]]
 
     def _results(self, keys: Sequence[str]) -> list[TrialResult]:
         results = self.folder.results(keys)
-        if any(world.gather(len(results) < len(keys))):
+        if any(gather(len(results) < len(keys))):
             raise MupkitError(
                 f"Trials are missing from {self.folder.path}: every rank must see that folder."
             )
@@ -199,7 +200,7 @@ def open_sweep(
     `resume` keeps the trials of the user's own code, and `borrow` takes over those of smaller
     grids in the default folders.
     """
-    with runs.holding(path, rank, world.gather):
+    with runs.holding(path, rank, gather):
         folder = SweepFolder(path)
         source.go_on_from(folder.stored.identity if folder.stored else None)
         notes = folder.claim(source.identity, source.grid, rank, resume=resume, borrow=borrow)

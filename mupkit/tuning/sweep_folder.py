@@ -8,12 +8,12 @@ from typing import Any
 
 from pydantic import model_validator
 
-from mupkit.engines import world
 from mupkit.errors import MupkitError
 from mupkit.tuning.design import Grid
 from mupkit.tuning.trials import TrialResult
 from mupkit.util import files, migrations, runs
 from mupkit.util.folders import RUNS, OutputFolder, names_in
+from mupkit.util.ranks import gather
 from mupkit.util.stored import Versioned
 
 PAGE = "sweep.html"
@@ -128,13 +128,13 @@ class SweepFolder:
     ) -> list[str]:
         """Refuse another sweep, store this one's settings, and return notes. All ranks call it."""
         self._require_same_sweep(identity, grid, resume=resume)
-        world.gather(None)  # all have read the stored settings before they are replaced
+        gather(None)  # all have read the stored settings before they are replaced
         notes = []
         if rank == 0:
             notes += self.prepare(identity, grid)
             if borrow:
                 notes += self._borrow(identity, grid, resume=resume)
-        world.gather(None)
+        gather(None)
         self.stored = _SweepFile.load(self.file)
         return notes
 

@@ -17,15 +17,11 @@ class ReadBy:
     """Annotates a field with the function that converts its stored value, or raises ValueError."""
 
     read: Callable[[Any], Any]
-    write: Callable[[Any], Any] | None = None
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
         from pydantic_core import core_schema
 
-        writer = self.write and core_schema.plain_serializer_function_ser_schema(self.write)
-        return core_schema.no_info_before_validator_function(
-            self.read, handler(source), serialization=writer
-        )
+        return core_schema.no_info_before_validator_function(self.read, handler(source))
 
 
 Measured = Annotated[float, ReadBy(lambda value: math.nan if value is None else value)]

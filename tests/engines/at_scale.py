@@ -10,7 +10,7 @@ import torch
 from torch import distributed as dist
 
 import mupkit
-from mupkit.engines import DeepSpeedEngine, world
+from mupkit.engines import DeepSpeedEngine
 from mupkit.engines.batches import default_loss
 from mupkit.engines.deepspeed import start_deepspeed
 from mupkit.proxy.memory import needs
@@ -21,6 +21,7 @@ from mupkit.tuning.source import Measurement
 from mupkit.tuning.sweep_folder import SweepFolder
 from mupkit.tuning.trials import Trial
 from mupkit.util.files import prepare_folder
+from mupkit.util.ranks import gather
 from tests.helpers import hf, seeded
 from zoo.builtin import neox, text_batches
 
@@ -118,7 +119,7 @@ def early_rank(out):
     results = FolderRunner(SweepFolder(folder), train, rank=rank, ranks=2).measure(trials)
     try:
         train(None, None)
-        world.gather(None)
+        gather(None)
     except RuntimeError:
         return [len(results), "timed out"]
     return [len(results), "passed"]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mupkit.check.records import DEFAULT_BEHAVIOUR, Behaviour, GroupReading, Update
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.check.update_models import Step, UpdateModel, as_matrices
-from mupkit.trace.tensor_utils import sample
+from mupkit.trace.tensor_utils import beside, sample
 from mupkit.util.compat import full_shape
 
 _NO_GROUP = GroupReading(index=-1, lr=0.0)
@@ -73,12 +73,7 @@ def _fit_decay(
     What the group has `stated` stands unless the step refutes it, since a step that mixes entries,
     or one of a few entries, cannot show a small decay.
     """
-
-    def beside_direction(vector: Tensor) -> Tensor:
-        along = direction.dot(vector) / direction.dot(direction).clamp_min(1e-30)
-        return vector - along * direction
-
-    free, rest = beside_direction(weight), beside_direction(fall)
+    free, rest = beside(weight, direction), beside(fall, direction)
     spread = free.dot(free).clamp_min(1e-30)
     fitted = free.dot(rest) / spread
     residual = rest - fitted * free

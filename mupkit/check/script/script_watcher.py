@@ -19,13 +19,12 @@ from mupkit.check.records import RunRecord
 from mupkit.check.script import protocol
 from mupkit.check.script.overlay.journal import WEIGHTS, Journal
 from mupkit.check.thresholds import THRESHOLDS
-from mupkit.check.watch import ranks
 from mupkit.check.watch.schedule_watch import ScheduleWatch
 from mupkit.check.watch.steps import OptimizerStep
 from mupkit.check.watch.trained_model import TrainedModel
 from mupkit.check.watch.watcher import Watcher
 from mupkit.errors import MupkitError, diagnosing
-from mupkit.util import compat, files
+from mupkit.util import compat, files, ranks
 
 _SEED_STRIDE = 1_000_003  # so that one run's rank 1 does not get the next run's rank 0's seed
 

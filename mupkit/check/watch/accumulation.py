@@ -7,8 +7,8 @@ from statistics import mean
 from torch import Tensor, nn
 
 from mupkit.check.observe.activations import Totals
-from mupkit.check.watch.masters import cosine
 from mupkit.check.watch.tensors import Values
+from mupkit.trace.tensor_utils import cosine
 
 _CLEARLY_BETTER = 1.02  # leaving out one of many real micro-batches gains less, by chance
 

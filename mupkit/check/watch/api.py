@@ -12,10 +12,9 @@ import torch
 
 from mupkit.check.record_writer import save_record
 from mupkit.check.records import RunRecord
-from mupkit.check.watch import ranks
 from mupkit.check.watch.watcher import Watcher
 from mupkit.errors import MupkitError, diagnosing
-from mupkit.util import compat, files, limits
+from mupkit.util import compat, files, limits, ranks
 from mupkit.util.limits import positive
 
 

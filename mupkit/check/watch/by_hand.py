@@ -8,18 +8,14 @@ from torch import Tensor
 from mupkit.check.records import Behaviour
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.check.update_models import DEFAULT_UPDATE_MODEL, UPDATE_MODELS
-from mupkit.check.watch.masters import cosine
-
-
-def _without(vector: Tensor, direction: Tensor) -> Tensor:
-    return vector - direction * (direction.dot(vector) / direction.dot(direction).clamp_min(1e-30))
+from mupkit.trace.tensor_utils import beside, cosine
 
 
 def _kind(weight: Tensor, gradient: Tensor, fall: Tensor) -> str:
     flat_weight, flat_gradient = weight.flatten().double(), gradient.flatten().double()
-    beside_decay = _without(fall.flatten().double(), flat_weight)
+    beside_decay = beside(fall.flatten().double(), flat_weight)
     along_gradient, along_signs = (
-        cosine(beside_decay, _without(direction, flat_weight))
+        cosine(beside_decay, beside(direction, flat_weight))
         for direction in (flat_gradient, flat_gradient.sign())
     )
     if along_gradient > max(along_signs, THRESHOLDS.rounded_proportional_cosine):

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mupkit.trace.tensor_utils import cosine
+
 _WINDOW = 16  # entries, by which a slice is placed inside its weight
 _SAME_GRADIENT = 0.99
 _RELATED_GRADIENT = 0.3  # one rank's, or one with a mock batch in it; chance gives far less
@@ -28,12 +30,6 @@ class Span(NamedTuple):
 
     def of_master(self, flat: Tensor) -> Tensor:
         return flat[self.offset : self.offset + self.length]
-
-
-def cosine(first: Tensor, second: Tensor) -> float:
-    """Return the cosine of two tensors, or 0 if either is zero or not finite."""
-    first, second = (t.flatten().float() / t.abs().max().float() for t in (first, second))
-    return float((first.dot(second) / first.norm() / second.norm()).nan_to_num(0.0))
 
 
 class _Match(NamedTuple):

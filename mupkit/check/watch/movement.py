@@ -9,12 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mupkit.check.watch import ranks
 from mupkit.check.watch.accumulation import Accumulation, Named
-from mupkit.check.watch.masters import Span, WeightFinder, cosine
+from mupkit.check.watch.masters import Span, WeightFinder
 from mupkit.check.watch.optimizers import Stepped, TakenStep
-from mupkit.check.watch.tensors import Values, widened
+from mupkit.check.watch.tensors import Values
 from mupkit.check.watch.trained_model import TrainedModel
+from mupkit.trace.tensor_utils import cosine, widened
+from mupkit.util import ranks
 
 _SAME_DIRECTION = 0.9  # of two readings of one gradient, as a cosine
 _UNDONE = 0.01  # of a matrix's norm: what half precision leaves of a step that was taken back

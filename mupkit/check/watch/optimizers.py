@@ -14,8 +14,9 @@ from mupkit.check.records import Behaviour, GroupReading
 from mupkit.check.watch.learning_rates import LearningRates
 from mupkit.check.watch.optimizer_copy import probe_copy
 from mupkit.check.watch.steps import OptimizerStep, is_container
-from mupkit.check.watch.tensors import copy_to_cpu, widened
+from mupkit.check.watch.tensors import copy_to_cpu
 from mupkit.errors import MupkitError, describe
+from mupkit.trace.tensor_utils import widened
 from mupkit.util import compat
 
 
@@ -113,10 +114,11 @@ class OptimizerWatch:
 
     def _read_and_probe(self, step: OptimizerStep, watched: WatchedOptimizer) -> None:
         built = [g | {"lr": lr} for g, lr in zip(step.groups, self.built_lrs(step), strict=True)]
-        watched.groups = read_groups(find_members(built, step.tensors, _keys(step)))
+        keys = _keys(step)
+        watched.groups = read_groups(find_members(built, step.tensors, keys))
         watched.group_count = len(built)
         try:
-            watched.behaviours = probe_copy(step, _keys(step))
+            watched.behaviours = probe_copy(step, keys)
         except Exception as error:  # the optimizer itself may be sound, or not the model's
             watched.probe_error = error
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from mupkit.trace.tensor_utils import widened
 from mupkit.util import compat
 
 Values = dict[nn.Parameter, Tensor]
@@ -22,10 +23,6 @@ Values = dict[nn.Parameter, Tensor]
 def copy_to_cpu(tensor: Tensor) -> Tensor:
     """Return a dense copy of a whole tensor. Every rank must ask for one that is sharded."""
     return compat.full_tensor(tensor.detach()).to_dense().to("cpu", copy=True).contiguous()
-
-
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 class TensorWatch:

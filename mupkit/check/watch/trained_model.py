@@ -18,7 +18,7 @@ from mupkit.trace.training_tape import TrainingTape
 from mupkit.util import compat
 
 Item = TypeVar("Item")
-Weights = set[nn.Parameter]
+WeightSet = set[nn.Parameter]
 
 
 class FirstPass(NamedTuple):
@@ -113,7 +113,7 @@ def _connected(ops: list[Op], seeds: set[Op]) -> set[Op]:
     return before | after
 
 
-def _with_frozen_layers(tape: TrainingTape, trained: Weights, tensors: TensorWatch) -> Weights:
+def _with_frozen_layers(tape: TrainingTape, trained: WeightSet, tensors: TensorWatch) -> WeightSet:
     """Return the trained weights, and those of the layers before and after them.
 
     A teacher is neither before nor after: it meets the model only in the loss.
@@ -133,7 +133,7 @@ def _unwrapped(module: nn.Module, tensors: TensorWatch) -> nn.Module:
     return module
 
 
-def _root(called: list[nn.Module], used: Weights, tensors: TensorWatch) -> nn.Module:
+def _root(called: list[nn.Module], used: WeightSet, tensors: TensorWatch) -> nn.Module:
     """Return the module that was called, or the smallest around those that were, or a new one."""
 
     def holding(modules: list[nn.Module]) -> list[nn.Module]:
@@ -151,7 +151,7 @@ def _root(called: list[nn.Module], used: Weights, tensors: TensorWatch) -> nn.Mo
 
 
 def _labels(
-    module: nn.Module, name: str, kept: Weights, tensors: TensorWatch
+    module: nn.Module, name: str, kept: WeightSet, tensors: TensorWatch
 ) -> Iterator[tuple[nn.Module, str]]:
     """Yield each module with its label, but for those whose weights are all left out."""
     weights = tensors.held_under(module)
@@ -162,7 +162,7 @@ def _labels(
             yield from _labels(child, f"{name}.{key}".lstrip("."), kept, tensors)
 
 
-def _named(root: nn.Module, kept: Weights, tensors: TensorWatch) -> dict[str, nn.Parameter]:
+def _named(root: nn.Module, kept: WeightSet, tensors: TensorWatch) -> dict[str, nn.Parameter]:
     """Return the kept weights under a module. A shared one has its first name."""
     names: dict[nn.Parameter, str] = {}
     for path, module in root.named_modules():

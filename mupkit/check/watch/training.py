@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from mupkit.check.observe.activations import Totals
-from mupkit.check.watch import ranks
 from mupkit.check.watch.accumulation import Accumulation
 from mupkit.check.watch.backward import Loss
 from mupkit.check.watch.movement import Movement
@@ -13,6 +12,7 @@ from mupkit.check.watch.step_recorder import StepRecorder
 from mupkit.check.watch.tensors import TensorWatch, Values
 from mupkit.check.watch.trained_model import TrainedModel
 from mupkit.errors import MupkitError
+from mupkit.util import ranks
 
 _ROUNDING = 5e-7  # a few of float32's last bits
 _LATE_INIT = (
@@ -72,10 +72,11 @@ class Training:
             return False
         weights = self.tensors.values()
         moved = self._moved(weights)
-        if not (has_stepped or self._is_by_hand(moved)):
+        is_by_hand = self._is_by_hand(moved)
+        if not (has_stepped or is_by_hand):
             return False
         movement = Movement(self.model, self._weights, weights, self.accumulation, taken)
-        if not (movement.pieces or self._is_by_hand(moved)):
+        if not (movement.pieces or is_by_hand):
             return False
         if movement.pieces and not self.recorder.optimizers:
             if self.recorder.by_hand:  # that was a trial step, which SAM takes back

@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from mupkit.check.observe.activations import Totals
 from mupkit.check.records import Ending, RunRecord, Structure, Watched
-from mupkit.check.watch import ranks
 from mupkit.check.watch.backward import Backward, Loss, watching_backward
 from mupkit.check.watch.learning_rates import LearningRates, joint_schedule
 from mupkit.check.watch.optimizers import OptimizerWatch
@@ -21,7 +20,7 @@ from mupkit.check.watch.trained_model import TrainedModel, find_trained_model
 from mupkit.check.watch.training import Training
 from mupkit.errors import MupkitError
 from mupkit.trace.training_tape import TrainingTape
-from mupkit.util import compat, limits
+from mupkit.util import compat, limits, ranks
 
 _NO_LOSS = (
     "No backward pass starts from the scalar loss of an nn.Module, so the loop cannot be watched."

@@ -1,4 +1,4 @@
-"""What the watchers of several ranks tell each other. Every rank must make the same calls."""
+"""What the ranks of a process group, if there is one, tell each other. All must make each call."""
 
 from typing import Any
 
