@@ -21,8 +21,8 @@ from mupkit.scaling.model.patch import plan_of
 from mupkit.scaling.optim.clipping import refuse_own_clipping
 from mupkit.scaling.optim.groups import Grouped, group_model
 from mupkit.scaling.optim.optimizers import is_scaled, regroup_frozen, scale_steps
-from mupkit.util.compat import is_partitioned
 from mupkit.util.files import PathLike
+from mupkit.util.sharding_compat import is_partitioned
 
 
 def _groups_for_config(

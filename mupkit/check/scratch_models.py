@@ -18,7 +18,7 @@ from mupkit.errors import MupkitError, describe
 from mupkit.trace.device import device_of, leave_cpu
 from mupkit.trace.identity import Pairing, Shapes
 from mupkit.trace.state import forked_rng
-from mupkit.util.compat import is_partitioned, outside_zero_init
+from mupkit.util.sharding_compat import is_partitioned, outside_zero_init
 
 
 @dataclass

@@ -25,14 +25,14 @@ from mupkit.engines.deepspeed_safety import (
 from mupkit.engines.local import DTYPES, Engine, MakeOptimizer, Session
 from mupkit.errors import MupkitError, MupkitWarning, require
 from mupkit.trace.state import preserve_environment
-from mupkit.util import compat
+from mupkit.util import compat, deepspeed_compat
 
 ToPipeline = Callable[[nn.Module], nn.Module]
 
 
 def start_deepspeed() -> ModuleType:
     deepspeed = require("deepspeed", "deepspeed")
-    compat.disable_shared_memory_op(deepspeed)
+    deepspeed_compat.disable_shared_memory_op(deepspeed)
     if world.join()[1] == 1:
         os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed needs it even without a launcher
     deepspeed.init_distributed(dist.get_backend())
@@ -60,7 +60,7 @@ def undo_empty_step(wrapper: Any) -> None:
 
     That step decays the fp32 copies of the weights, and shifts Adam's bias correction.
     """
-    if copies := list(compat.fp32_copies(wrapper)):
+    if copies := list(deepspeed_compat.fp32_copies(wrapper)):
         for half, full in copies:
             full.data.copy_(half)
         wrapper.optimizer.state.clear()
@@ -158,7 +158,7 @@ class DeepSpeedSession(Session):
     def _with_loss_scale(self, loss: Tensor) -> Tensor:
         """Set the loss's gradient outright, since only some releases of DeepSpeed scale it."""
         if loss.requires_grad and lacks_loss_scaling(self.engine.config):
-            scale = compat.loss_scale(self.runner.optimizer) / self.engine.accumulation
+            scale = deepspeed_compat.loss_scale(self.runner.optimizer) / self.engine.accumulation
             loss.register_hook(lambda gradient: torch.ones_like(gradient) * scale)
         return loss
 
@@ -184,14 +184,14 @@ class DeepSpeedSession(Session):
         return self._mean(losses)
 
     def weight(self, name: str) -> Tensor:
-        return compat.master_weight(self.runner, self.parameters[name])
+        return deepspeed_compat.master_weight(self.runner, self.parameters[name])
 
     def gradient(self, name: str) -> Tensor | None:
         utils = require("deepspeed", "deepspeed").utils
         gradient: Tensor | None = utils.safe_get_full_grad(self.parameters[name])
         if gradient is None or self.engine.precision != "fp16":
             return gradient
-        return gradient.float() / compat.loss_scale(self.runner.optimizer)
+        return gradient.float() / deepspeed_compat.loss_scale(self.runner.optimizer)
 
     def save(self, folder: Path) -> None:
         self.runner.save_checkpoint(str(folder), tag="state", save_latest=False)
@@ -237,7 +237,7 @@ class PipelineSession(DeepSpeedSession):
             before_update()
             original(*args, **kwargs)
 
-        with compat.wrapping_updates(runner, update):
+        with deepspeed_compat.wrapping_updates(runner, update):
             loss = float(runner.train_batch(iter(self._parts(batch))))
         self.skipped = runner.skipped_steps > skipped
         return loss
@@ -250,7 +250,7 @@ class PipelineSession(DeepSpeedSession):
 
     def close(self) -> None:
         super().close()
-        compat.release_pipeline(self.runner)
+        deepspeed_compat.release_pipeline(self.runner)
         dist.barrier()
         for group in self._own_groups:
             dist.destroy_process_group(group)

@@ -13,8 +13,8 @@ from mupkit.engines.batches import Loss, micro_batch, place
 from mupkit.errors import MupkitError
 from mupkit.trace.device import running_on
 from mupkit.trace.half import fp32_matmul_on_cpu
-from mupkit.util.compat import full_tensor
 from mupkit.util.ranks import gather
+from mupkit.util.sharding_compat import full_tensor
 
 MakeOptimizer = Callable[[nn.Module], Optimizer]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

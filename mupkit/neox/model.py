@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from mupkit.neox.settings import GATED, Architecture
-from mupkit.util.compat import gathered
+from mupkit.util.sharding_compat import gathered
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu, "relu": F.relu, "silu": F.silu, "swish": F.silu, "mish": F.mish,

@@ -8,7 +8,7 @@ from mupkit.engines.batches import prediction_loss
 from mupkit.engines.deepspeed import start_deepspeed
 from mupkit.errors import MupkitError
 from mupkit.neox.model import GPTNeoX, visible_keys
-from mupkit.util.compat import count_in_gradient_norm
+from mupkit.util.deepspeed_compat import count_in_gradient_norm
 
 
 class _Embed(nn.Module):

@@ -10,7 +10,7 @@ from mupkit.trace.device import in_precision, is_autocast
 from mupkit.trace.example import Example
 from mupkit.trace.state import hookable_modules, preserve_model_state
 from mupkit.trace.tensor_utils import leaves
-from mupkit.util import compat
+from mupkit.util import compat, sharding_compat
 
 # Relative errors. Rounding stays below a third of these, and a missed multiplier is 0.3 or more.
 _TOLERANCE = 3e-3
@@ -30,7 +30,9 @@ def borrowed(model: nn.Module, weights: Mapping[nn.Parameter, Tensor]) -> Iterat
         for _, module in hookable_modules(model):
             compat.replace_parameters(module, values)
             compat.move_buffers(module, device)
-            compat.replace_forward_hooks(module, lambda hook: not compat.is_sharding_hook(hook))
+            compat.replace_forward_hooks(
+                module, lambda hook: not sharding_compat.is_sharding_hook(hook)
+            )
         yield
 
 

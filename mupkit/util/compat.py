@@ -1,12 +1,15 @@
-"""Every private name of torch and DeepSpeed that mupkit uses. Look here first after an upgrade."""
+"""The private names of torch that mupkit uses. Look here first after an upgrade.
+
+`sharding_compat` has those of FSDP and ZeRO 3, and `deepspeed_compat` those of DeepSpeed's engine.
+"""
 
 import functools
 import importlib
 import re
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ParamSpec
 
 import torch
@@ -58,9 +61,6 @@ def wrapping(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[Non
             setattr(owner, name, original)
         elif vars(owner).get(name) is wrapped:
             delattr(owner, name)
-
-
-# torch
 
 
 class OperatorMode(TorchDispatchMode):
@@ -251,16 +251,6 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
     return {"": module._buffers} | attributes
 
 
-def own_weights(module: nn.Module) -> dict[str, Tensor]:
-    """Return what stands in the places of a module's own parameters, which FSDP1 may not list."""
-    views = {key: item for key, item in vars(module).items() if _is_flat_view(item)}
-    return {
-        key: item
-        for key, item in [*module._parameters.items(), *views.items()]
-        if not isinstance(item, nn.UninitializedParameter | None) and not _is_flat_parameter(item)
-    }
-
-
 def forward_hooks(module: nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
@@ -346,184 +336,3 @@ def default_store() -> Any:
 
 def process_groups() -> set[Any]:
     return set(dist.distributed_c10d._world.pg_map)
-
-
-# Parameters that ZeRO 3 or FSDP2 have cut into shards
-
-
-def is_partitioned(parameter: Tensor) -> bool:
-    return hasattr(parameter, "ds_shape")
-
-
-def is_sharded(parameter: Tensor) -> bool:
-    return is_partitioned(parameter) or hasattr(parameter, "full_tensor")
-
-
-def flattens_parameters(module: nn.Module) -> bool:
-    """Whether a module is FSDP1's, which hands the optimizer slices of one flat tensor."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
-
-
-def is_flattened(parameter: Tensor) -> bool:
-    """Whether the first FSDP has made it such a slice, as it does with `use_orig_params`."""
-    return getattr(parameter, "_fsdp_flattened", False)
-
-
-def _is_flat_parameter(tensor: Tensor | None) -> bool:
-    return getattr(tensor, "_is_flat_param", False)
-
-
-def _is_flat_view(item: Any) -> bool:
-    return isinstance(item, Tensor) and _is_flat_parameter(item._base)
-
-
-def has_whole_value(tensor: Tensor) -> bool:
-    """Whether all of a weight can be read now, without asking ZeRO or FSDP1 to gather it."""
-    if tensor.is_meta or tuple(tensor.shape) != full_shape(tensor):
-        return False
-    if _is_flat_view(tensor):  # FSDP1 leaves them behind, and frees their memory
-        return tensor.untyped_storage().size() > 0
-    return not is_flattened(tensor)
-
-
-def unflattened(model: nn.Module) -> AbstractContextManager[Any]:
-    """Make the first FSDP's parameters whole for the block. Every rank must enter."""
-    wrapper: Any = next(filter(flattens_parameters, model.modules()), None)
-    return nullcontext() if wrapper is None else wrapper.summon_full_params(wrapper)
-
-
-def is_sharding_hook(hook: Any) -> bool:
-    """Whether a forward hook is one that gathers or frees shards."""
-    home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-    return home.startswith(("deepspeed.runtime.zero", "torch.distributed"))
-
-
-def full_shape(parameter: Tensor) -> tuple[int, ...]:
-    """Return a parameter's whole shape. Under ZeRO 3 it looks empty."""
-    return tuple(getattr(parameter, "ds_shape", parameter.shape))
-
-
-def full_tensor(tensor: Tensor) -> Tensor:
-    """Return the full value of a `DTensor`; any other tensor as it is."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-
-
-def sharded_like(whole: Tensor, other: Any) -> Tensor:
-    """This rank's part of a tensor that every rank holds, if `other` is a `DTensor`."""
-    if not hasattr(other, "full_tensor"):
-        return whole
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(whole, other.device_mesh, other.placements, src_data_rank=None)
-
-
-@contextmanager
-def gathered(parameters: Iterable[Tensor], *, write: bool = False) -> Iterator[None]:
-    """Make partitioned parameters whole for the block. Every rank must enter."""
-    shards = [parameter for parameter in parameters if is_partitioned(parameter)]
-    if not shards:
-        yield
-        return
-    zero = sys.modules["deepspeed"].zero
-    with zero.GatheredParameters(shards, modifier_rank=0 if write else None):
-        yield
-
-
-@contextmanager
-def outside_zero_init() -> Iterator[None]:
-    """Suspend an enclosing `deepspeed.zero.Init`, so that a narrow model is built whole."""
-    with ExitStack() as stack:
-        if partition := sys.modules.get("deepspeed.runtime.zero.partition_parameters"):
-            partition.shutdown_init_context()
-            stack.callback(partition.restore_init_context)
-        # While a `TrainingArguments` holds a ZeRO 3 config, transformers enters one for each model.
-        if integration := sys.modules.get("transformers.integrations.deepspeed"):
-            key = "_hf_deepspeed_config_weak_ref"
-            stack.callback(setattr, integration, key, getattr(integration, key, None))
-            setattr(integration, key, None)
-        yield
-
-
-# DeepSpeed
-
-
-def disable_shared_memory_op(deepspeed: Any) -> None:
-    """Turn off DeepSpeed's shared-memory communication.
-
-    On a CPU this op takes a compiler and a minute, and leaves files in /dev/shm, unused.
-    """
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-
-
-def fp32_copies(wrapper: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield each half-precision parameter with its fp32 copy, as they are kept without ZeRO."""
-    if hasattr(wrapper, "fp32_groups"):
-        for halves, copies in zip(wrapper.fp16_groups, wrapper.fp32_groups, strict=True):
-            yield from zip(halves, copies, strict=True)
-
-
-def loss_scale(wrapper: Any) -> float:
-    """Return the loss scale. Without ZeRO, some releases keep it in a section of its own."""
-    return float(getattr(wrapper, "loss_scale_config", wrapper).cur_scale)
-
-
-def engine_class() -> Any:
-    """Return `DeepSpeedEngine`, if the process has imported it."""
-    return getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
-
-
-def engine_groups(engine: Any) -> tuple[Optimizer, list[list[Tensor]]]:
-    """Return the optimizer inside DeepSpeed's wrapper, and the model's parameters by group.
-
-    The groups themselves hold flat shards, or fp32 copies.
-    """
-    wrapper = engine.optimizer
-    lists = [vars(wrapper).get(key) for key in ("bit16_groups", "bf16_groups", "fp16_groups")]
-    if not any(lists):
-        return wrapper, [group["params"] for group in wrapper.param_groups]
-    members: list[list[Tensor]] = [[] for _ in wrapper.optimizer.param_groups]
-    group_of = vars(wrapper).get("sub_group_to_group_id", {})
-    for index, parameters in enumerate(next(filter(None, lists))):
-        members[group_of.get(index, index)] += parameters
-    return wrapper.optimizer, members
-
-
-def wrapping_updates(engine: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Wrap the method that an engine, or its class, calls once the gradients are complete."""
-    return wrapping(engine, "_take_model_step", wrapper)
-
-
-def _has_sharded_fp32_copy(parameter: Tensor) -> bool:
-    return hasattr(parameter, "_z3_optimizer") or hasattr(parameter, "_hp_mapping")
-
-
-def master_weight(engine: Any, parameter: Tensor) -> Tensor:
-    """Return the whole tensor that DeepSpeed's optimizer updates. Every rank must ask."""
-    if _has_sharded_fp32_copy(parameter):
-        master: Tensor = sys.modules["deepspeed"].utils.safe_get_full_fp32_param(parameter)
-        return master.detach()
-    for half, full in fp32_copies(engine.optimizer):
-        if half is parameter:
-            return full.detach()
-    with gathered([parameter]):
-        return parameter.detach().clone()
-
-
-def count_in_gradient_norm(parameter: Tensor) -> None:
-    """Make a parameter count when gradients are clipped.
-
-    A pipeline takes all of a tied layer for a copy, and would leave it out when clipping.
-    """
-    vars(parameter)["ds_pipe_replicated"] = False
-
-
-def release_pipeline(engine: Any) -> None:
-    """Free what a pipeline engine's own `destroy` leaves behind."""
-    # Hooks on these tensors point back at the engine, in a cycle that Python cannot see.
-    for key, value in vars(engine).items():
-        members = tree_leaves(value) if isinstance(value, tuple) else [value]
-        if key == "pipe_buffers" or any(map(torch.is_tensor, members)):
-            vars(engine)[key] = None
-    # The grid is kept in a global, where it would break the next plain engine.
-    sys.modules["deepspeed"].utils.groups.mpu = None

@@ -19,11 +19,11 @@ from mupkit.trace.tensor_utils import leaves
 from mupkit.util.compat import (
     OperatorMode,
     beneath_other_modes,
-    full_tensor,
     in_backward,
     operator_name,
     outside_modes,
 )
+from mupkit.util.sharding_compat import full_tensor
 
 _QUERIES = 128  # attention is measured on the last queries only, to bound its memory
 

@@ -9,7 +9,7 @@ from mupkit.check.observe.structure import describe_tape, untraced
 from mupkit.check.records import Structure
 from mupkit.engines.batches import Loss, first_rows, place
 from mupkit.trace.tape import Tape, UntraceableError, record
-from mupkit.util.compat import gathered
+from mupkit.util.sharding_compat import gathered
 
 _TRACED_ENTRIES = 64
 

@@ -12,7 +12,7 @@ from mupkit.check.records import DEFAULT_BEHAVIOUR, Behaviour, GroupReading, Upd
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.check.update_models import Step, UpdateModel, as_matrices
 from mupkit.trace.tensor_utils import beside, sample
-from mupkit.util.compat import full_shape
+from mupkit.util.sharding_compat import full_shape
 
 _NO_GROUP = GroupReading(index=-1, lr=0.0)
 _QUANTILES = 8

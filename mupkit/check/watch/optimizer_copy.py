@@ -12,13 +12,13 @@ from torch.optim import Optimizer
 from mupkit.check.observe.optimizer_behaviour import probe_optimizer
 from mupkit.check.records import Behaviour
 from mupkit.check.watch.steps import OptimizerStep
-from mupkit.util import compat
+from mupkit.util import compat, sharding_compat
 
 _SIDE = 32  # of a stand-in for a parameter: enough to tell one kind of step from another
 
 
 def _stand_in(parameter: Tensor) -> nn.Parameter:
-    shape = [min(size, _SIDE) for size in compat.full_shape(parameter)]
+    shape = [min(size, _SIDE) for size in sharding_compat.full_shape(parameter)]
     is_trained = parameter.requires_grad or parameter.grad is not None  # a master needs no flag
     return nn.Parameter(torch.zeros(shape, device=parameter.device), is_trained)
 

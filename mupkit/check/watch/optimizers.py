@@ -17,7 +17,7 @@ from mupkit.check.watch.steps import OptimizerStep, is_container
 from mupkit.check.watch.tensors import copy_to_cpu
 from mupkit.errors import MupkitError, describe
 from mupkit.trace.tensor_utils import widened
-from mupkit.util import compat
+from mupkit.util import deepspeed_compat, sharding_compat
 
 
 @dataclass
@@ -63,11 +63,13 @@ def _key_of(tensor: Tensor) -> str:
 def _keys(step: OptimizerStep) -> dict[Tensor, str]:
     """Return the step's tensors. Sharding leaves a rank some without entries."""
     tensors = (tensor for group in step.tensors for tensor in group)
-    return {tensor: _key_of(tensor) for tensor in tensors if 0 not in compat.full_shape(tensor)}
+    return {
+        tensor: _key_of(tensor) for tensor in tensors if 0 not in sharding_compat.full_shape(tensor)
+    }
 
 
 def _value(step: OptimizerStep, tensor: Tensor) -> Tensor:
-    whole = tensor if step.engine is None else compat.master_weight(step.engine, tensor)
+    whole = tensor if step.engine is None else deepspeed_compat.master_weight(step.engine, tensor)
     return copy_to_cpu(whole).flatten()
 
 

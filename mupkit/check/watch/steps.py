@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
 
 from mupkit.check.observe.groups import number
 from mupkit.errors import MupkitError
-from mupkit.util import compat
+from mupkit.util import compat, deepspeed_compat
 
 
 @dataclass
@@ -121,9 +121,11 @@ class StepWatch:
 
     def between_steps(self) -> None:
         """Catch up, at a moment when no step can be in progress but one with a closure."""
-        if not self._knows_deepspeed and (engines := compat.engine_class()):
+        if not self._knows_deepspeed and (engines := deepspeed_compat.engine_class()):
             self._knows_deepspeed = True
-            self.hooks.enter_context(compat.wrapping_updates(engines, self._deepspeed_update))
+            self.hooks.enter_context(
+                deepspeed_compat.wrapping_updates(engines, self._deepspeed_update)
+            )
         if not any(step and step.has_closure for step in self._steps):
             self._steps.clear()  # a step that raised never reached its post-hook
 
@@ -164,7 +166,7 @@ class StepWatch:
         self, update: Callable[..., None], engine: Any, *args: Any, **kwargs: Any
     ) -> None:
         """Watch DeepSpeed's update as one step, though ZeRO steps its optimizer shard by shard."""
-        step = OptimizerStep(*compat.engine_groups(engine), engine, skipped=True)
+        step = OptimizerStep(*deepspeed_compat.engine_groups(engine), engine, skipped=True)
 
         def watched_step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mupkit.trace.tensor_utils import widened
-from mupkit.util import compat
+from mupkit.util import compat, sharding_compat
 
 Values = dict[nn.Parameter, Tensor]
 """By a weight's original, some tensor of its shape."""
@@ -22,7 +22,7 @@ Values = dict[nn.Parameter, Tensor]
 
 def copy_to_cpu(tensor: Tensor) -> Tensor:
     """Return a dense copy of a whole tensor. Every rank must ask for one that is sharded."""
-    return compat.full_tensor(tensor.detach()).to_dense().to("cpu", copy=True).contiguous()
+    return sharding_compat.full_tensor(tensor.detach()).to_dense().to("cpu", copy=True).contiguous()
 
 
 class TensorWatch:
@@ -49,7 +49,7 @@ class TensorWatch:
         """Return the originals of a module's own weights, by attribute."""
         if module in self._places:
             return self._places[module]
-        weights = compat.own_weights(module).items()
+        weights = sharding_compat.own_weights(module).items()
         return {key: self._originals[t] for key, t in weights if t in self._originals}
 
     def held_under(self, module: nn.Module) -> set[nn.Parameter]:
@@ -58,7 +58,7 @@ class TensorWatch:
     def _identify(self, tensor: Tensor, in_place_of: nn.Parameter | None) -> nn.Parameter | None:
         """Return a tensor's original, which is made now if the weight is new and can be read."""
         original = self._originals.get(tensor, in_place_of)
-        if original is None and compat.has_whole_value(tensor):
+        if original is None and sharding_compat.has_whole_value(tensor):
             original = nn.Parameter(copy_to_cpu(tensor), tensor.requires_grad)
             self._values[original] = original.detach()
         if original is not None:
@@ -68,11 +68,11 @@ class TensorWatch:
     def _read_own(self, module: nn.Module) -> dict[Tensor, nn.Parameter]:
         """Read those of a module's weights that this pass has not shown. Return them all."""
         places, weights = self._places.setdefault(module, {}), {}
-        for key, tensor in compat.own_weights(module).items():
+        for key, tensor in sharding_compat.own_weights(module).items():
             if (original := self._identify(tensor, places.get(key))) is None:
                 continue
             places[key] = weights[tensor] = original
-            is_whole = compat.has_whole_value(tensor) and tensor.shape == original.shape
+            is_whole = sharding_compat.has_whole_value(tensor) and tensor.shape == original.shape
             if is_whole and original.requires_grad:
                 self.device = tensor.device
                 if original not in self._values:

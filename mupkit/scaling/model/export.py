@@ -16,7 +16,7 @@ from mupkit.scaling.plan import Part, Plan, folding
 from mupkit.trace import comparison
 from mupkit.trace.device import float32_if
 from mupkit.trace.example import Example, guesses
-from mupkit.util import compat
+from mupkit.util import compat, sharding_compat
 
 Weights = dict[nn.Parameter, Tensor]
 _PASSES = "_mupkit_passes"
@@ -94,10 +94,10 @@ def _compare(root: nn.Module, plan: Plan, weights: Weights, plain: Weights) -> N
 
 
 def _whole(parameter: nn.Parameter) -> Tensor:
-    if not compat.is_sharded(parameter):
+    if not sharding_compat.is_sharded(parameter):
         return parameter.detach()
-    with compat.gathered([parameter]):
-        return compat.full_tensor(parameter.detach()).clone()
+    with sharding_compat.gathered([parameter]):
+        return sharding_compat.full_tensor(parameter.detach()).clone()
 
 
 def folds_to_export(model: nn.Module) -> dict[Tensor, Sequence[tuple[Part, float]]]:
@@ -127,7 +127,10 @@ def plain_weights(model: nn.Module) -> Weights:
         weights = {p: _whole(p) for p in patched_root(model).parameters()}
         plain = {p: folding.fold_tensor(weight, folds.get(p, ())) for p, weight in weights.items()}
         verify(model, weights, plain)
-        return {p: w if p in folds or compat.is_sharded(p) else w.clone() for p, w in plain.items()}
+        return {
+            p: w if p in folds or sharding_compat.is_sharded(p) else w.clone()
+            for p, w in plain.items()
+        }
 
 
 def export_state_dict(model: nn.Module) -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ from mupkit.scaling.model import patch
 from mupkit.scaling.model.matching import Matched, match_plan
 from mupkit.scaling.plan import Plan, TensorPlan, init
 from mupkit.scaling.runtime.samples import has_structure, sample
-from mupkit.util import compat, names
+from mupkit.util import names, sharding_compat
 
 Samples = Mapping[str, Tensor]
 
@@ -94,7 +94,11 @@ def _departures(root: nn.Module, matched: Matched, samples: Samples) -> list[str
             continue
         planned = sizes.get(name, _rescaled_size(matched.plan, name))
         noise = _noise(tensor, values)
-        if parameter.shape != tensor.shape or compat.is_sharded(parameter) or name not in sizes:
+        if (
+            parameter.shape != tensor.shape
+            or sharding_compat.is_sharded(parameter)
+            or name not in sizes
+        ):
             noise = max(noise, _SHARD_NOISE)
         # Padding and zeroed queries may be any part of a shard.
         found = (init.size_of(part, tensor) for part in (values, values[values != 0]))
@@ -132,7 +136,7 @@ def require_planned_rows(matched: Matched) -> None:
     """Raise if rows were added to a folded tensor, at the size of the plain model's."""
     for name, parameter in matched.parameters.items():
         tensor = matched.plan.tensors[name]
-        if tensor.absorbed >= 1 or compat.is_sharded(parameter) or parameter.ndim != 2:
+        if tensor.absorbed >= 1 or sharding_compat.is_sharded(parameter) or parameter.ndim != 2:
             continue
         old, new = (sample(rows) for rows in parameter.tensor_split(tensor.shape[:1]))
         if old is None or new is None or not old.any():
@@ -167,8 +171,8 @@ def _samples(matched: Matched, plan: Plan) -> dict[str, Tensor]:
     """Sample whole tensors, so that all ranks decide alike."""
     samples = {}
     for name, parameter in matched.parameters.items():
-        with compat.gathered([parameter]):
-            whole = compat.full_tensor(parameter.detach())
+        with sharding_compat.gathered([parameter]):
+            whole = sharding_compat.full_tensor(parameter.detach())
             if name in plan.tensors and (values := sample(whole)) is not None:
                 samples[name] = values
     return samples
@@ -213,7 +217,7 @@ def rescale(model: nn.Module, *, is_new: bool) -> None:
     """Turn `build`'s init into the plan's. A model that `is_new` has come straight from `build`."""
     root = patch.patched_root(model)
     plan = patch.plan_of(model)
-    with compat.unflattened(model):
+    with sharding_compat.unflattened(model):
         matched = match_plan(model)
         matched.require_rules()
         if any(parameter.is_meta for parameter in matched.parameters.values()):

@@ -10,7 +10,7 @@ from mupkit.errors import MupkitError
 from mupkit.scaling.model import lora, patch
 from mupkit.scaling.plan import Multiplier, hooks
 from mupkit.trace.state import hookable_modules
-from mupkit.util import compat
+from mupkit.util import compat, sharding_compat
 
 _SCALED = "_mupkit_scaled_attributes"
 _SITE = "_mupkit_site"
@@ -56,7 +56,9 @@ def _has_multiplier(root: nn.Module, module: nn.Module, multiplier: Multiplier) 
 
 
 def _has_adapter(wrapper: nn.Module, layer: nn.Module) -> bool:
-    inside = {id(parameter): compat.full_shape(parameter) for parameter in layer.parameters()}
+    inside = {
+        id(parameter): sharding_compat.full_shape(parameter) for parameter in layer.parameters()
+    }
     added = [parameter for parameter in wrapper.parameters() if id(parameter) not in inside]
     matrices = [shape for shape in inside.values() if len(shape) > 1]
     return len(matrices) == 1 and bool(lora.find_pairs(added, matrices[0]))

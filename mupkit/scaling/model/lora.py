@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mupkit.scaling.plan import TensorPlan
 from mupkit.scaling.plan.rules import NARROWING, Role, Shape
-from mupkit.util.compat import full_shape
+from mupkit.util.sharding_compat import full_shape
 
 
 def _outer_sizes(first: Shape, second: Shape, base: Shape) -> tuple[int, int] | None:

@@ -12,7 +12,7 @@ from mupkit.scaling.model import lora
 from mupkit.scaling.model.patch import patched_root, plan_of
 from mupkit.scaling.plan import Multiplier, Part, Plan, TensorPlan
 from mupkit.scaling.plan.folding import folds_of
-from mupkit.util import compat, names
+from mupkit.util import compat, names, sharding_compat
 
 Parameters = dict[str, nn.Parameter]
 
@@ -42,7 +42,7 @@ class Matched(NamedTuple):
 
 
 def _keeps_width(parameter: nn.Parameter, tensor: TensorPlan) -> bool:
-    shape = compat.full_shape(parameter)
+    shape = sharding_compat.full_shape(parameter)
     return len(shape) == len(tensor.shape) and all(
         shape[axis] == tensor.shape[axis] for axis in tensor.width_axes
     )
@@ -50,9 +50,9 @@ def _keeps_width(parameter: nn.Parameter, tensor: TensorPlan) -> bool:
 
 def _require_width(name: str, parameter: nn.Parameter, tensor: TensorPlan) -> None:
     """Raise if a tensor's width is not the planned one. A vocabulary may be resized."""
-    shape = compat.full_shape(parameter)
+    shape = sharding_compat.full_shape(parameter)
     split = dist.is_initialized() and dist.get_world_size() > 1  # as by tensor parallelism
-    is_part = compat.is_flattened(parameter) or (
+    is_part = sharding_compat.is_flattened(parameter) or (
         split and math.prod(shape) < math.prod(tensor.shape)
     )
     if not (_keeps_width(parameter, tensor) or is_part):
@@ -78,7 +78,7 @@ def _in_wrapper(name: str, tensor: TensorPlan, unplanned: Parameters) -> list[st
     """Return a tensor's name inside its layer's wrapper, and those of the wrapper's copies."""
     owner, _, key = name.rpartition(".")
     inside = {
-        other: compat.full_shape(parameter)
+        other: sharding_compat.full_shape(parameter)
         for other, parameter in unplanned.items()
         if other.startswith(f"{owner}.") and other.endswith(f".{key}")
         if _keeps_width(parameter, tensor)
@@ -91,7 +91,9 @@ def _added_to_layers(
     root: nn.Module, planned: Parameters, unplanned: Parameters
 ) -> dict[tuple[str, str], list[nn.Parameter]]:
     """Unplanned tensors, by the smallest module around them and its one planned matrix."""
-    matrices = {id(p): name for name, p in planned.items() if len(compat.full_shape(p)) > 1}
+    matrices = {
+        id(p): name for name, p in planned.items() if len(sharding_compat.full_shape(p)) > 1
+    }
     modules = {compat.unwrap(name): module for name, module in root.named_modules()}
     added = defaultdict(list)
     for place, parameter in unplanned.items():
@@ -111,9 +113,9 @@ def _with_heirs(
     parts: list[Part] = []
     for part in multiplier.folds:
         for heir in heirs.get(part.parameter, ()):
-            shape = compat.full_shape(parameters[heir])
+            shape = sharding_compat.full_shape(parameters[heir])
             axis = part.axis
-            if part.columns and shape != compat.full_shape(parameters[part.parameter]):
+            if part.columns and shape != sharding_compat.full_shape(parameters[part.parameter]):
                 axis = shape.index(part.columns.size)
             parts.append(part.model_copy(update={"parameter": heir, "axis": axis}))
     return multiplier.model_copy(update={"folds": (*multiplier.folds, *parts)})
@@ -142,7 +144,7 @@ def match_plan(model: nn.Module) -> Matched:
     name_of = {id(p): name for name, p in unplanned.items()}
     folds = folds_of(plan.in_weights)
     for (_, base), added in _added_to_layers(root, parameters, unplanned).items():
-        shape = compat.full_shape(parameters[base])
+        shape = sharding_compat.full_shape(parameters[base])
         absorbed = math.prod(factor for _, factor in folds.get(base, ()))
         for a, b in lora.find_pairs(added, shape):
             first = name_of[id(a)]
@@ -157,5 +159,5 @@ def match_plan(model: nn.Module) -> Matched:
         plan = Plan.model_validate(dict(plan) | {"tensors": tensors, "multipliers": multipliers})
     known = {id(parameter) for parameter in parameters.values()}
     trainable = ((name, p) for name, p in model.named_parameters() if p.requires_grad)
-    strays = {name: compat.full_shape(p) for name, p in trainable if id(p) not in known}
+    strays = {name: sharding_compat.full_shape(p) for name, p in trainable if id(p) not in known}
     return Matched(plan, parameters, strays)

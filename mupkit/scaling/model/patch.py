@@ -6,7 +6,7 @@ from mupkit.errors import MupkitError
 from mupkit.scaling.plan import Plan
 from mupkit.scaling.plan.hooks import apply_multipliers
 from mupkit.trace.base_shapes import PLAN_ATTRIBUTE, mup_base_shapes
-from mupkit.util.compat import full_shape
+from mupkit.util.sharding_compat import full_shape
 
 
 def patch(model: nn.Module, plan: Plan) -> None:

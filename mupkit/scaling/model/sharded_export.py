@@ -14,7 +14,7 @@ from mupkit.scaling.model import stamps
 from mupkit.scaling.model.export import Weights, folds_to_export, verify
 from mupkit.scaling.model.patch import is_patched, patched_root
 from mupkit.scaling.plan import folding
-from mupkit.util import compat, files
+from mupkit.util import compat, files, sharding_compat
 
 INDEX = "model.safetensors.index.json"
 FILES = "model*.safetensors*"
@@ -23,11 +23,11 @@ Finish = Callable[[], dict[str, Tensor]]
 
 
 def is_sharded(model: nn.Module) -> bool:
-    return any(map(compat.is_sharded, model.parameters()))
+    return any(map(sharding_compat.is_sharded, model.parameters()))
 
 
 def _size(tensor: Tensor) -> int:
-    return torch.Size(compat.full_shape(tensor)).numel() * tensor.element_size()
+    return torch.Size(sharding_compat.full_shape(tensor)).numel() * tensor.element_size()
 
 
 def _files(tensors: dict[str, Tensor], shard_bytes: int) -> dict[str, list[str]]:
@@ -48,8 +48,8 @@ def _files(tensors: dict[str, Tensor], shard_bytes: int) -> dict[str, list[str]]
 
 def _on_host(tensor: Tensor, keep: bool) -> Tensor | None:
     """Gather a tensor, on every rank, and return a copy on the CPU if this one is to `keep` it."""
-    with compat.gathered([tensor]):
-        whole = compat.full_tensor(tensor.detach())
+    with sharding_compat.gathered([tensor]):
+        whole = sharding_compat.full_tensor(tensor.detach())
         return whole.to("cpu", copy=True).contiguous() if keep else None
 
 

@@ -10,7 +10,7 @@ from mupkit.errors import MupkitError
 from mupkit.scaling.model.patch import plan_of
 from mupkit.scaling.plan import Plan
 from mupkit.scaling.plan.hooks import find_module
-from mupkit.util import compat, files
+from mupkit.util import compat, files, sharding_compat
 
 _MOST_ROWS = 0.9
 _COMPILED: set[str] = set()
@@ -45,7 +45,12 @@ def watch_readouts(root: nn.Module) -> list[RemovableHandle]:
 
 def _is_read(weight: nn.Parameter, *, is_tied: bool) -> bool:
     """Whether a matmul made the weight's gradient. A lookup touches few rows."""
-    if weight.ndim < 2 or weight.grad is None or weight.grad.is_sparse or compat.is_sharded(weight):
+    if (
+        weight.ndim < 2
+        or weight.grad is None
+        or weight.grad.is_sparse
+        or sharding_compat.is_sharded(weight)
+    ):
         return False
     touched = float(weight.grad.any(-1).float().mean())
     return touched > (_MOST_ROWS if is_tied else 0)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from mupkit.errors import MupkitError
 from mupkit.scaling.model.guarding import absorbed_factors
 from mupkit.scaling.model.patch import plan_of
-from mupkit.util import compat
+from mupkit.util import sharding_compat
 
 
 @torch.no_grad()
@@ -36,10 +36,10 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     if not isinstance(model, nn.Module):
         raise MupkitError("clip_grad_norm_ takes the model itself, and not its parameters.")
     absorbed = absorbed_factors(model)
-    if any(compat.is_partitioned(p) or compat.is_flattened(p) for p in absorbed):
+    if any(sharding_compat.is_partitioned(p) or sharding_compat.is_flattened(p) for p in absorbed):
         raise MupkitError("ZeRO 3 and FSDP1 clip by their own norm. Under SGD, pass fold=False.")
     norms = [
-        compat.full_tensor(torch.linalg.vector_norm(parameter.grad)).float() * factor
+        sharding_compat.full_tensor(torch.linalg.vector_norm(parameter.grad)).float() * factor
         for parameter, factor in absorbed.items()
         if parameter.grad is not None
     ]

@@ -20,7 +20,7 @@ from mupkit.scaling.optim.probe import EPS_KEYS
 from mupkit.scaling.plan import TensorPlan
 from mupkit.scaling.plan.rules import TensorRule
 from mupkit.scaling.runtime.step import stepped_settings
-from mupkit.util import compat, names
+from mupkit.util import names, sharding_compat
 
 # A group's key for the value that its tensors decay to, if that is not zero.
 DECAY_CENTER, L2_CENTER = "decay_center", "l2_center"
@@ -197,7 +197,9 @@ def group_model(
     choice = choice.split_for([group.settings for group in given], partial=partial)
     grouper = replace(grouper, choice=choice)
     made = grouper.split(matched, trainable)
-    if any(map(compat.is_flattened, matched.parameters.values())) and any(map(reads_shapes, made)):
+    if any(map(sharding_compat.is_flattened, matched.parameters.values())) and any(
+        map(reads_shapes, made)
+    ):
         raise MupkitError(f"{name_of(choice.kind)} needs whole tensors, and FSDP1 flattens them.")
     fresh_init.warn_if_pending(patched_root(model))
     guarding.follow(patched_root(model))

@@ -9,7 +9,7 @@ from torch import Tensor
 from mupkit.errors import MupkitError
 from mupkit.scaling.optim.construct import Group, OptimizerClass, construct
 from mupkit.scaling.plan.rules import matrix_shape
-from mupkit.util import compat
+from mupkit.util import sharding_compat
 
 _ADAMW_KEYS = ("lr", "weight_decay", "betas", "eps")
 _MUON_KEYS = ("lr", "weight_decay", "momentum", "nesterov", "ns_steps", "adjust_lr_fn")
@@ -73,7 +73,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
         if "momentum_buffer" not in state:
             state["momentum_buffer"] = torch.zeros_like(gradient)
         mean = state["momentum_buffer"].lerp_(gradient, 1 - momentum)
-        direction = compat.full_tensor(
+        direction = sharding_compat.full_tensor(
             gradient.lerp(mean, momentum) if options["nesterov"] else mean
         )
         directions = direction.reshape(matrix_shape(direction.shape, stacked))
@@ -83,7 +83,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
             step.grad = matrix
             torch.optim.Muon([step], **bare).step()
         parameter.mul_(1 - options["lr"] * options["weight_decay"])
-        parameter.add_(compat.sharded_like(steps.view(direction.shape), parameter))
+        parameter.add_(sharding_compat.sharded_like(steps.view(direction.shape), parameter))
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> Any:
@@ -98,7 +98,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
             options |= {theirs: group[key] for key, theirs in _RENAMED.items() if key in group}
             matrices = []
             for parameter in (p for p in group["params"] if p.grad is not None):
-                if parameter.ndim == 2 and not compat.is_sharded(parameter):
+                if parameter.ndim == 2 and not sharding_compat.is_sharded(parameter):
                     matrices.append(parameter)
                 else:
                     self._step_by_matrix(parameter, options, group.get("stacked", False))

@@ -22,7 +22,8 @@ from mupkit.trace.device import device_of, in_precision, leave_cpu, planning_dev
 from mupkit.trace.example import Example
 from mupkit.trace.speedups import current_cache, next_memo
 from mupkit.trace.state import preserve_model_state
-from mupkit.util.compat import OperatorMode, full_shape, own_attributes
+from mupkit.util.compat import OperatorMode, own_attributes
+from mupkit.util.sharding_compat import full_shape
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
 

@@ -16,14 +16,8 @@ from mupkit.trace.graph import ALLOCATIONS
 from mupkit.trace.state import forked_rng
 from mupkit.trace.tape import is_constant
 from mupkit.util import names
-from mupkit.util.compat import (
-    OperatorMode,
-    full_tensor,
-    gathered,
-    is_in_place,
-    operator_name,
-    outside_zero_init,
-)
+from mupkit.util.compat import OperatorMode, is_in_place, operator_name
+from mupkit.util.sharding_compat import full_tensor, gathered, outside_zero_init
 
 _SMALL = 1 << 14
 _ENOUGH = 1 << 18

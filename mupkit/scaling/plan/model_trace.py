@@ -17,7 +17,7 @@ from mupkit.trace.identity import stand_ins
 from mupkit.trace.state import require_module
 from mupkit.trace.tape import Tape, UntraceableError, record
 from mupkit.trace.uses import Use, find_uses
-from mupkit.util.compat import full_shape, is_partitioned
+from mupkit.util.sharding_compat import full_shape, is_partitioned
 
 
 def _place(use: Use) -> tuple[str, str, str]:
