@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -105,7 +104,7 @@ class StepRecorder:
 
         def is_readable(name: str) -> bool:
             """A weight that stands still is measured too, unless rounding may hide its step."""
-            is_half = torch.finfo(movement.after[name].dtype).bits < 32
+            is_half = movement.after[name].element_size() < 4
             return name in falls or name in movement.pieces or not (is_half and self.by_hand)
 
         meter.before(set(filter(is_readable, movement.before.keys() & movement.after)), clipping)

@@ -166,3 +166,13 @@ def test_copies_of_the_weights_are_freed_once_the_record_is_written(tmp_path):
     with mupkit.observe(tmp_path, width=32):
         loops.plain(model)
         assert count_parameters() == before > 0
+
+
+def test_frozen_integer_weight_in_the_optimizer_is_no_obstacle(tmp_path):
+    model = MLP(32, Dials())
+    model.codes = nn.Parameter(torch.ones(4, 4, dtype=torch.int8), requires_grad=False)
+    model.register_forward_hook(lambda model, _, logits: logits + model.codes.sum())
+    with mupkit.observe(tmp_path, width=32):
+        loops.plain(model, optimizer=torch.optim.AdamW(model.parameters()))
+    (record,) = load_records(tmp_path)
+    assert record.updates["probe.weight"].lr == pytest.approx(1e-3, rel=0.01)
