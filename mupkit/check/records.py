@@ -61,6 +61,8 @@ class UseReading(Plain):
     """The different sizes of the matmul weights that its result reaches."""
     next_fan_ins: tuple[int, ...] = ()
     """The different fan-ins of the first matmuls that it reaches."""
+    norm_before: tuple[str, ...] = ()
+    """For a tied readout: the gain and the biases that its input comes straight from."""
 
     def is_last(self, name: str, narrower: "Structure | None") -> bool:
         """Whether no matmul weight follows, or none that is smaller in the `narrower` model."""
@@ -77,6 +79,8 @@ class TensorReading(Plain):
     """The first of each kind."""
     scores_only: bool = False
     """It reaches the loss through attention's queries and keys alone."""
+    constant: bool = False
+    """All of its entries start alike."""
 
     @property
     def size(self) -> int:
@@ -94,6 +98,10 @@ class AttentionReading(Plain):
     outputs: tuple[str, ...] = ()
     """The weights that read its result."""
     normalizer: str = "_softmax"
+    gains: tuple[str, ...] = ()
+    """The last gain on the queries, and that on the keys, of those that have one."""
+    head_attributes: dict[str, int] = field(default_factory=dict)
+    """The numbers about heads that the module or its config holds, in the user's own loop."""
 
 
 @dataclass(frozen=True, kw_only=True)

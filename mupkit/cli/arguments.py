@@ -10,6 +10,9 @@ from mupkit.tuning.batch_rules import BATCH_RULES
 from mupkit.util import limits
 from mupkit.version import __version__
 
+_MORE_SEEDS = f", up to {MOST_SEEDS} if the evidence is thin, and for a script 1 if it is clear"
+_CHECK_STEPS = "forward passes to record (default: 4)"
+
 
 def _optimizer(text: str) -> str:
     if ":" not in text and text.lower() not in OPTIMIZERS:
@@ -73,13 +76,15 @@ def _add_own_code_flags(parser: argparse.ArgumentParser) -> None:
     add("--batches", metavar="SPEC", help="() -> iterable of batches")
 
 
-def _add_own_script_flags(parser: argparse.ArgumentParser) -> None:
+def _add_own_script_flags(parser: argparse.ArgumentParser, command: str) -> None:
     about = (
-        "mupkit check --widths 64 128 256 -- python train.py --dim={width} --heads {width/64} "
-        "--seed={seed} runs the command at each size, watches its first updates, and stops it. "
-        "Its Python can change no file that exists, except by appending. {out} is an empty folder "
-        "for each run, and {depth} goes with --depths."
+        f"mupkit {command} --widths 64 128 256 -- python train.py --dim={{width}} "
+        "--heads {width/64} --seed={seed} runs the command at each size, watches its first "
+        "updates, and stops it. Its Python can change no file that exists, except by appending. "
+        "{out} is an empty folder for each run."
     )
+    if command == "check":
+        about += " {depth} goes with --depths."
     add = parser.add_argument_group("your own script", about).add_argument
     add(
         "--template",
@@ -90,7 +95,49 @@ def _add_own_script_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--timeout", type=values.seconds, metavar="SECONDS", help="for each run (default: 300)")
     add("--resume", action="store_true", help="reuse the runs in --out; nothing has changed since")
-    add("--records", metavar="DIR", help="judge the records of mupkit.observe or mupkit.record")
+
+
+def _add_verdict_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--target-width",
+        type=values.count_to(limits.TARGET_WIDTH),
+        metavar="W",
+        help="the width you will run: fail if eps, decay, logits, bf16 or clipping bites there",
+    )
+    parser.add_argument(
+        "--embedding-lr-exponent",
+        type=values.exponent,
+        default=0.0,
+        metavar="X",
+        help="accept width^X on embeddings' lr, beside muP's 0; u-muP and nanochat choose -0.5",
+    )
+    parser.add_argument(
+        "--schedule-steps",
+        type=values.count_to(limits.STEPS),
+        metavar="N",
+        help="the length to audit; a script that writes its own rates is run that far, twice",
+    )
+
+
+def _add_fix_command(commands: Any) -> None:
+    text = "put muP into a training command without editing it, by one file for every width"
+    parser = commands.add_parser("fix", help=text, description=text, allow_abbrev=False)
+    _add_sizes_flags(parser, None, SEEDS, _MORE_SEEDS)
+    add = parser.add_argument
+    add(
+        "--base-width",
+        type=values.count,
+        metavar="W",
+        help="the width at which you tune, where nothing changes (default: the narrowest)",
+    )
+    add("--out", metavar="DIR", help="for mup_setup.py, and the reports before and after")
+    add("--steps", type=values.count_to(limits.CHECK_STEPS), metavar="N", help=_CHECK_STEPS)
+    add(
+        "--encoding", type=values.encoding, metavar="NAME", help="of templates that are not Unicode"
+    )
+    _add_verdict_flags(parser)
+    _add_own_script_flags(parser, "fix")
+    parser.set_defaults(depths=[], quick=False)
 
 
 def _add_transfer_command(commands: Any) -> None:
@@ -128,7 +175,9 @@ def _add_transfer_command(commands: Any) -> None:
         metavar="N",
         help="padded; only plan.json's shapes need it",
     )
-    add("--optimizer", choices=("adamw", "sgd"), type=str.lower, help="default: the sweep's")
+    add(
+        "--optimizer", choices=("adamw", "sgd", "muon"), type=str.lower, help="default: the sweep's"
+    )
     add(
         "--branches",
         nargs="+",
@@ -186,19 +235,14 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_sizes_flags(
-    parser: argparse.ArgumentParser, depths: str, seeds: int, more: str = ""
+    parser: argparse.ArgumentParser, depths: str | None, seeds: int, more: str = ""
 ) -> None:
     add = parser.add_argument
     counts = values.list_of(values.count)
     add("--widths", nargs="*", action=counts, default=[], metavar="W", help="by spaces or commas")
-    add(
-        "--depths",
-        nargs="+",
-        action=values.list_of(values.depth),
-        default=[],
-        metavar="L",
-        help=depths,
-    )
+    if depths:
+        layers = values.list_of(values.depth)
+        add("--depths", nargs="+", action=layers, default=[], metavar="L", help=depths)
     add(
         "--seeds",
         type=values.count_to(limits.SEEDS),
@@ -227,10 +271,10 @@ def build_parser() -> argparse.ArgumentParser:
         commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         for name, text in summaries.items()
     )
+    _add_fix_command(commands)
     _add_fit_command(commands)
     _add_transfer_command(commands)
-    more = f", up to {MOST_SEEDS} if the evidence is thin, and for a script 1 if it is clear"
-    _add_sizes_flags(check, "vary depth: at one width, or as well as several", SEEDS, more)
+    _add_sizes_flags(check, "vary depth: at one width, or as well as several", SEEDS, _MORE_SEEDS)
     _add_sizes_flags(sweep, "vary depth, at one width", seeds=1)
     sweep.add_argument(
         "--jobs",
@@ -248,19 +292,7 @@ def build_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="stop adding widths, seeds and steps once the verdict is clear",
     )
-    check.add_argument(
-        "--target-width",
-        type=values.count_to(limits.TARGET_WIDTH),
-        metavar="W",
-        help="the width you will run: fail if eps, decay, logits, bf16 or clipping bites there",
-    )
-    check.add_argument(
-        "--embedding-lr-exponent",
-        type=values.exponent,
-        default=0.0,
-        metavar="X",
-        help="accept width^X on embeddings' lr, beside muP's 0; u-muP and nanochat choose -0.5",
-    )
+    _add_verdict_flags(check)
     for command in (plan, doctor, train):
         command.add_argument(
             "--width", type=values.count, metavar="W", help="default: the config's"
@@ -278,7 +310,7 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--base-depth", type=values.depth, metavar="L", help="scale across depth too"
         )
-    _add_data_flags(check, "forward passes to record (default: 4)", limits.CHECK_STEPS)
+    _add_data_flags(check, _CHECK_STEPS, limits.CHECK_STEPS)
     _add_data_flags(doctor, "steps allowed for learning one batch (default: 400)")
     _add_data_flags(train, "default: the config's train_iters, or 150")
     _add_data_flags(sweep, "steps a trial (default: 150)")
@@ -307,13 +339,10 @@ def build_parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--scheduler", metavar="SPEC", help="module:function, optimizer -> scheduler"
     )
+    _add_own_script_flags(check, "check")
     check.add_argument(
-        "--schedule-steps",
-        type=values.count_to(limits.STEPS),
-        metavar="N",
-        help="the length to audit; a script that writes its own rates is run that far, twice",
+        "--records", metavar="DIR", help="judge the records of mupkit.observe or mupkit.record"
     )
-    _add_own_script_flags(check)
     train.add_argument(
         "--parametrization", choices=("mup", "sp"), type=str.lower, help="default: mup"
     )

@@ -2,7 +2,7 @@
 
 import signal
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -41,7 +41,7 @@ def _refuse_other_flags(args: Namespace, allowed: tuple[str, ...], reason: str) 
 
 
 @contextmanager
-def _ending_as_on_ctrl_c() -> Iterator[None]:
+def ending_as_on_ctrl_c() -> Iterator[None]:
     """Treat SIGTERM and SIGHUP as Ctrl-C.
 
     Otherwise a closed terminal, or a queue's time limit, would leave the script running.
@@ -52,6 +52,29 @@ def _ending_as_on_ctrl_c() -> Iterator[None]:
                 signal.signal(number, signal.default_int_handler)
                 stack.callback(signal.signal, number, signal.SIG_DFL)
         yield
+
+
+def script_check(args: Namespace, wrapper: Sequence[str] = ()) -> ScriptCheck:
+    return ScriptCheck(
+        args.script or [],
+        args.widths,
+        args.depths,
+        args.seeds,
+        args.steps or STEPS,
+        args.timeout or 300,
+        args.schedule_steps,
+        args.target_width,
+        args.template,
+        args.encoding,
+        wrapper,
+    )
+
+
+def run_script_check(check: ScriptCheck, args: Namespace, records: Path, *, resume: bool) -> Report:
+    seeds = 1 if isinstance(args.seeds, Default) else args.seeds
+    with terminal.progress(len(check.grid.sizes) * seeds, 0) as advance:
+        accepted = args.embedding_lr_exponent
+        return check.run(records, advance, accepted, quick=args.quick, resume=resume)
 
 
 def _conclude(report: Report, folder: Path) -> int:
@@ -71,26 +94,9 @@ def run(args: Namespace) -> int:
         judged = judge_watched(records, axes_of(records), accepted, target_width=args.target_width)
         return _conclude(judged.report, folder)
     _refuse_other_flags(args, _SCRIPT_FLAGS, "on a training command, which has its own settings")
-    check = ScriptCheck(
-        args.script,
-        args.widths,
-        args.depths,
-        args.seeds,
-        args.steps or STEPS,
-        args.timeout or 300,
-        args.schedule_steps,
-        args.target_width,
-        args.template,
-        args.encoding,
-    )
-    seeds = 1 if isinstance(args.seeds, Default) else args.seeds
+    check = script_check(args)
     with folders.locked(files.prepare_folder(folder)):
         require_room(folder)
-        with (
-            _ending_as_on_ctrl_c(),
-            terminal.progress(len(check.grid.sizes) * seeds, 0) as advance,
-        ):
-            report = check.run(
-                folder / "records", advance, accepted, quick=args.quick, resume=args.resume
-            )
+        with ending_as_on_ctrl_c():
+            report = run_script_check(check, args, folder / "records", resume=args.resume)
         return _conclude(report, folder)

@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, by default the process's own, and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     script = None
-    if words[:1] == ["check"] and "--" in words:
+    if words[:1] in (["check"], ["fix"]) and "--" in words:
         dashes = words.index("--")
         script = words[dashes + 1 :]
         words = words[:dashes]
@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(words)
     args.script = script
     watches = script is not None or vars(args).get("records") is not None
-    command = "check_own_loop" if watches else args.command
+    command = "check_own_loop" if watches and args.command == "check" else args.command
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -15,7 +15,7 @@ from mupkit.proxy.recipe import Recipe, plan_on_meta
 from mupkit.scaling.model.patch import plan_of
 from mupkit.scaling.plan import Plan
 from mupkit.scaling.plan.table import label, local_multipliers
-from mupkit.scaling.runtime.step import stepped_settings
+from mupkit.scaling.runtime.group_step import stepped_settings
 from mupkit.util import names
 from mupkit.util.folders import replace_outputs
 from mupkit.view.tables import counted

@@ -1,12 +1,14 @@
 """`mupkit transfer`."""
 
+import shlex
 from argparse import Namespace
 from pathlib import Path
 
 from mupkit.cli import terminal
 from mupkit.errors import MupkitError
 from mupkit.proxy.sweep_files import read_tuned
-from mupkit.transfer.handoff import SETUP, Handoff, hand_off, save
+from mupkit.standalone.writer import SETUP
+from mupkit.transfer.handoff import Handoff, hand_off, save
 from mupkit.transfer.hyperparameters import CONSTANTS
 from mupkit.transfer.read_target import read_target
 from mupkit.transfer.run_size import RunSize
@@ -54,7 +56,7 @@ def _show_tensors(handoff: Handoff) -> None:
     after = {name: carried.after for name, carried in handoff.settings.items()}
     rows = []
     for rule in handoff.rules:
-        std = f"{rule.std:.3g}" if rule.std else "constant"
+        std = f"{rule.drawn * rule.init:.3g}" if rule.drawn else "constant"
         factors = {"lr": rule.lr, "weight_decay": rule.decay, "eps": rule.eps}
         values = [
             f"{after[k] * factor:.3g}" if k in after else "-" for k, factor in factors.items()
@@ -110,7 +112,7 @@ def run(args: Namespace) -> int:
     terminal.notes(handoff.notes)
     terminal.say(*(f"warning: {text}" for text in handoff.warnings), style="yellow")
     terminal.say(
-        f"Wrote {', '.join(handoff.files)} to {args.out}. The config alone is not muP: your "
-        f"trainer must call scale_init and make_optimizer from {SETUP}."
+        f"Wrote {', '.join(handoff.files)} to {args.out}. The config alone is not muP, so start "
+        f"your trainer as: python {shlex.quote(str(Path(args.out, SETUP)))} -- COMMAND"
     )
     return 0

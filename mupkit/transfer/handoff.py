@@ -8,12 +8,13 @@ from typing import NamedTuple
 from mupkit.errors import MupkitError
 from mupkit.scaling.model.patch import plan_of
 from mupkit.scaling.plan import Plan
+from mupkit.standalone.rule import Rule
+from mupkit.standalone.writer import SETUP
 from mupkit.transfer import hyperparameters
 from mupkit.transfer.mismatches import Proxy, choose_optimizer, mismatches, read_proxy
 from mupkit.transfer.planning import ProxyBase, plan_target, proxy_base
 from mupkit.transfer.run_size import RunSize, SizeChange
-from mupkit.transfer.setup_file import rules_of, setup_text
-from mupkit.transfer.setup_template import Rule
+from mupkit.transfer.setup_file import rules_of, transfer_setup
 from mupkit.transfer.target import ConfigFiles, Target
 from mupkit.tuning.batch_rules import BATCH_RULES, Values
 from mupkit.tuning.drift import follow_drifts
@@ -21,7 +22,6 @@ from mupkit.tuning.tuned import Tuned
 from mupkit.util import redaction
 from mupkit.util.folders import replace_outputs
 
-SETUP = "mup_setup.py"
 _FROM_SWEEP = "carried from the sweep"
 _CONFIG_FILES = ("config.yml", "config.json", "training_args.json")
 
@@ -138,7 +138,9 @@ def hand_off(
             "mupkit.parametrize, this command takes --branches, and always folds.)"
         ) from error
     plan = plan_of(model)
-    rules = target.named(rules_of(model, kind))
+    options = hyperparameters.optimizer_options(after)
+    for_muon = hyperparameters.muon_options(base.config, after) if kind == "muon" else {}
+    rules = target.named(rules_of(model, kind, for_muon))
     written = _without_credentials(target.write(after, kind))
     warnings = [
         *(f"From the sweep: {warning}" for warning in tuned.warnings),
@@ -155,9 +157,10 @@ def hand_off(
     notes += [*target.notes, *_clipping_notes(proxy, plan)]
     record = [f"{name}: {c.before!r} -> {c.after!r} ({c.rule})" for name, c in carried.items()]
     plan = plan.model_copy(update={"notes": (*record, *notes, *warnings)})
-    options = hyperparameters.optimizer_options(after)
+    if for_muon:
+        options["adjust_lr_fn"] = for_muon["adjust_lr_fn"]
     contents = {name: text.encode() for name, text in written.files.items()}
-    contents[SETUP] = setup_text(plan, rules, kind, options).encode()
+    contents[SETUP] = transfer_setup(plan, rules, kind, options).encode()
     contents["plan.json"] = plan.to_json()
     return Handoff(
         plan, base, sizes, kind, carried, written.changes, rules, contents, notes, warnings

@@ -13,6 +13,7 @@ CONSTANTS = [name for name, _ in CONFIG_CONSTANTS.values()]
 DEFAULTS: dict[str, Values] = {
     "adamw": {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8},
     "sgd": {"momentum": 0.0},
+    "muon": {"momentum": 0.95, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8},
 }
 """By optimizer, its own settings, with the defaults of torch, apex and DeepSpeed."""
 _SPELLINGS = {"learning_rate": ("lr", 1)} | CONFIG_CONSTANTS
@@ -89,6 +90,22 @@ def tuned_exponents(tuned: Tuned) -> Exponents:
             for ratio, exponent in by_ratio.items()
         }
     return exponents
+
+
+def muon_options(config: RunConfig, values: Values) -> dict[str, Any]:
+    """Return what else the trials' Muon had, as keywords of `param_groups` with settings of 1.
+
+    AdamW's own lr and decay become factors, so that a trainer may write one value into all groups.
+    """
+    params = config.optimizer.params
+    adamw = {}
+    if params.adam_lr:
+        adamw["lr"] = params.adam_lr / config.lr
+    if params.adam_weight_decay is not None:
+        if params.adam_weight_decay and not values["weight_decay"]:
+            raise MupkitError("adam_weight_decay cannot be carried while weight_decay is 0.")
+        adamw["weight_decay"] = params.adam_weight_decay / (values["weight_decay"] or 1.0)
+    return {"adjust_lr_fn": params.adjust_lr_fn, "adamw": adamw}
 
 
 def optimizer_options(values: Values) -> dict[str, Any]:

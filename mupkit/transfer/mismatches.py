@@ -86,7 +86,7 @@ def choose_optimizer(proxy: Proxy, target: Target, flag: str | None, decays: boo
     kind = next(iter(kinds.values()), "adamw")
     if kind not in hyperparameters.DEFAULTS:
         raise MupkitError(
-            f"mup_setup.py is written for AdamW or SGD, not {kind}. In Python, "
+            f"mup_setup.py is written for AdamW, SGD or Muon, not {kind}. In Python, "
             "mupkit.make_optimizer takes others."
         )
     return kind

@@ -1,5 +1,6 @@
 """GPT-NeoX's config files as a target, and its and Megatron Core's names for the tensors."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,10 @@ from mupkit.neox import keys
 from mupkit.neox.settings import Architecture
 from mupkit.proxy.config import RunConfig, read_config
 from mupkit.proxy.models import load_model
+from mupkit.standalone.rule import Rule
 from mupkit.transfer import hyperparameters, yaml_edit
 from mupkit.transfer.model_description import ModelDescription
 from mupkit.transfer.run_size import RunSize
-from mupkit.transfer.setup_template import Rule
 from mupkit.transfer.target import CLIPPED_SGD, ConfigFiles, Target, TargetFlags, agreed
 from mupkit.tuning.batch_rules import Values
 from mupkit.util.fields import as_option
@@ -29,6 +30,7 @@ _MUPKIT_KEYS = {
     key for key in RunConfig.model_fields if key.startswith(("mup_", "mupkit_", "wsd_"))
 } - _NEOX_MUP_KEYS
 _NEOX_LR = 1e-3
+_NEEDS_SETUP = "# This is muP only under mup_setup.py. Without that file, its lr is too high.\n"
 # A module's other names: in NeoX, in Megatron Core, and in the built-in model's pipeline.
 _MODULES = {
     "embed_in": ["word_embeddings"],
@@ -74,7 +76,7 @@ def _with_trainers_names(rules: list[Rule], config: Architecture) -> list[Rule]:
         # NeoX never reads that key, so its norms have biases all the same.
         gains = [rule for rule in rules if rule.names[0].endswith("norm.weight")]
         rules = rules + [
-            rule._replace(names=[rule.names[0].removesuffix("weight") + "bias"], start=0.0)
+            rule._replace(names=[rule.names[0].removesuffix("weight") + "bias"], constant=0.0)
             for rule in gains
         ]
     return [
@@ -88,6 +90,14 @@ def _with_trainers_names(rules: list[Rule], config: Architecture) -> list[Rule]:
 @dataclass(frozen=True, kw_only=True)
 class NeoXTarget(Target):
     texts: list[str]
+
+    @property
+    def _is_json(self) -> bool:
+        """Whether the files are plain JSON, which has no comments. NeoX needs that under Slurm."""
+        try:
+            return all(json.loads(text) is not None for text in self.texts)
+        except ValueError:
+            return False
 
     def named(self, rules: list[Rule]) -> list[Rule]:
         architecture = self.config.architecture
@@ -126,6 +136,8 @@ class NeoXTarget(Target):
             changes["mup_rp_embedding_mult"] = 1.0, "folded; NeoX would apply it again"
         if optimizer == "sgd" and config.gradient_clipping:
             changes["gradient_clipping"] = 0.0, CLIPPED_SGD
+        if self._is_json and "comment" not in config.neox.values:
+            changes["comment"] = "needs-mup_setup.py", "the config alone is not muP"
         base = config.neox.values.get("rotary_emb_base")
         if isinstance(base, float) and base.is_integer():
             changes["rotary_emb_base"] = int(base), "NeoX takes only an integer"
@@ -138,6 +150,8 @@ class NeoXTarget(Target):
         warnings = []
         if unknown := [key for key in config.neox.sources if key not in known]:
             warnings.append(f"GPT-NeoX will refuse keys that it lacks: {', '.join(unknown)}.")
+        if config.optimizer.type == "muon":
+            warnings.append("GPT-NeoX has no Muon. mup_setup.make_optimizer makes one.")
         if config.lr_decay_style == "wsd":
             warnings.append("GPT-NeoX has no wsd schedule, and will refuse that lr_decay_style.")
         if config.optimizer.params.weight_decay is not None:
@@ -158,6 +172,8 @@ class NeoXTarget(Target):
         changes |= {(key,): value for key, (value, _) in others.items()}
         removed = [key for key in self.config.neox.sources if key in _MUPKIT_KEYS]
         text, has_comments = yaml_edit.edited(self.texts, changes, removed)
+        if not self._is_json:
+            text = _NEEDS_SETUP + text
         rows = [(key, str(old.get(key)), str(value), why) for key, (value, why) in others.items()]
         if kind := changes.get(_TYPE):
             rows.append(

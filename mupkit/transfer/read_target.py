@@ -76,6 +76,8 @@ class HuggingFaceTarget(Target):
         if optimizer == "sgd":
             arguments["max_grad_norm"] = 0.0
             warnings.append(f"max_grad_norm is 0: {CLIPPED_SGD}.")
+        if optimizer == "muon":
+            warnings.append("Trainer has no Muon. Give it that of mup_setup.make_optimizer.")
         text = files.to_json(arguments, indent=2).decode()
         return ConfigFiles({"config.json": self.text, "training_args.json": text}, [], warnings)
 

@@ -1,10 +1,8 @@
-"""Write `mup_setup.py`: the template, a rule for each kind of tensor, and the scaled step."""
+"""The plan of a transfer's `mup_setup.py`: a rule for each kind of tensor, at one size."""
 
-import inspect
 import math
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -12,25 +10,39 @@ from torch import nn
 from mupkit.scaling.model.patch import plan_of
 from mupkit.scaling.optim.groups import param_groups
 from mupkit.scaling.plan import Plan
-from mupkit.scaling.runtime import step
-from mupkit.transfer import setup_template
-from mupkit.transfer.setup_template import Rule
-from mupkit.util import names
+from mupkit.standalone.patterns import by_pattern, widest_pattern
+from mupkit.standalone.rule import Rule
+from mupkit.standalone.writer import MUON, PlanText, rule_text, setup_text
 
-_PLAN = re.compile(r"# The plan begins\..*# The plan ends\.", re.DOTALL)
-_MUPKIT_IMPORT = re.compile(r"\nfrom mupkit\b.*\n")
-_LINE = 100
+_CLASSES = {"adamw": "AdamW", "sgd": "SGD", "muon": MUON}
+_ABOUT = ("count", "drawn", "constant", "offset", "step")
 
 
-def _rule(plan: Plan, name: str, lr: float, decay: float, eps: float) -> Rule:
-    """Return one tensor's rule, as yet without names."""
+def _rule(plan: Plan, name: str, group: dict[str, Any], optimizer: str) -> Rule:
+    """Return one tensor's rule, as yet without names. Its group had settings of 1."""
     tensor = plan.tensors[name]
-    rule = Rule([], tensor.shape, lr, decay, eps, fold=tensor.absorbed, offset=tensor.offset)
+    step = "sgd" if optimizer == "sgd" else "muon" if group.get("use_muon") else "adam"
+    # Trainers pad the vocabulary in their own ways.
+    is_table = tensor.role in ("embedding", "readout", "fixed")
+    lengths = zip(tensor.shape, tensor.base_shape, strict=True)
+    rule = Rule(
+        names=[],
+        shape=tuple(None if is_table and length == base else length for length, base in lengths),
+        offset=tensor.offset,
+        step=step,
+        init=tensor.init_factor * tensor.absorbed,
+        lr=group["lr"],
+        decay=group["weight_decay"],
+        eps=group.get("eps", 1.0),
+        clip=tensor.absorbed if step == "sgd" else 1.0,  # or as a folded sweep clips
+        fold=tensor.absorbed,
+    )
     if tensor.std:
-        scale = plan.init_scale * tensor.absorbed
-        rule = rule._replace(std=tensor.std * scale, init=tensor.init_factor * scale)
+        rule = rule._replace(
+            drawn=tensor.std / tensor.init_factor, init=rule.init * plan.init_scale
+        )
     else:
-        rule = rule._replace(start=tensor.constant)
+        rule = rule._replace(constant=tensor.constant / tensor.init_factor)
     for part in plan.zeroed:
         if part.parameter != name:
             continue
@@ -41,101 +53,72 @@ def _rule(plan: Plan, name: str, lr: float, decay: float, eps: float) -> Rule:
     return rule
 
 
-def _alike(first: Rule, second: Rule, count: int) -> bool:
-    """Return whether two rules are one, apart from the noise of a std taken on `count` entries."""
-    close = math.isclose(first.std, second.std, rel_tol=max(0.02, 5 / math.sqrt(count)))
-    return close and first._replace(std=0.0) == second._replace(std=0.0)
+def _alike(first: Rule, second: Rule, entries: int) -> bool:
+    """Return whether two rules are one, apart from the noise of a std of so many entries."""
+    noise = max(0.02, 5 / math.sqrt(entries))
+    is_close = math.isclose(first.drawn or 0.0, second.drawn or 0.0, rel_tol=noise)
+    return is_close and first._replace(drawn=None) == second._replace(drawn=None)
 
 
-def _pattern(name: str) -> str:
-    """Return the path inside a block, since a pipeline names and numbers blocks in its own way."""
-    _, star, inside = names.abbreviate(name).partition("*.")
-    if not star:
-        return name
-    return inside if "." in inside else f"*.{inside}"
-
-
-def rules_of(model: nn.Module, optimizer: str) -> list[Rule]:
-    """Return the rules of a model's folded plan, one for each pattern of names.
-
-    Layers that differ under one pattern keep their full names.
-    """
+def rules_of(model: nn.Module, optimizer: str, options: dict[str, Any]) -> list[Rule]:
+    """Return the rules of a model's folded plan. `options` are those of Muon that factors need."""
     plan = plan_of(model)
-    # With settings of 1, each group holds its factors.
     ones = {"weight_decay": 1.0} if optimizer == "sgd" else {"weight_decay": 1.0, "eps": 1.0}
     # As in the sweep's trials, biases and norm gains do not decay.
     vectors = [name for name, tensor in plan.tensors.items() if len(tensor.shape) < 2]
-    groups = param_groups(model, optimizer, 1.0, no_decay=vectors, **ones)
+    groups = param_groups(model, optimizer, 1.0, no_decay=vectors, **ones, **options)
     group_of = {id(parameter): group for group in groups for parameter in group["params"]}
     all_names = defaultdict(list)  # a tied tensor has several
     for name, parameter in model.named_parameters(remove_duplicate=False):
         all_names[id(parameter)].append(name)
+    frozen = {"lr": 0.0, "weight_decay": 0.0}
+    own = {
+        name: _rule(plan, name, group_of.get(id(parameter), frozen), optimizer)
+        for name, parameter in model.named_parameters()
+    }
 
-    by_pattern: dict[str, dict[str, Rule]] = defaultdict(dict)
-    for name, parameter in model.named_parameters():
-        group = group_of.get(id(parameter), {"lr": 0.0, "weight_decay": 0.0})  # or it is frozen
-        rule = _rule(plan, name, group["lr"], group["weight_decay"], group.get("eps", 1.0))
-        by_pattern[_pattern(name)][name] = rule
+    def are_alike(members: list[str]) -> bool:
+        entries = math.prod(plan.tensors[members[0]].base_shape)
+        return all(_alike(own[members[0]], own[name], entries) for name in members)
 
     rules = []
-    for pattern, members in by_pattern.items():
-        name, first = next(iter(members.items()))
-        count = math.prod(plan.tensors[name].base_shape)
-        tied = {name: all_names[id(model.get_parameter(name))][1:] for name in members}
-        if all(_alike(first, rule, count) for rule in members.values()):
-            std = math.fsum(rule.std for rule in members.values()) / len(members)
-            patterns = dict.fromkeys([pattern, *map(_pattern, tied[name])])
-            rules.append(first._replace(names=[*patterns], std=std))
-        else:
-            rules += [rule._replace(names=[name, *tied[name]]) for name, rule in members.items()]
+    for pattern, members in by_pattern(list(own), are_alike).items():
+        first = own[members[0]]
+        tied = map(widest_pattern, all_names[id(model.get_parameter(members[0]))][1:])
+        drawn = math.fsum(own[name].drawn or 0.0 for name in members) / len(members)
+        # Trainers build norms and biases that the config has no key for.
+        count = len(members) if len(first.shape) > 1 else None
+        names = list(dict.fromkeys([pattern, *tied]))
+        rules.append(first._replace(names=names, count=count, drawn=drawn or None))
     return rules
 
 
-def _wrapped(items: Sequence[str], first: str, indent: int) -> Iterator[str]:
-    """Yield lines that break only between items, and so never inside a name."""
-    line = first + items[0]
-    for item in items[1:]:
-        if len(line) + len(item) + 4 > _LINE:
-            yield f"{line},"
-            line = " " * indent + item
-        else:
-            line += f", {item}"
-    yield line
-
-
 def _rule_text(rule: Rule) -> str:
-    """Return a rule as source. Names go through `ascii`, so they are data whatever they hold."""
-    fields = [f"shape={rule.shape}"]
-    for key in Rule._fields[2:]:
+    about = [str(rule.shape)]
+    factors: list[str] = []
+    for key, default in Rule._field_defaults.items():
         value = getattr(rule, key)
         if isinstance(value, float):
-            value = float(f"{value:.4g}" if key == "std" else f"{value:.9g}")
-        if key not in Rule._field_defaults or value != Rule._field_defaults[key]:
-            fields.append(f"{key}={value}")
-    names = "\n".join(_wrapped([*map(ascii, rule.names)], "    Rule([", 10))
-    return f"{names}],\n" + "\n".join(_wrapped(fields, " " * 9, 9)) + "),"
+            value = float(f"{value:.4g}" if key == "drawn" else f"{value:.9g}")
+        if value != default:
+            (about if key in _ABOUT else factors).append(f"{key}={value!r}")
+    return rule_text(rule.names, about, factors)
 
 
-def _scaled_step() -> str:
-    """Return the library's own scaled step, as text that needs no mupkit."""
-    source = inspect.getsource(step).replace("from __future__ import annotations\n\n", "")
-    docstring, code = source.removeprefix('"""').split('"""\n', 1)
-    comment = "".join(f"# {line}".rstrip() + "\n" for line in docstring.splitlines())
-    return f"\n\n{comment}" + _MUPKIT_IMPORT.sub("\nMupkitError = ValueError\n", code)
-
-
-def setup_text(plan: Plan, rules: Sequence[Rule], optimizer: str, options: dict[str, Any]) -> str:
+def transfer_setup(plan: Plan, rules: Sequence[Rule], optimizer: str, options: Any) -> str:
     """Return the text of `mup_setup.py`."""
     size = f"width {plan.width} from {plan.base_width}"
     if plan.depth:
         size += f", and {plan.depth} layers from {plan.base_depth}"
-    lines = [
-        f"# For {size}. A model of another size needs another file.",
-        f"OPTIMIZER = {'SGD' if optimizer == 'sgd' else 'AdamW'!r}",
-        f"SETTINGS = {options!a}",
-        "RULES = [",
-        *map(_rule_text, rules),
-        "]",
-    ]
-    template = _MUPKIT_IMPORT.sub("", inspect.getsource(setup_template))
-    return _PLAN.sub(lambda _: "\n".join(lines), template) + _scaled_step()
+    note = "The sweep's four constants are in these factors. For others, run mupkit transfer again."
+    text = PlanText(
+        summary=f"muP for one model, at {size}. `mupkit transfer` wrote it from a sweep and a "
+        "config. A model of another size needs another file.",
+        notes=[note],
+        base_width=plan.base_width,
+        width=plan.width,
+        rules=[_rule_text(rule) for rule in rules],
+        optimizer=_CLASSES[optimizer],
+        settings=options,
+    )
+    return setup_text(text)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from mupkit.errors import MupkitError
 from mupkit.proxy.config import RunConfig
+from mupkit.standalone.rule import Rule
 from mupkit.transfer.model_description import ModelDescription
 from mupkit.transfer.run_size import RunSize
-from mupkit.transfer.setup_template import Rule
 from mupkit.tuning.batch_rules import Values
 
 CLIPPED_SGD = "with folded weights, clipping would shrink SGD's steps as the model widens"

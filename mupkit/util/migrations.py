@@ -225,7 +225,7 @@ PICKLED_NAMES = {
     "scaling.export": {"_Passes": "scaling.model.export:_Passes"},
     "scaling.muon": {
         "BesideAdamW": "scaling.optim.muon:BesideAdamW",
-        "MuonWithAdamW": "scaling.optim.muon:MuonWithAdamW",
+        "MuonWithAdamW": "scaling.runtime.muon:MuonWithAdamW",
     },
     "scaling.optimizers": {
         "_Source": "scaling.optim.optimizers:_Source",

@@ -76,15 +76,6 @@ def full_tensor(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def sharded_like(whole: Tensor, other: Any) -> Tensor:
-    """This rank's part of a tensor that every rank holds, if `other` is a `DTensor`."""
-    if not hasattr(other, "full_tensor"):
-        return whole
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(whole, other.device_mesh, other.placements, src_data_rank=None)
-
-
 @contextmanager
 def gathered(parameters: Iterable[Tensor], *, write: bool = False) -> Iterator[None]:
     """Make partitioned parameters whole for the block. Every rank must enter."""

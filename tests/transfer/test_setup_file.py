@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from mupkit.transfer.setup_template import Rule
 from torch import nn
 
 import mupkit
@@ -14,7 +15,6 @@ from mupkit.engines.batches import default_loss
 from mupkit.neox.model import GPTNeoX
 from mupkit.proxy.config import read_config
 from mupkit.transfer.setup_file import setup_text
-from mupkit.transfer.setup_template import Rule
 from tests.helpers import distance, seeded, train
 from tests.transfer.helpers import NEOX, load_setup, swept, transfer, write
 from zoo.builtin import text_batches

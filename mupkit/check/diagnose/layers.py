@@ -55,6 +55,8 @@ class ConstantFaults:
     """The tensors whose learning rate could be held to their constants."""
     made_up_for: tuple[str, ...] = ()
     """Those that read as off by one factor, which nothing else bears out."""
+    forward_faults: tuple[Fault, ...] = ()
+    """Across widths, the faults behind the findings on multipliers and inits."""
 
 
 @dataclass(frozen=True, eq=False)

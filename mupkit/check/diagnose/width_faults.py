@@ -118,7 +118,7 @@ def find_width_faults(
     lengths = {x.use.magnitude for x in faulty} & {fault.tensor.name for fault in inits}
     lr_faults = [f for f in faults if f.cause == "learning-rate" and f.tensor.name not in lengths]
     read = {layer.tensor.name for layer in layers if layer.lr_error}
-    return ConstantFaults(findings, lr_faults, read, tuple(made_up_for))
+    return ConstantFaults(findings, lr_faults, read, tuple(made_up_for), (*multipliers, *inits))
 
 
 # The exponents of the learning rates of input layers, hidden matrices and readouts.

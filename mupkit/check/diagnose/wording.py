@@ -71,7 +71,7 @@ def _alike(faults: Sequence[Fault]) -> list[list[Fault]]:
     groups: list[list[Fault]] = []
     for fault in sorted(faults, key=lambda fault: fault.tolerance):
         for group in groups:
-            same_fix = abs(fault.excess - _excess(group[0])) < _SURELY * fault.tolerance
+            same_fix = abs(fault.excess - snapped_excess(group[0])) < _SURELY * fault.tolerance
             if same_fix and round(2 * fault.expected) == round(2 * group[0].expected):
                 group.append(fault)
                 break
@@ -80,7 +80,8 @@ def _alike(faults: Sequence[Fault]) -> list[list[Fault]]:
     return groups
 
 
-def _excess(fault: Fault) -> float:
+def snapped_excess(fault: Fault) -> float:
+    """Return the exponent that a correction of this fault takes off."""
     return snapped(fault.excess, _SURELY * fault.tolerance)
 
 
@@ -98,7 +99,11 @@ def describe_faults(
     order = {fault: index for index, fault in enumerate(faults)}
 
     def rank(group: list[Fault]) -> tuple[bool, float, int]:
-        return group[0] in last, -abs(_excess(group[0])), min(order[fault] for fault in group)
+        return (
+            group[0] in last,
+            -abs(snapped_excess(group[0])),
+            min(order[fault] for fault in group),
+        )
 
     groups = sorted(_alike(faults), key=rank)
     symptoms, fixes, ordered = [], [], []
@@ -107,7 +112,7 @@ def describe_faults(
         lead = group[0]
         members = sorted(group, key=lambda fault: order[fault])
         shown = [_subject(fault) for fault in members]
-        excess = _excess(lead)
+        excess = snapped_excess(lead)
         measured = lead.expected + excess
         where = names.summarize(shown, evidence.tensors)
         if cause == "multiplier" and all(fault.is_tied_readout for fault in members):
@@ -132,7 +137,7 @@ def describe_faults(
         # Equivalent forms of muP have different learning rates, but the same effect.
         measured, expected = lead.excess, 0.0
         verb = "grow" if measured > 0 else "shrink"
-        effect = power(axis, _excess(lead))
+        effect = power(axis, snapped_excess(lead))
         symptoms[0] = f"updates {verb} in effect as {effect}, and should not: {symptoms[0]}"
     return Finding(
         cause,

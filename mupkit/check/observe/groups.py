@@ -57,7 +57,8 @@ class SteppedSettings:
 
     def _read(self, optimizer: Optimizer, *_: Any) -> None:
         for group in optimizer.param_groups:
-            keys = map(id, (group, *group["params"]))
+            # A group that is made for one step may name the tensors that its shards stand for.
+            keys = map(id, (group, *group["params"], *group.get("model_params", ())))
             self._readings |= dict.fromkeys(keys, _read_group(0, group))
 
     @contextmanager

@@ -1,6 +1,6 @@
 """Read a model from a tape: its tensors, the constants around them, and its attention."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,9 +19,11 @@ from mupkit.trace.residual import find_branches
 from mupkit.trace.simplify import simplify
 from mupkit.trace.state import forked_rng
 from mupkit.trace.tape import Tape
-from mupkit.trace.tensor_utils import sampled_rms
+from mupkit.trace.tensor_utils import sample, sampled_rms
 from mupkit.trace.uses import Use, find_uses
 from mupkit.util import names
+
+_ENOUGH_TO_VARY = 1024  # entries
 
 
 def _beside_scores(
@@ -43,7 +45,16 @@ def _beside_scores(
     return reaching
 
 
-def _read_attention(site: AttentionSite, matmuls: dict[Op, str]) -> AttentionReading:
+def _last_gains(site: AttentionSite, uses: list[Use]) -> Iterator[str]:
+    """Yield the last gain between each projection and the product, if there is one."""
+    for side in (site.query, site.key):
+        since = upstream(side.value, since=side.source.op.index + 1) if side.source else set()
+        if gains := [use for use in uses if use.kind == "gain" and use.op in since]:
+            yield gains[-1].parameter
+
+
+def _read_attention(site: AttentionSite, uses: list[Use]) -> AttentionReading:
+    matmuls = {use.op: use.parameter for use in uses if use.kind == "matmul"}
     try:
         sides = [side for side in (site.query, site.key) if side.proportional]
         scale = site.scale
@@ -58,6 +69,7 @@ def _read_attention(site: AttentionSite, matmuls: dict[Op, str]) -> AttentionRea
         projections=projections,
         outputs=tuple(name for op, name in matmuls.items() if op in reached),
         normalizer=site.normalizer,
+        gains=tuple(_last_gains(site, uses)),
     )
 
 
@@ -81,6 +93,7 @@ def _read_tensor(
         trainable=parameter.requires_grad,
         uses=tuple(uses),
         scores_only=scores_only,
+        constant=len(sample(parameter, _ENOUGH_TO_VARY).unique()) == 1,
     )
 
 
@@ -130,10 +143,9 @@ def _describe(tape: Tape, loss: Any, by_depth: bool) -> Structure:
     for name in readings | tape.parameters:
         scores_only = name in readings and name not in elsewhere
         tensors[name] = _read_tensor(tape.parameters[name], readings.get(name, ()), scores_only)
-    matmuls = {use.op: use.parameter for use in uses if use.kind == "matmul"}
     return Structure(
         tensors=tensors,
-        attention={key: _read_attention(site, matmuls) for key, site in attention.items()},
+        attention={key: _read_attention(site, uses) for key, site in attention.items()},
         matmuls=_foreign_attention(tape),
         branches=_read_branches(branches, reader),
         products=read_products(tape, uses, attention),

@@ -107,6 +107,8 @@ class UseReader:
         held = self._held.get(use, 1.0)
         norm = discarding_op(use.op.outputs[0]) if use.is_layer or use.kind == "bias" else None
         fields: dict[str, Any] = {"direct": use.direct}
+        if use in self._tied and (before := self._norm_before(self._tied[use])):
+            fields["norm_before"] = tuple(vector.parameter for vector in before.uses)
         if use.is_layer and not use.direct:
             fields |= _reparametrization(use, self.parameters[use.parameter])
         reading = UseReading(

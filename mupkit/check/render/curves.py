@@ -156,7 +156,10 @@ def read_curves(report: ReportData, axis: Axis, most_steps: int) -> list[Curves]
             f"{name}: {shown.verdict}", rows[rows["t"].isin(steps)], axis, findings, rename
         )
 
-    models = [read("muP" if control else "model", report, report.findings)]
+    titles = "muP", "SP" if axis == "width" else "no depth rule"
+    if report.settings.get("fixed"):
+        titles = "after", "before"
+    models = [read(titles[0] if control else "model", report, report.findings)]
     if control and not control.frame.empty:
-        models.append(read("SP" if axis == "width" else "no depth rule", control, []))
+        models.append(read(titles[1], control, []))
     return models

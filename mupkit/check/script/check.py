@@ -44,6 +44,7 @@ class ScriptCheck:
         target_width: int | None = None,
         templates: Sequence[str] = (),
         encoding: str | None = None,
+        wrapper: Sequence[str] = (),
     ) -> None:
         if not command:
             raise MupkitError("Give the training command after --.")
@@ -68,7 +69,7 @@ class ScriptCheck:
             if name in used and not given:
                 raise MupkitError(f"The command has {{{name}}}, so give --{name}s.")
         self.command.filled({"width": 1, "depth": 1, "seed": 0})
-        self._runner = Runner(timeout)
+        self._runner = Runner(timeout, wrapper)
         self._loaded: dict[str, str] = {}
         """By matrix, the file from which some run took it."""
 

@@ -105,10 +105,10 @@ def _wait(job: Job, timeout: float) -> str | None:
 
 
 class Runner:
-    """Makes the runs of one check, one after another. Close it afterwards."""
+    """Makes the runs of one check, each behind the `wrapper`'s words. Close it afterwards."""
 
-    def __init__(self, timeout: float) -> None:
-        self.timeout = timeout
+    def __init__(self, timeout: float, wrapper: Sequence[str] = ()) -> None:
+        self.timeout, self.wrapper = timeout, wrapper
         self.leftovers = Leftovers()
         self._forks = Forks()
         self._is_first = True
@@ -146,7 +146,7 @@ class Runner:
         with tempfile.TemporaryDirectory(prefix="mupkit-") as name, tempfile.TemporaryFile() as log:
             folder = Path(name).resolve()
             files.write_files(folder, {REQUEST: files.to_json(asdict(request))})
-            words = command.write(folder, files.prepare_folder(folder / OUT))
+            words = [*self.wrapper, *command.write(folder, files.prepare_folder(folder / OUT))]
             problem, journal = self._run_to_its_end(self._start(words, folder, log))
             if (folder / NEEDS_NEW_PROCESS).exists():
                 self._forks.close()

@@ -3,6 +3,7 @@
 import gc
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from torch import Tensor, nn
@@ -29,6 +30,14 @@ class FirstPass(NamedTuple):
     """The operator that takes each attention's logits."""
     logits: Totals
     """Of that pass, in which it was not yet known where to look for them."""
+
+
+def _head_attributes(module: nn.Module | None) -> dict[str, int]:
+    """Return the numbers about heads that a module or its config holds."""
+    own = getattr(module, "__dict__", {})
+    in_config = getattr(own.get("config"), "__dict__", {})
+    attributes = own | {f"config.{key}": value for key, value in in_config.items()}
+    return {key: value for key, value in attributes.items() if "head" in key and type(value) is int}
 
 
 class TrainedModel:
@@ -76,6 +85,11 @@ class TrainedModel:
         tape.name_model(names, self.names, whole, lambda m: self._tensors.held_by(m).values())
         structure = describe_tape(tape, loss, by_depth=by_depth)
         modules = {name: module for module, name in names.items()}
+        sites = {
+            key: replace(site, head_attributes=_head_attributes(modules.get(site.module)))
+            for key, site in structure.attention.items()
+        }
+        structure = replace(structure, attention=sites)
         normalizers = {name: op for name, op in structure.normalizers.items() if name in modules}
         meter = OutputMeter()
         for op in tape.ops:

@@ -19,7 +19,7 @@ from mupkit.scaling.optim.construct import Group, name_of
 from mupkit.scaling.optim.probe import EPS_KEYS
 from mupkit.scaling.plan import TensorPlan
 from mupkit.scaling.plan.rules import TensorRule
-from mupkit.scaling.runtime.step import stepped_settings
+from mupkit.scaling.runtime.group_step import stepped_settings
 from mupkit.util import names, sharding_compat
 
 # A group's key for the value that its tensors decay to, if that is not zero.

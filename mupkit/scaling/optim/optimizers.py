@@ -26,7 +26,12 @@ from mupkit.scaling.optim.groups import (
     group_model,
     listed,
 )
-from mupkit.scaling.runtime.step import ScaledStep, carry_frozen, frozen_members, unfrozen_groups
+from mupkit.scaling.runtime.group_step import (
+    GroupStep,
+    carry_frozen,
+    frozen_members,
+    unfrozen_groups,
+)
 
 
 class _Source:
@@ -80,7 +85,7 @@ def _centered(optimizer: Optimizer, key: str) -> Iterator[tuple[Group, Tensor]]:
     return ((group, p) for group in groups for p in group["params"] if p.grad is not None)
 
 
-class PlannedStep(ScaledStep):
+class PlannedStep(GroupStep):
     """The scaled step, with what only the library has: added groups, stored states and centers."""
 
     def __init__(

@@ -16,14 +16,14 @@ from torch.optim import Optimizer
 from mupkit.errors import MupkitError, MupkitWarning
 from mupkit.scaling.optim.construct import OWN_KEYS, Group
 from mupkit.scaling.optim.probe import EPS_KEYS
-from mupkit.scaling.runtime.step import ScaledStep, frozen_members, stepped_settings
+from mupkit.scaling.runtime.group_step import GroupStep, frozen_members, stepped_settings
 from mupkit.util import migrations
 
 _RATES = ("lr", "initial_lr", "min_lr", "max_lr")
 _UNSTORED = ("mup", "wd_mult", "step_rule")
 
 
-def on_save(step: ScaledStep, optimizer: Optimizer, state: dict[str, Any]) -> None:
+def on_save(step: GroupStep, optimizer: Optimizer, state: dict[str, Any]) -> None:
     is_divided = step.is_divided(optimizer)
     for group in (group for group in state["param_groups"] if "width_mult" in group):
         group |= stepped_settings(group, is_divided=True) | {"base_lr": None}
@@ -63,7 +63,7 @@ def _base_settings(theirs: Group, ours: Group) -> Group:
     return {k: ours[k] if math.isclose(v, ours[k], rel_tol=1e-12) else v for k, v in values.items()}
 
 
-def on_load(step: ScaledStep, optimizer: Optimizer, state: dict[str, Any]) -> None:
+def on_load(step: GroupStep, optimizer: Optimizer, state: dict[str, Any]) -> None:
     """Rewrite a state before it loads: its schedule is kept, under this optimizer's scaling."""
     own = optimizer.param_groups
     saved = [dict(group) for group in state["param_groups"]]

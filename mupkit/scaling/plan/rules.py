@@ -180,7 +180,7 @@ OPTIMIZERS = {
         lowest_octave=-5,
     ),
     "muon": OptimizerRule(
-        class_path="mupkit.scaling.optim.muon:MuonWithAdamW",
+        class_path="mupkit.scaling.runtime.muon:MuonWithAdamW",
         family="muon",
         factors=_muon,
         shape_factor=_muon_shape_factor,

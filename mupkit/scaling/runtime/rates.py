@@ -11,8 +11,8 @@ from typing import Any, Mapping, NamedTuple
 
 from torch import Tensor
 
+from mupkit.scaling.runtime.group_step import stepped_settings, unfrozen_groups
 from mupkit.scaling.runtime.samples import gradient_step, sign_step
-from mupkit.scaling.runtime.step import stepped_settings, unfrozen_groups
 
 _TELLING = 1.2  # factors that are closer than this cannot be told apart
 _EXACT, _PLANNED, _MEASURED = 1.03, 1.1, 1.15

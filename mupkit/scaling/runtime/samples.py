@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Mapping
 
 import torch
@@ -16,7 +17,9 @@ def local_part(tensor: Tensor) -> Tensor:
     part = getattr(tensor, "ds_tensor", None)
     if part is None:
         return getattr(tensor, "to_local", lambda: tensor)()
+    rank = torch.distributed.get_rank(getattr(tensor, "ds_process_group", None))
     shape = list(getattr(tensor, "ds_shape", ()))
+    part = part[: max(0, math.prod(shape) - rank * part.numel())]  # the rest is padding
     columns = shape[-1] if len(shape) > 1 and part.numel() >= shape[-1] > 0 else 1
     return part[: part.numel() // columns * columns].view(-1, columns).squeeze(1)
 

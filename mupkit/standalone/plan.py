@@ -1,0 +1,25 @@
+"""The names that a plan defines. `writer.py` puts a real one in this module's place."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mupkit.standalone.rule import Rule
+
+BASE_WIDTH = 1
+WIDTH: int | None = None
+"""The one width that the plan is for, if it is not for all."""
+CONSTANTS: tuple[str, ...] = ()
+"""The keywords of `plan`."""
+OPTIMIZER: str | None = None
+SETTINGS: dict[str, Any] = {}
+"""A sweep's tuned settings. With them, random tensors are also brought to the sweep's stds."""
+
+
+def plan(width: float, **constants: float) -> list[Rule]:
+    raise NotImplementedError
+
+
+def heads(width: float) -> dict[str, float]:
+    """Return the attributes that show the size of attention's heads, with their values."""
+    raise NotImplementedError

@@ -1,0 +1,152 @@
+"""Tell a fresh init from weights that are trained or rescaled already, and rescale it."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mupkit.errors import MupkitError
+from mupkit.scaling.runtime.samples import has_structure, sample
+from mupkit.standalone.plan import SETTINGS
+from mupkit.standalone.rule import Rule
+from mupkit.standalone.shards import local_values
+
+
+class Reading(NamedTuple):
+    """A sample of one tensor, beside its rule."""
+
+    name: str
+    tensor: Tensor
+    rule: Rule
+    values: Tensor
+
+    @property
+    def center(self) -> float:
+        """The mean, if the entries lie around it and not around zero, as those of a gain do."""
+        mean = float(self.values.mean())
+        return mean if self.values.numel() >= 16 and abs(mean) > 3 * self.values.std() else 0.0
+
+    @property
+    def size(self) -> float:
+        return float((self.values - self.center).square().mean().sqrt())
+
+    @property
+    def noise(self) -> float:
+        """How far chance can move the logarithm of `size`."""
+        return max(0.02, 5 / math.sqrt(self.values.numel()))
+
+    @property
+    def is_constant(self) -> bool:
+        return bool(self.values.min() == self.values.max())
+
+    def is_about(self, size: float) -> bool:
+        return math.isclose(self.size, size, rel_tol=self.noise)
+
+    @property
+    def rms(self) -> float:
+        return float(self.values.square().mean().sqrt())
+
+    def has_kept(self, rms: float) -> bool:
+        """Whether it has an earlier size still. A broadcast or a shard shows other entries."""
+        return math.isclose(self.rms, rms, rel_tol=0.01 if self.is_constant else 1.5 * self.noise)
+
+    def is_at(self, magnitude: float) -> bool:
+        return math.isclose(abs(float(self.values.mean())), abs(magnitude), rel_tol=0.01)
+
+
+class Change(NamedTuple):
+    reading: Reading
+    factor: float
+    shift: float
+
+
+def read(name: str, tensor: Tensor, rule: Rule) -> Reading | None:
+    """Return a reading, or None if this rank has no values of the tensor."""
+    values = sample(tensor)
+    return None if values is None else Reading(name, tensor, rule, values.double())
+
+
+def trained_tensor(readings: list[Reading]) -> str | None:
+    """Return a tensor that shows training: a gain or a bias that varies, or a matrix like most."""
+    for reading in readings:
+        if reading.rule.constant is not None and not reading.is_constant:
+            return reading.name
+    matrices = [r for r in readings if r.rule.drawn and r.rule.init != 1 and r.values.ndim > 1]
+    learned = [reading.name for reading in matrices if has_structure(reading.values)]
+    return learned[0] if len(learned) > len(matrices) / 2 else None
+
+
+def _misfit(readings: list[Reading], *, is_rescaled: bool) -> float:
+    """Return how far the sizes are from the script's or muP's, or inf if their ratios are others.
+
+    One factor on all of them does not count, since the script's own std may have changed.
+    """
+    wanted = [(r.rule.drawn or 0.0) * (r.rule.init if is_rescaled else 1) for r in readings]
+    errors = [math.log(reading.size / size) for reading, size in zip(readings, wanted)]
+    common = statistics.median(errors)
+    if any(abs(error - common) > 0.05 + r.noise for error, r in zip(errors, readings)):
+        return math.inf
+    return math.hypot(*errors)
+
+
+def state_of(readings: list[Reading]) -> str:
+    """Return "fresh", "rescaled", "trained", or "unknown" where nothing vouches for any."""
+    if trained_tensor(readings):
+        return "trained"
+    drawn = [r for r in readings if r.rule.drawn and r.rule.init and 0 < r.size < math.inf]
+    is_vouched = any(r.rule.constant is not None and r.tensor.requires_grad for r in readings)
+    if not drawn or (SETTINGS and is_vouched):
+        return "fresh"  # `_change_of` tests each of these for itself
+    fresh, rescaled = (_misfit(drawn, is_rescaled=choice) for choice in (False, True))
+    if rescaled < fresh:
+        return "rescaled"
+    return "fresh" if is_vouched or fresh < math.inf else "unknown"
+
+
+def _change_of(reading: Reading) -> tuple[float, float]:
+    """Return the factor and the shift that take one tensor of a fresh model to muP's init."""
+    rule, unchanged = reading.rule, (1.0, 0.0)
+    shift = rule.offset * (rule.init - 1)
+    if rule.constant is not None and reading.is_at(rule.constant * rule.init + shift):
+        return unchanged
+    if not (rule.drawn and rule.init):
+        return rule.init, shift
+    if not 0 < reading.size < math.inf:
+        return unchanged  # it is yet to be drawn
+    if reading.is_about(rule.drawn):
+        factor = rule.init
+    elif has_structure(reading.values):
+        return unchanged  # it was copied from a trained model
+    elif SETTINGS:
+        wanted = rule.drawn * rule.init
+        factor = 1.0 if reading.is_about(wanted) else wanted / reading.size
+    else:
+        factor = rule.init
+    if factor == 1:
+        return unchanged
+    return factor, rule.offset * (rule.fold - 1) + reading.center * (rule.fold - factor)
+
+
+def changes_of(readings: list[Reading]) -> list[Change]:
+    changes = [Change(reading, *_change_of(reading)) for reading in readings]
+    return [c for c in changes if c[1:] != (1, 0) or _has_queries_to_clear(c.reading)]
+
+
+def _has_queries_to_clear(reading: Reading) -> bool:
+    return bool(reading.rule.zeros) and float((reading.values == 0).double().mean()) < 0.01
+
+
+@torch.no_grad()
+def rescale(name: str, tensor: Tensor, rule: Rule, factor: float, shift: float) -> None:
+    for values in local_values(tensor):
+        values.mul_(factor).add_(shift)
+        if rule.zeros:
+            axis, period, first, count = rule.zeros
+            if values is not tensor or values.shape[axis] % period:
+                raise MupkitError(f"This shard of {name} does not show where its queries are.")
+            for run in values.split(period, axis):
+                run.narrow(axis, first, count).zero_()
