@@ -11,6 +11,7 @@ from mupkit.check.report_data import reasons
 from mupkit.cli import terminal
 from mupkit.cli.check_own_loop import ending_as_on_ctrl_c, run_script_check, script_check
 from mupkit.cli.status import STATUS
+from mupkit.errors import MupkitError
 from mupkit.fix.command_fix import Fix, check_before, fix_command, require_room_for_fix
 from mupkit.fix.kinds import Kind
 from mupkit.fix.plan_text import plan_notes, power
@@ -68,7 +69,11 @@ def run(args: Namespace) -> int:
         before = check_before(run_check, folder)
         terminal.say(f"Before: {before.verdict}", style=terminal.STYLES[before.verdict])
         terminal.say(*(f"- {reason}" for reason in reasons(before)))
-        fix = fix_command(run_check, before, args.base_width or min(args.widths), folder)
+        try:
+            fix = fix_command(run_check, before, args.base_width or min(args.widths), folder)
+        except MupkitError as error:
+            terminal.say(f"No {SETUP} was written. {error}", style=terminal.STYLES["fail"])
+            return STATUS["fail"]
         fix.save(folder)
     _show_outcome(fix, folder)
     return STATUS[fix.after.verdict]

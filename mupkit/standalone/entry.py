@@ -23,7 +23,7 @@ from mupkit.standalone.start import trained_tensor
 
 _NO_MODEL = (
     "An optimizer steps, and no model has the plan's tensors, such as {}. They must all be in one "
-    "nn.Module. If this is another model, make the file again for it."
+    "nn.Module, and FSDP needs use_orig_params=True. For another model, make the file again."
 )
 
 
@@ -95,13 +95,13 @@ class _Process:
             self._steps[optimizer] = RunStep()
             self._steps[optimizer].attach(optimizer)
         step = self._steps[optimizer]
-        step.runs = runs
+        new, step.runs = [run for run in runs if run not in step.runs], runs
         step.built = [list(group["params"]) for group in optimizer.param_groups]
         step.take_rules()
         for run in runs:
             run.require_rules(tensors)
             run.updates.strays_allowed = 1
-            if run.updates.is_scaled and not run.updates.moves:
+            if run in new and run.updates.is_scaled and not run.updates.moves:
                 run.apply(run.pending_changes())
         if self.is_installed and not all(run.updates.moves for run in runs):
             self._await_forward()

@@ -8,8 +8,6 @@ from typing import Any, Iterator, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from mupkit.errors import MupkitError
-
 
 class Span(NamedTuple):
     """The entries of an optimizer's flat tensor that stand for one of the model's tensors."""
@@ -23,9 +21,7 @@ def flattened_shapes(modules: Sequence[Any]) -> dict[Tensor, Any]:
     """Return the shapes of the tensors that the first FSDP has cut into slices."""
     shapes: dict[Tensor, Any] = {}
     for flat in (getattr(getattr(m, "_handle", None), "flat_param", None) for m in modules):
-        if flat is not None and flat._params is None:
-            raise MupkitError("FSDP hides the model's tensors. Give it use_orig_params=True.")
-        if flat is not None:
+        if flat is not None and flat._params is not None:
             shapes.update(zip(flat._params, flat._shapes))
     return shapes
 

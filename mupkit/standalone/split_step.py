@@ -51,10 +51,12 @@ def _put_back(part: _Slice, state: Any) -> None:
 
 
 def _inner_optimizers(optimizer: Any) -> Iterator[Any]:
+    """Yield those among an optimizer's attributes that have a scaled step of their own."""
     for value in vars(optimizer).values():
         values = list(value.values()) if type(value) is dict else value
         for item in values if isinstance(values, (list, tuple)) else [value]:
-            if isinstance(item, torch.optim.Optimizer) and item is not optimizer:
+            is_scaled = isinstance(item, torch.optim.Optimizer) and "mup_keep_alive" in vars(item)
+            if is_scaled and item is not optimizer:
                 yield item
 
 
@@ -132,34 +134,38 @@ class SplitStep(ScaledStep):
                 self.lrs.update(dict.fromkeys(part["model_params"], lrs))
             yield part
 
-    def _note_other_ranks(self, optimizer: Any) -> None:
-        """Count the tensors of which this rank holds nothing as stepped, if it knows all else."""
+    def _note_other_ranks(self, optimizer: Any, inner: set[Tensor]) -> None:
+        """Count the tensors that only other ranks step as stepped, if all here are accounted for."""
+        if self.lrs is None:
+            return
         built = [tensor for group in self.built for tensor in group]
-        is_known = all(self._spans.get(tensor) for tensor in members_of(optimizer))
-        if self.lrs is not None and (is_known or may_be_padding(built)):
-            lr = max(float(group["lr"] or 0) for group in optimizer.param_groups)
+        is_known = all(t in self.rules or self._spans.get(t) for t in members_of(optimizer))
+        if is_known or may_be_padding(built):
+            lr = max(float(group.get("lr") or 0) for group in optimizer.param_groups)
             for tensor in built:
-                if not (hasattr(tensor, "ds_shape") or self._spans.get(tensor)):
+                if not (hasattr(tensor, "ds_shape") or tensor in inner):
                     self.lrs.setdefault(tensor, (lr, 0.0))
 
     def scale(self, optimizer: Any) -> None:
         self.restore(optimizer)
         inner = {t for other in _inner_optimizers(optimizer) for t in members_of(other)}
-        groups = optimizer.param_groups
-        # A container leaves the scaling to the optimizers inside it.
-        if not all("lr" in group for group in groups) or inner & self.rules.keys():
-            return
-        parts = [(group, list(self._split(optimizer, group))) for group in groups]
-        self._note_other_ranks(optimizer)
-        self._firsts = [(group, split[0], dict(split[0])) for group, split in parts if split]
-        self._groups = list(groups)
-        groups[:] = [part for group, split in parts for part in split or [group]]
-        SplitStep.stepping += 1
+        groups, self._firsts = [], []
+        for group in optimizer.param_groups:
+            # What an optimizer inside this one holds is scaled there.
+            is_own = "lr" in group and inner.isdisjoint(group["params"])
+            parts = list(self._split(optimizer, group)) if is_own else []
+            groups += parts or [group]
+            if parts:
+                self._firsts.append((group, parts[0], dict(parts[0])))
+        self._note_other_ranks(optimizer, inner)
+        self._groups = list(optimizer.param_groups)
+        optimizer.param_groups[:] = groups
+        SplitStep.stepping += bool(self._firsts)
 
     def restore(self, optimizer: Any) -> None:
         if self._groups is None:
             return
-        SplitStep.stepping -= 1
+        SplitStep.stepping -= bool(self._firsts)
         optimizer.param_groups[:], self._groups = self._groups, None
         # Some optimizers keep state in their groups, such as the count of steps.
         for group, after, before in self._firsts:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-TEXT = torch.tensor(list(Path(ast.__file__).read_bytes()))
+TEXT = torch.tensor(list((Path(__file__).parents[1] / "release/572a90d/corpus.txt").read_bytes()))
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,14 @@ def is_hidden(name, tensor):
     return tensor.ndim > 1 and "blocks" in name
 
 
+def groups_of(model):
+    tensors = list(model.parameters())
+    return [
+        {"params": [t for t in tensors if t.ndim > 1], "weight_decay": 0.1},
+        {"params": [t for t in tensors if t.ndim < 2], "weight_decay": 0.0},
+    ]
+
+
 def make_optimizers(model, kind):
     tensors = list(model.parameters())
     if kind == "muon":
@@ -100,13 +108,9 @@ def make_optimizers(model, kind):
         )
         muon = torch.optim.Muon(matrices, lr=4e-3, adjust_lr_fn="match_rms_adamw")
         return [muon, torch.optim.AdamW(rest, lr=2e-3)]
-    groups = [
-        {"params": [t for t in tensors if t.ndim > 1], "weight_decay": 0.1},
-        {"params": [t for t in tensors if t.ndim < 2], "weight_decay": 0.0},
-    ]
     if kind == "sgd":
-        return [torch.optim.SGD(groups, lr=0.05, momentum=0.9)]
-    return [torch.optim.AdamW(groups, lr=2e-3)]
+        return [torch.optim.SGD(groups_of(model), lr=0.05, momentum=0.9)]
+    return [torch.optim.AdamW(groups_of(model), lr=2e-3)]
 
 
 def batch(step):

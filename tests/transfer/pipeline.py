@@ -27,12 +27,12 @@ def build(folder):
     return GPTNeoX(read_config([folder / "out" / "config.yml"]).architecture)
 
 
-def train(folder, make_optimizer):
+def train(folder):
     """Return this stage's weights."""
     model, (batches, lrs) = build(folder), torch.load(folder / "steps.pt")
     stage = as_pipeline(model, 2)
     setup.scale_init(stage)
-    optimizer = make_optimizer(stage)
+    optimizer = setup.make_optimizer(stage)
     engine, *_ = deepspeed.initialize(model=stage, optimizer=optimizer, config=dict(ENGINE))
     for (x, y), lr in zip(batches, lrs, strict=True):
         for group in engine.optimizer.param_groups:  # as NeoX's scheduler does
@@ -58,9 +58,8 @@ if __name__ == "__main__":
     folder, deepspeed = Path(sys.argv[-1]), start_deepspeed()
     gc.freeze()  # each engine starts with a full collection
     setup = load_setup(folder / "out")
-    results = {
-        "file": train(folder, setup.make_optimizer),
-        "one rate": train(folder, lambda m: torch.optim.AdamW(m.parameters(), **setup.SETTINGS)),
-    }
-    torch.save(results | sharded_inits(folder), folder / f"rank{torch.distributed.get_rank()}.pt")
+    results = {"file": train(folder)} | sharded_inits(folder)
+    setup.RULES = [rule._replace(lr=1.0) for rule in setup.RULES]
+    results["one rate"] = train(folder)
+    torch.save(results, folder / f"rank{torch.distributed.get_rank()}.pt")
     torch.distributed.barrier()

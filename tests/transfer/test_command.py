@@ -56,7 +56,9 @@ def test_from_a_real_sweep_to_a_target_that_no_memory_holds(here):
     del wanted["mup_depth_alpha"]
     assert values == wanted | {"min_lr": pytest.approx(lr / 10), "use_mup": False, "save": "x"}
     text = (result.out / "config.yml").read_text()
-    assert re.findall("#.*", text) == ["# my model", "# 150 billion weights", "# mine"]
+    needs, *own = re.findall("#.*", text)
+    assert "only under mup_setup.py" in needs
+    assert own == ["# my model", "# 150 billion weights", "# mine"]
 
     plan = mupkit.Plan.load(result.out / "plan.json")
     assert (plan.width, plan.base_width, plan.depth, plan.base_depth) == (65536, 16, 3, 1)
@@ -85,7 +87,8 @@ def test_another_proxy_is_named_and_its_heads_and_init_are_the_base(tmp_path):
     for text in ("activation 'relu' against 'gelu'", "init_method 'normal' against", "'cosine'"):
         assert text in result.warnings
     setup = result.setup()
-    assert setup.rule_for("embed_in.weight").std == pytest.approx(0.02 * 2 * 3, rel=0.01)
+    table = setup.rule_for("embed_in.weight")
+    assert table.drawn * table.init == pytest.approx(0.02 * 2 * 3, rel=0.01)
     # Heads of 8 become heads of 32, and the fused projection takes the factor's root.
     fold = setup.rule_for("attention.query_key_value.weight").fold
     assert fold**2 == pytest.approx(1.5 * (8 / 32) ** 0.5)
@@ -96,7 +99,8 @@ def test_a_sweep_in_python_says_what_it_does_not_know(tmp_path, small):
     bare = write(small, {key: value for key, value in SMALL.items() if key != "optimizer"})
     result = transfer(tmp_path, Tuned(settings=settings, base_width=BASE), bare)
     params = {"lr": 0.02, "betas": [0.5, 0.6], "eps": 1e-9}
-    assert written(result) == SMALL | {"optimizer": {"type": "Adam", "params": params}}
+    changes = {"optimizer": {"type": "Adam", "params": params}, "comment": "needs-mup_setup.py"}
+    assert json.loads((result.out / "config.yml").read_text()) == SMALL | changes
     assert "optimizer.type" in result.text
     assert result.setup().rule_for("embed_out.weight").fold == 1 / 4 / 4
     for text in ("code of your own", "--base-depth", "--base-heads", "record its batch_size"):
@@ -132,7 +136,7 @@ def test_each_rule_is_shown_and_only_the_chosen_one_is_applied(tmp_path, rule, l
     ("config", "tuned", "flags", "message"),
     [
         ({"optimizer": {"type": "Lion"}}, {}, [], "the sweep has adamw, and the config has lion"),
-        ({"optimizer": {"type": "muon"}}, {"proxy": {}}, [], "AdamW or SGD, not muon"),
+        ({"optimizer": {"type": "lion"}}, {"proxy": {}}, [], "SGD or Muon, not lion"),
         ({}, {"proxy": {"mupkit_optimizer": "a:b"}}, [], "optimizer came from a:b"),
         ({}, {"settings": {"lr": 0.1, "dropout": 0.1}}, [], "tuned 'dropout', which"),
         ({}, {"settings": {"lr": "fast"}}, [], "lr is 'fast'"),

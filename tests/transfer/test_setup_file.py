@@ -1,20 +1,19 @@
 """The generated file, apart from any trainer."""
 
-import ast
 import copy
 import math
-import sys
 
 import pytest
 import torch
-from mupkit.transfer.setup_template import Rule
 from torch import nn
 
 import mupkit
 from mupkit.engines.batches import default_loss
 from mupkit.neox.model import GPTNeoX
 from mupkit.proxy.config import read_config
-from mupkit.transfer.setup_file import setup_text
+from mupkit.standalone.rule import Rule
+from mupkit.transfer.setup_file import transfer_setup
+from tests.fix.helpers import under
 from tests.helpers import distance, seeded, train
 from tests.transfer.helpers import NEOX, load_setup, swept, transfer, write
 from zoo.builtin import text_batches
@@ -41,15 +40,6 @@ def build(result):
 def scaled(setup, model):
     setup.scale_init(model)
     return model
-
-
-def test_it_needs_only_torch_and_python_3_8(result):
-    nodes = list(
-        ast.walk(ast.parse((result.out / "mup_setup.py").read_text(), feature_version=(3, 8)))
-    )
-    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    imported |= {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
-    assert imported - sys.stdlib_module_names == {"torch"}
 
 
 def test_the_stored_plan_gives_the_same_init(result, setup, build):
@@ -111,7 +101,7 @@ def test_an_unknown_parameter_or_another_width_is_an_error(setup, build, functio
         getattr(setup, function)(model)
     del model.layers[1].adapter
     assert distance(model, build()) == 0
-    with pytest.raises(ValueError, match=r"is \(96, 32\), but mup_setup was written for"):
+    with pytest.raises(ValueError, match=r"is \(96, 32\), but at width 64 the plan has"):
         getattr(setup, function)(build(hidden_size=32))
 
 
@@ -126,21 +116,21 @@ def test_trained_weights_are_refused_and_a_second_call_scales_nothing_twice(setu
     assert distance(once, trained) == 0
 
 
-def test_a_forgotten_init_and_a_wrong_optimizer_are_reported(setup, build):
-    with pytest.warns(UserWarning, match="scale_init has not run"):
-        setup.make_optimizer(build())
+def test_a_forgotten_init_is_made_up_for_and_a_wrong_optimizer_is_refused(setup, build):
+    setup.make_optimizer(model := build())
+    assert distance(model, scaled(setup, build())) == 0 < distance(model, build())
     with pytest.raises(ValueError, match="Use AdamW"):
-        setup.make_optimizer(scaled(setup, build()), torch.optim.Adam)
+        setup.make_optimizer(model, torch.optim.Adam)
 
 
 def test_a_copy_and_a_resume_take_the_same_steps(setup, build):
     model, batches = scaled(setup, build()), text_batches()
     train(model, optimizer := setup.make_optimizer(model), batches[:1])
     copied, resumed, control = copy.deepcopy((model, optimizer)), build(), build()
-    for other, make in (resumed, setup.make_optimizer), (control, torch.optim.AdamW):
+    for other in (resumed, control):
         other.load_state_dict(model.state_dict())
-        groups = setup._groups(other)[0]
-        loaded = make(other if other is resumed else groups)
+        plain = torch.optim.AdamW(control.parameters())
+        loaded = setup.make_optimizer(other) if other is resumed else plain
         loaded.load_state_dict(copy.deepcopy(optimizer.state_dict()))
         train(other, loaded, batches[1:2])
     train(*copied, batches[1:2])
@@ -149,7 +139,7 @@ def test_a_copy_and_a_resume_take_the_same_steps(setup, build):
     assert distance(control, model) > 1e-3
 
 
-def test_the_step_is_the_librarys_own(result, setup, build):
+def test_it_steps_as_the_library_does_with_a_layer_that_is_unfrozen(result, setup, build):
     def run(model, make):
         model.layers[0].requires_grad_(False)
         optimizer = make(model)
@@ -157,7 +147,7 @@ def test_the_step_is_the_librarys_own(result, setup, build):
 
         def closure():
             for group in optimizer.param_groups:
-                group["lr"] = 3e-3 / group["width_mult"]
+                group["lr"] = 3e-3
             default_loss(model, text_batches()[0]).backward()
 
         optimizer.step(closure)
@@ -173,8 +163,78 @@ def test_the_step_is_the_librarys_own(result, setup, build):
     assert distance(theirs.layers[0], scaled(setup, build()).layers[0]) > 1e-3
 
 
+def one_step(setup, build, make):
+    model = scaled(setup, build())
+    return train(model, make(model), text_batches()[:1])
+
+
+def test_an_optimizer_that_is_rebuilt_regrouped_or_made_by_rule_keeps_its_factors(setup, build):
+    def rebuilt(model):
+        groups = setup.make_optimizer(model).param_groups
+        return torch.optim.AdamW([group | {"lr": setup.SETTINGS["lr"]} for group in groups])
+
+    def regrouped(model):
+        return setup.make_optimizer(model, groups=[{"params": [p]} for p in model.parameters()])
+
+    def by_rule(model):
+        lr, decay, eps = (setup.SETTINGS[key] for key in ("lr", "weight_decay", "eps"))
+        rules = {p: setup.rule_for(name) for name, p in model.named_parameters()}
+        groups = [
+            {"params": [p], "lr": lr * r.lr, "weight_decay": decay * r.decay, "eps": eps * r.eps}
+            for p, r in rules.items()
+        ]
+        return torch.optim.AdamW(groups, **setup.SETTINGS)
+
+    wanted = one_step(setup, build, setup.make_optimizer)
+    for make in (rebuilt, regrouped, by_rule):
+        assert distance(one_step(setup, build, make), wanted) == 0
+    with pytest.raises(ValueError, match="The factors were lost"):
+        one_step(setup, build, lambda model: torch.optim.AdamW(model.parameters()))
+
+
+def test_its_one_group_has_megatrons_keys_and_a_dummy_stays_small(setup, build):
+    (group,) = setup.make_optimizer(model := build()).param_groups
+    assert group["default_config"]
+    assert group.keys() >= {"wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr"}
+    dummy = setup.make_optimizer(model, groups=[{"params": [next(model.parameters())]}])
+    assert [len(group["params"]) for group in dummy.param_groups] == [1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_layers": 4}, "another depth"),
+        ({"num_layers": 1}, "another depth"),
+        ({"no_weight_tying": False}, "are tied, and in the plan they are not"),
+    ],
+)
+def test_another_depth_or_other_tying_is_an_error(setup, build, changes, message):
+    with pytest.raises(ValueError, match=message):
+        setup.scale_init(build(**changes))
+
+
+def test_a_file_for_a_tied_readout_refuses_an_untied_one(tmp_path, build):
+    path = write(tmp_path / "big.yml", NEOX | {"no_weight_tying": False})
+    setup = transfer(tmp_path, swept(path), path).setup()
+    setup.scale_init(build(no_weight_tying=False))
+    with pytest.raises(ValueError, match="other tying"):
+        setup.scale_init(build())
+
+
+def installed_step(config, settings):
+    model = seeded(GPTNeoX, config)
+    return train(model, torch.optim.AdamW(model.parameters(), **settings), text_batches()[:1])
+
+
+def test_once_installed_it_needs_no_call(result, setup, build):
+    config = read_config([result.out / "config.yml"]).architecture
+    ours = under(result.out, installed_step, config, setup.SETTINGS)
+    assert distance(ours, one_step(setup, build, setup.make_optimizer)) == 0
+    assert distance(ours, installed_step(config, setup.SETTINGS)) > 0.01
+
+
 def test_names_go_in_as_data(result, tmp_path):
     name = "a'\"\"\"\\1\n]) or print('ran')  # é\u2028 * [x]" * 4
-    plan, rules = mupkit.Plan.load(result.out / "plan.json"), [Rule([name], (1,), 0.5, 1.0, 1.0)]
-    (tmp_path / "mup_setup.py").write_text(setup_text(plan, rules, "sgd", {"lr": 0.1}))
+    plan, rules = mupkit.Plan.load(result.out / "plan.json"), [Rule([name], (1,), lr=0.5)]
+    (tmp_path / "mup_setup.py").write_text(transfer_setup(plan, rules, "sgd", {"lr": 0.1}))
     assert load_setup(tmp_path).rule_for(f"net.{name}").names == [name]

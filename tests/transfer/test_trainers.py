@@ -20,7 +20,7 @@ from tests.transfer.helpers import (
     write,
 )
 
-SAME, OTHER = 1e-3, 0.1
+SAME, SAME_UNDER_MUON, OTHER = 1e-3, 0.05, 0.1
 """Of the distance that the logits moved, as in the tests of folding."""
 SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 256}
 SIZES |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
@@ -32,17 +32,15 @@ HUGGING_FACE = {
     "qwen3": GATED,
     "mixtral": GATED | {"num_local_experts": 4},
 }
+MUON = {"lr": 0.02, "adjust_lr_fn": "match_rms_adamw", "adam_lr": 0.01, "adam_weight_decay": 0.1}
 BUILT_IN = {
     "zeros": {"mup_zero_query": True, "mup_zero_readout": True, "mup_depth_alpha": 0.5},
     "grouped": {"num_kv_heads": 1, "activation": "swiglu", "norm": "rmsnorm", "mup_grow": "heads"}
     | {"num_attention_heads": 8, "mup_embedding_lr_exponent": -0.5},
+    "muon": {"optimizer": {"type": "muon", "params": MUON}},
     "sgd": {"optimizer": {"type": "sgd", "params": {"lr": 0.1, "momentum": 0.9}}}
     | {"pos_emb": "learned", "mup_rp_embedding_mult": 2, "use_qk_layernorm": True},
 }
-
-
-def one_rate(setup):
-    return lambda model: getattr(torch.optim, setup.OPTIMIZER)(model.parameters(), **setup.SETTINGS)
 
 
 @pytest.fixture(scope="module")
@@ -52,10 +50,10 @@ def tied(tmp_path_factory):
     return folder, transfer(folder, swept(path), path).setup(), Reference(path)
 
 
-def loop(reference, setup, make_optimizer):
+def loop(reference, setup):
     model = reference.plain()
     setup.scale_init(model)
-    optimizer = make_optimizer(model)
+    optimizer = setup.make_optimizer(model)
     for batch, lr in zip(reference.batches, reference.lrs, strict=True):
         for group in optimizer.param_groups:  # as Megatron's scheduler does
             group.update(lr=lr, weight_decay=setup.SETTINGS["weight_decay"])
@@ -65,25 +63,30 @@ def loop(reference, setup, make_optimizer):
     return model
 
 
+def without(monkeypatch, setup, factor):
+    """Take one kind of factor out of a file's rules."""
+    monkeypatch.setattr(setup, "RULES", [rule._replace(**{factor: 1.0}) for rule in setup.RULES])
+
+
 @pytest.mark.parametrize("case", BUILT_IN)
-def test_a_loop_that_writes_one_rate_and_one_decay(tmp_path, case):
+def test_a_loop_that_writes_one_rate_and_one_decay(tmp_path, case, monkeypatch):
     path = write(tmp_path / "big.yml", NEOX | BUILT_IN[case])
     setup, reference = transfer(tmp_path, swept(path), path).setup(), Reference(path)
-    assert reference.miss(loop(reference, setup, setup.make_optimizer)) < SAME
-    assert reference.miss(loop(reference, setup, one_rate(setup))) > OTHER
+    same = SAME_UNDER_MUON if case == "muon" else SAME
+    assert reference.miss(loop(reference, setup)) < same
+    without(monkeypatch, setup, "lr")
+    assert reference.miss(loop(reference, setup)) > OTHER
 
 
-@pytest.mark.parametrize("factor", ["lr", "decay", "eps", "fold"])
+@pytest.mark.parametrize("factor", ["lr", "decay", "eps", "init"])
 def test_the_comparison_sees_each_factor(tied, factor, monkeypatch):
     _, setup, reference = tied
-    rules = {name: rule._replace(**{factor: 1.0}) for name, rule in setup._BY_NAME.items()}
-    monkeypatch.setattr(setup, "_BY_NAME", rules)
-    monkeypatch.setattr(setup, "RULES", [*rules.values()])
-    assert reference.miss(loop(reference, setup, setup.make_optimizer)) > 2 * SAME
+    without(monkeypatch, setup, factor)
+    assert reference.miss(loop(reference, setup)) > 2 * SAME
 
 
 @pytest.mark.parametrize("family", every(len(HUGGING_FACE), HUGGING_FACE))
-def test_hugging_faces_trainer(tmp_path, family):
+def test_hugging_faces_trainer(tmp_path, family, monkeypatch):
     from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
     config = write(tmp_path / "config.json", {"model_type": family} | SIZES | HUGGING_FACE[family])
@@ -113,11 +116,14 @@ def test_hugging_faces_trainer(tmp_path, family):
         return model
 
     assert reference.miss(train(setup.make_optimizer)) < SAME
-    assert reference.miss(train(lambda model: None)) > OTHER
+    with pytest.raises(ValueError, match="The factors were lost"):
+        train(lambda model: None)
+    without(monkeypatch, setup, "lr")
+    assert reference.miss(train(setup.make_optimizer)) > OTHER
 
 
 @pytest.mark.slow
-def test_lightning(tied):
+def test_lightning(tied, monkeypatch):
     import lightning
 
     _, setup, reference = tied
@@ -144,7 +150,8 @@ def test_lightning(tied):
         return task.net
 
     assert reference.miss(train(setup.make_optimizer)) < SAME
-    assert reference.miss(train(one_rate(setup))) > OTHER
+    without(monkeypatch, setup, "lr")
+    assert reference.miss(train(setup.make_optimizer)) > OTHER
 
 
 @pytest.mark.slow
