@@ -101,7 +101,7 @@ class AttentionReading(Plain):
     gains: tuple[str, ...] = ()
     """The last gain on the queries, and that on the keys, of those that have one."""
     head_attributes: dict[str, int] = field(default_factory=dict)
-    """The numbers about heads that the module or its config holds, in the user's own loop."""
+    """In the user's own loop: the nearest numbers about heads, by their paths in the model."""
 
 
 @dataclass(frozen=True, kw_only=True)

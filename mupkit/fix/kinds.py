@@ -177,7 +177,6 @@ def heads_of(evidence: Evidence) -> list[Heads]:
         telling += [n for n in values if all(values[n][w] * sizes[w] == w for w in sites)]
         heads = Heads(length_of(sizes), None, None)
         if telling and (value := length_of(values[telling[0]])):
-            name = widest_pattern(f"{widest.module}.{telling[0]}".lstrip("."))
-            heads = heads._replace(attribute=name, value=value)
+            heads = heads._replace(attribute=widest_pattern(telling[0]), value=value)
         found.append(heads)
     return list(dict.fromkeys(found))

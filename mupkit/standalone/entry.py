@@ -18,6 +18,7 @@ from mupkit.standalone.matching import RULES, best_fit, named_tensors, no_rule, 
 from mupkit.standalone.plan import OPTIMIZER, SETTINGS, WIDTH, plan
 from mupkit.standalone.rule import Rule
 from mupkit.standalone.run import Run, RunStep, known_modules, loaded, loaded_tensors, whole_modules
+from mupkit.standalone.shards import Span, is_copy, spans_by_value
 from mupkit.standalone.split_step import SplitStep, members_of
 from mupkit.standalone.start import trained_tensor
 
@@ -80,29 +81,55 @@ class _Process:
             self.run_for(model)
             rest -= set(model.parameters())
 
+    def _masters(self, tensors: list[Tensor]) -> dict[Tensor, list[Span]]:
+        """Return what each tensor that no module holds is a copy of, if it is a master weight."""
+        modules = whole_modules()
+        loose = set(tensors).difference(*(m.parameters(recurse=False) for m in modules))
+        if loose and not self._runs and (model := best_fit(modules)) is not None:
+            self.run_for(model)
+        trained = [t for run in self._runs.values() for t in run.tensors() if t.requires_grad]
+        held = set(tensors)
+        unclaimed = [tensor for tensor in trained if tensor not in held]
+        masters = {
+            t: spans for t in tensors if t in loose and (spans := spans_by_value(t, unclaimed))
+        }
+        # A vector of zeros looks like any bias.
+        is_clear = any(span.tensor.ndim > 1 for spans in masters.values() for span in spans)
+        return masters if is_clear else {}
+
     def take(self, optimizer: Any) -> None:
         """Scale an optimizer's steps if it holds a model's tensors, whose init is then complete."""
-        tensors = members_of(optimizer)
+        masters = {}
         if self.is_installed:
-            self._find_models(tensors)
+            self._find_models(members_of(optimizer))
+            masters = self._masters(members_of(optimizer))
+        originals = {master: [span.tensor for span in spans] for master, spans in masters.items()}
+        groups = [
+            [tensor for held in group["params"] for tensor in originals.get(held, [held])]
+            for group in optimizer.param_groups
+        ]
+        tensors = [tensor for group in groups for tensor in group]
         runs = self.runs_of(tensors)
         if not runs:
-            if self.is_installed and optimizer not in self._strays:
-                self._strays.add(optimizer)
+            if optimizer not in self._strays and self.is_installed:
                 optimizer.register_step_pre_hook(self._require_a_model)
+            self._strays.add(optimizer)
             return
         if optimizer not in self._steps:
             self._steps[optimizer] = RunStep()
             self._steps[optimizer].attach(optimizer)
         step = self._steps[optimizer]
-        new, step.runs = [run for run in runs if run not in step.runs], runs
-        step.built = [list(group["params"]) for group in optimizer.param_groups]
+        step.runs, step.built = runs, groups
         step.take_rules()
         for run in runs:
             run.require_rules(tensors)
             run.updates.strays_allowed = 1
-            if run in new and run.updates.is_scaled and not run.updates.moves:
+            if run.updates.is_scaled and not run.updates.moves:
                 run.apply(run.pending_changes())
+        for master, spans in masters.items():
+            for start, end, tensor in spans:
+                if not is_copy(entries := master.detach().view(-1)[start:end], tensor):
+                    entries.copy_(tensor.detach().flatten())
         if self.is_installed and not all(run.updates.moves for run in runs):
             self._await_forward()
 
@@ -129,7 +156,7 @@ class _Process:
         if not (self._runs or torch.is_grad_enabled()):
             return
         self._called.update(module.modules())
-        known_modules.update(module.modules())
+        known_modules.update(dict.fromkeys(module.modules()))
         trained = [t for t in module.parameters() if t.requires_grad and not t.is_meta]
         if not self._runs:
             with contextlib.suppress(MupkitError):  # it may be no model that is trained
@@ -151,6 +178,11 @@ class _Process:
         if not SplitStep.stepping:  # one that is made inside a step gets the scaled settings
             self.take(optimizer)
 
+    def _on_group(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        if optimizer in self._steps or optimizer in self._strays:  # or it is still being built
+            self.take(optimizer)
+
     def _on_optimizer_copy(self, original: Any, optimizer: Any, state: Any) -> None:
         is_new = "param_groups" not in vars(optimizer)  # `load_state_dict` comes here too
         original(optimizer, state)
@@ -160,7 +192,7 @@ class _Process:
     def _on_module(self, original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         original(module, *args, **kwargs)
         with contextlib.suppress(TypeError, AttributeError):  # a dataclass's hash needs its fields
-            known_modules.add(module)
+            known_modules[module] = None
 
     def _on_load(
         self, original: Any, root: nn.Module, state_dict: Any, *args: Any, **kw: Any
@@ -199,7 +231,8 @@ class _Process:
     def _follow_optimizers(self) -> None:
         if not self._follows_optimizers:
             self._follows_optimizers = True
-            _wrap(torch.optim.Optimizer, "add_param_group", self._on_optimizer)
+            _wrap(torch.optim.Optimizer, "__init__", self._on_optimizer)
+            _wrap(torch.optim.Optimizer, "add_param_group", self._on_group)
             if any(rule.clip != 1 for rule in RULES) or not WIDTH:
                 for owner in (nn.utils, nn.utils.clip_grad):
                     _wrap(owner, "clip_grad_norm_", self._on_clip)

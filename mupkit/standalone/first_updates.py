@@ -136,8 +136,8 @@ class FirstUpdates:
         if names and self.strays_allowed < 0:
             raise MupkitError(
                 f"{names[0]} has moved, and its factors were lost: it is updated by hand, or by an "
-                "optimizer of copies in which mup_setup cannot find it. Build a torch optimizer "
-                f"on the model's own tensors. {_ANY_OPTIMIZER}"
+                "optimizer in which mup_setup cannot find it. Step the model's own tensors, or "
+                f"plain copies of them, with a torch optimizer. {_ANY_OPTIMIZER}"
             )
 
     def _read_rate(self, tensor: Tensor, before: Tensor, after: Tensor) -> None:

@@ -28,8 +28,8 @@ from mupkit.standalone.rule import Rule
 from mupkit.standalone.split_step import SplitStep, members_of
 from mupkit.standalone.start import Change, Reading, changes_of, read, rescale, state_of
 
-known_modules: weakref.WeakSet[Any] = weakref.WeakSet()
-"""All that `install` has seen."""
+known_modules: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+"""All that `install` has seen, in the order of their making."""
 loaded: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 """By module, those of its own tensors that `load_state_dict` has filled from a checkpoint."""
 _OUTCOMES = {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any, Iterator, NamedTuple, Sequence
 
 import torch
@@ -33,7 +32,7 @@ def local_values(tensor: Any) -> list[Tensor]:
     return [tensor.to_local() if hasattr(tensor, "to_local") else tensor]
 
 
-def _spans_by_address(master: Tensor, tensor: Any) -> Iterator[Span]:
+def _own_spans(master: Tensor, tensor: Any) -> Iterator[Span]:
     zero3 = getattr(tensor, "_z3_optimizer", None)
     if zero3 is not None:
         index, start, length = zero3.grad_position[zero3.get_param_id(tensor)]
@@ -49,33 +48,35 @@ def _spans_by_address(master: Tensor, tensor: Any) -> Iterator[Span]:
                 yield Span(start, end, tensor)
 
 
-def _is_copy(master: Tensor, tensor: Tensor) -> bool:
-    """Whether a master starts with a tensor's values, to the precision of bf16."""
+def is_copy(entries: Tensor, tensor: Tensor) -> bool:
+    """Whether a flat master's entries start with a tensor's, to the precision of bf16."""
+    if type(tensor.data) is not Tensor or tensor.is_meta or not 0 < tensor.numel() <= len(entries):
+        return False
     theirs = tensor.detach().flatten()[:64].float()
-    ours = master.detach().flatten()[: len(theirs)].to(theirs)
-    return ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=2**-7, atol=1e-6)
+    return torch.allclose(entries[: len(theirs)].to(theirs), theirs, rtol=2**-7, atol=1e-6)
 
 
-def _spans_by_order(masters: Sequence[Tensor], index: int, group: list[Tensor]) -> list[Span]:
-    """Return the spans of one master, if the masters are the group's tensors, apart or in a row."""
-    sizes = [tensor.numel() for tensor in group]
-    spans = []
-    if [master.numel() for master in masters] == sizes:
-        spans = [Span(0, sizes[index], group[index])]
-    elif [master.numel() for master in masters] == [sum(sizes)]:
-        ends = itertools.accumulate(sizes)
-        spans = [Span(end - size, end, t) for end, size, t in zip(ends, sizes, group)]
-    flat = masters[index].flatten()
-    return spans if all(_is_copy(flat[span.start :], span.tensor) for span in spans) else []
+def spans_by_value(master: Tensor, unclaimed: list[Tensor]) -> list[Span]:
+    """Return the tensors that a master is a copy of, alone or in a row, and claim them.
+
+    Tensors that start as constants look alike, so they are taken in their order.
+    """
+    flat, spans = master.detach().flatten(), [Span(0, 0, master)]
+    candidates = sorted(unclaimed, key=lambda tensor: tensor.numel() != len(flat))
+    while (start := spans[-1].end) < len(flat):
+        found = next((tensor for tensor in candidates if is_copy(flat[start:], tensor)), None)
+        if found is None:
+            return []
+        spans.append(Span(start, start + found.numel(), found))
+        candidates = [tensor for tensor in candidates if tensor is not found]
+    claimed = {span.tensor for span in spans}
+    unclaimed[:] = [tensor for tensor in unclaimed if tensor not in claimed]
+    return spans[1:]
 
 
-def find_spans(masters: Sequence[Tensor], index: int, groups: list[list[Tensor]]) -> list[Span]:
-    """Return what one of a group's master weights stands for, of the groups as they were built."""
-    groups = [[tensor for tensor in group if tensor.requires_grad] for group in groups]
-    tensors = (tensor for group in groups for tensor in group)
-    spans = [span for tensor in tensors for span in _spans_by_address(masters[index], tensor)]
-    for group in groups:
-        spans = spans or _spans_by_order(masters, index, group)
+def spans_by_address(master: Tensor, tensors: Sequence[Tensor]) -> list[Span]:
+    """Return the tensors of which a shard holds a part, as its engine has noted."""
+    spans = [span for tensor in tensors for span in _own_spans(master, tensor)]
     return sorted(spans, key=lambda span: span.start)
 
 

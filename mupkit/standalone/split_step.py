@@ -10,7 +10,7 @@ from torch import Tensor
 from mupkit.errors import MupkitError
 from mupkit.scaling.runtime.step import ScaledStep
 from mupkit.standalone.rule import Rule
-from mupkit.standalone.shards import Span, find_spans, may_be_padding
+from mupkit.standalone.shards import Span, may_be_padding, spans_by_address, spans_by_value
 
 _SCALED_KEYS = ("lr", "weight_decay", "eps")
 _PLAIN = (1.0, 1.0, 1.0)
@@ -86,19 +86,25 @@ class SplitStep(ScaledStep):
         rule = self.rules.get(tensor)
         return (rule.lr, rule.decay, rule.eps) if rule else _PLAIN
 
-    def _spans_of(self, held: list[Tensor], index: int) -> list[Span]:
-        tensor = held[index]
-        if not self._spans.get(tensor):
-            is_own = tensor in self.rules or any(tensor is t for g in self.built for t in g)
-            whole = [Span(0, tensor.numel(), tensor)]
-            self._spans[tensor] = whole if is_own else find_spans(held, index, self.built)
-        return self._spans[tensor]
+    def _spans_of(self, tensor: Tensor) -> list[Span]:
+        """Return what one of the optimizer's tensors stands for: itself, unless it is a master."""
+        if self._spans.get(tensor):
+            return self._spans[tensor]
+        if tensor in self.rules or any(tensor is t for group in self.built for t in group):
+            spans = [Span(0, tensor.numel(), tensor)]
+        else:
+            trained = [t for group in self.built for t in group if t.requires_grad]
+            claimed = {span.tensor for spans in self._spans.values() for span in spans}
+            unclaimed = [t for t in trained if t not in claimed]
+            spans = spans_by_address(tensor, trained) or spans_by_value(tensor, unclaimed)
+        self._spans[tensor] = spans
+        return spans
 
     def _pieces(self, optimizer: Any, held: list[Tensor]) -> Iterator[tuple[Any, Tensor]]:
         """Yield the factors of each tensor in a group, or those of each slice of a flat one."""
-        for index, tensor in enumerate(held):
+        for tensor in held:
             starts: list[tuple[Any, int]] = []
-            for span in self._spans_of(held, index):
+            for span in self._spans_of(tensor):
                 if not starts or starts[-1][0] != self._factors(span.tensor):
                     starts.append((self._factors(span.tensor), span.start if starts else 0))
             if len(starts) < 2:
@@ -135,7 +141,7 @@ class SplitStep(ScaledStep):
             yield part
 
     def _note_other_ranks(self, optimizer: Any, inner: set[Tensor]) -> None:
-        """Count the tensors that only other ranks step as stepped, if all here are accounted for."""
+        """Count what only other ranks step as stepped, if all that is here is accounted for."""
         if self.lrs is None:
             return
         built = [tensor for group in self.built for tensor in group]

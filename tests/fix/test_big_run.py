@@ -102,6 +102,23 @@ def with_masters(setup):
     return model
 
 
+def on_copies(setup, arrange=torch.clone):
+    """The optimizer never meets the model."""
+    model = redraw(decoder.build(WIDTH, setup))
+    copies = {tensor: arrange(tensor.detach()).clone() for tensor in model.parameters()}
+    groups = decoder.groups_of(model)
+    groups = [group | {"params": [copies[t] for t in group["params"]]} for group in groups]
+    optimizer = torch.optim.AdamW(groups, lr=2e-3)
+    for step in range(4):
+        decoder.train(model, [], [step])
+        for tensor, master in copies.items():
+            master.grad = arrange(tensor.grad)
+        optimizer.step()
+        for tensor, master in copies.items():
+            tensor.data.copy_(arrange(master))
+    return model
+
+
 class Container(torch.optim.Optimizer):
     def __init__(self, parts):
         self.parts = parts
@@ -161,7 +178,7 @@ def weights(function, *args):
     [
         on_meta, initialized_after_the_optimizer, handed_over, optimizer_made_twice_after_a_dry_run,
         wrapped_beside_an_average, stepped_by_a_closure, in_a_container, after_a_step_that_raised,
-        beside_an_inner_optimizer, compiled_whole,
+        beside_an_inner_optimizer, compiled_whole, on_copies,
     ],
 )  # fmt: skip
 def test_a_fresh_init_is_rescaled_once_and_every_step_is_scaled(trainer, setup):
@@ -280,17 +297,8 @@ def by_hand(setup):
             tensor.data -= 0.01 * tensor.grad
 
 
-def on_copies(setup):
-    model = decoder.build(WIDTH, setup)
-    copies = {tensor: tensor.detach().clone() for tensor in model.parameters()}
-    optimizer = torch.optim.AdamW(copies.values())
-    for step in range(2):
-        decoder.train(model, [], [step])
-        for tensor, master in copies.items():
-            master.grad = tensor.grad
-        optimizer.step()
-        for tensor, master in copies.items():
-            tensor.data.copy_(master)
+def on_transposed_copies(setup):
+    on_copies(setup, lambda tensor: tensor.t().contiguous())
 
 
 class IgnoresItsGroups(torch.optim.Optimizer):
@@ -336,7 +344,7 @@ def failure(trainer, setup, changes):
         (TIED, another_model, {}, "no model has the plan's tensors"),
         (TIED, initialized_after_an_evaluation, {}, "too late to be rescaled"),
         (TIED, by_hand, {}, "its factors were lost"),
-        (TIED, on_copies, {}, "its factors were lost"),
+        (TIED, on_transposed_copies, {}, "its factors were lost"),
         (TIED, with_a_deaf_optimizer, {}, "does not step by its groups' lr"),
         (SGD, with_its_own_clipping, {}, "Clip with torch.nn.utils.clip_grad_norm_"),
     ],

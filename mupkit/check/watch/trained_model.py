@@ -17,6 +17,7 @@ from mupkit.check.watch.tensors import TensorWatch, Values
 from mupkit.trace.graph import Op
 from mupkit.trace.training_tape import TrainingTape
 from mupkit.util import compat
+from mupkit.util.names import owner
 
 Item = TypeVar("Item")
 WeightSet = set[nn.Parameter]
@@ -32,12 +33,17 @@ class FirstPass(NamedTuple):
     """Of that pass, in which it was not yet known where to look for them."""
 
 
-def _head_attributes(module: nn.Module | None) -> dict[str, int]:
-    """Return the numbers about heads that a module or its config holds."""
-    own = getattr(module, "__dict__", {})
+def _head_attributes(name: str, modules: Mapping[str, nn.Module]) -> dict[str, int]:
+    """Return the numbers about heads in a module and its config, or else in the one around it."""
+    own = getattr(modules.get(name), "__dict__", {})
     in_config = getattr(own.get("config"), "__dict__", {})
     attributes = own | {f"config.{key}": value for key, value in in_config.items()}
-    return {key: value for key, value in attributes.items() if "head" in key and type(value) is int}
+    found = {
+        f"{name}.{key}".lstrip("."): value
+        for key, value in attributes.items()
+        if "head" in key and type(value) is int
+    }
+    return found if found or not name else _head_attributes(owner(name), modules)
 
 
 class TrainedModel:
@@ -86,7 +92,7 @@ class TrainedModel:
         structure = describe_tape(tape, loss, by_depth=by_depth)
         modules = {name: module for module, name in names.items()}
         sites = {
-            key: replace(site, head_attributes=_head_attributes(modules.get(site.module)))
+            key: replace(site, head_attributes=_head_attributes(site.module, modules))
             for key, site in structure.attention.items()
         }
         structure = replace(structure, attention=sites)
