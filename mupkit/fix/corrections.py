@@ -52,15 +52,20 @@ def _rounded(exponent: float | None) -> float:
     return snapped(exponent, THRESHOLDS.exponent_tolerance)
 
 
-def _by_tensor(faults: Sequence[Fault], cause: str) -> dict[TensorEvidence, float]:
-    """Return each tensor's correction. A tied one has a fault for each use, and they agree."""
-    return {f.tensor: -snapped_excess(f) for f in reversed(faults) if f.cause == cause}
+def _by_layer(faults: Sequence[Fault], cause: str, layers: list[Layer]) -> dict[Layer, float]:
+    """Return the exponent that corrects each layer's fault of one cause."""
+    wrong = {(f.tensor, f.module): -snapped_excess(f) for f in faults if f.cause == cause}
+    return {x: wrong[x.tensor, x.module] for x in layers if (x.tensor, x.module) in wrong}
 
 
 def _multipliers(faults: Sequence[Fault], layers: list[Layer]) -> dict[Layer, float]:
-    wrong = {(f.tensor, f.module): f for f in faults if f.cause == "multiplier"}
-    at_fault = (layer for layer in layers if (layer.tensor, layer.module) in wrong)
-    return {layer: -snapped_excess(wrong[layer.tensor, layer.module]) for layer in at_fault}
+    """Return the corrections of multipliers. A tied tensor's first use has the say on its init."""
+    multipliers, inits = (_by_layer(faults, cause, layers) for cause in ("multiplier", "init"))
+    by_first_use = {layer.tensor: exponent for layer, exponent in inits.items() if not layer.at}
+    for layer in (layer for layer in layers if layer.at and layer.init_error):
+        if rest := inits.get(layer, 0.0) - by_first_use.get(layer.tensor, 0.0):
+            multipliers[layer] = _rounded(multipliers.get(layer, 0.0) + rest)
+    return multipliers
 
 
 def _attention_folds(
@@ -128,19 +133,20 @@ def derive(
             corrections[name].fold += exponent * power
     for name, exponent in dict(_attention_folds(evidence, findings)).items():
         corrections[name].fold += exponent
-    for tensor, exponent in _by_tensor(faults.forward_faults, "init").items():
-        corrections[tensor.name].init = exponent
+    first_uses = [layer for layer in layers if not layer.at]
+    for layer, exponent in _by_layer(faults.forward_faults, "init", first_uses).items():
+        corrections[layer.tensor.name].init = exponent
     for name, exponent in (c for f in findings if f.cause == "weight-decay" for c in f.corrections):
         corrections[name].decay = exponent
-    for tensor, exponent in _by_tensor(faults.lr_faults, "learning-rate").items():
-        corrections[tensor.name].lr = exponent
-        corrections[tensor.name].decay = -exponent - _own_decay(tensor)
+    for layer, exponent in _by_layer(faults.lr_faults, "learning-rate", layers[::-1]).items():
+        corrections[layer.tensor.name].lr = exponent
+        corrections[layer.tensor.name].decay = -exponent - _own_decay(layer.tensor)
 
     # A right readout has smaller gradients everywhere, for which the script's eps was not chosen.
     readouts = {layer.tensor for layer in layers if layer.usual_a}
     has_new_gradients = is_first and any(f.tensor in readouts for f in faults.forward_faults)
     scales_eps = has_new_gradients or any(finding.cause == "epsilon" for finding in findings)
-    for layer in (layer for layer in layers if layer.at == 0 and layer.tensor.largest.trainable):
+    for layer in (layer for layer in first_uses if layer.tensor.largest.trainable):
         correction, multiplier = corrections[layer.tensor.name], multipliers.get(layer, 0.0)
         if scales_eps:
             correction.eps = _eps_exponent(layer, multiplier)

@@ -12,9 +12,11 @@ from torch import Tensor
 from mupkit.errors import MupkitError
 from mupkit.scaling.runtime.clipping import ClippingTest
 from mupkit.scaling.runtime.samples import gradient_step, sample, sign_step
+from mupkit.standalone.plan import SETTINGS
 from mupkit.standalone.rule import Rule
 
 _UPDATES = 3  # clipping shows only from one to the next
+_TELLING, _SAME_RATE = 1.2, 1.05  # ratios of factors that can be told apart, and of rates
 CLIP_BY_TORCH = "Clip with torch.nn.utils.clip_grad_norm_, which mup_setup corrects, or not at all."
 _ANY_OPTIMIZER = (
     "Call mup_setup.install() before the optimizer is made, or use mup_setup.make_optimizer."
@@ -122,6 +124,7 @@ class FirstUpdates:
                 self._read_rate(tensor, before, after)
         self.moves.update(list(moved))
         self._require_factors()
+        self._require_factors_once()
         if moved and self._on_first:
             self._on_first()
             self._on_first = None
@@ -149,13 +152,24 @@ class FirstUpdates:
         if used:
             self._stated[tensor] = used / unit
 
+    def _require_factors_once(self) -> None:
+        """Raise if the groups hold the factors too. A sweep's trials had one rate for all."""
+        factors = {t: self.rules[t][1].lr for t in self._stated if t in self.rules}
+        unscaled = (self._lrs[tensor][0] / factor for tensor, factor in factors.items() if factor)
+        is_twice = _spread(factors.values()) > _TELLING and _spread(unscaled) < _SAME_RATE
+        if is_twice and self.is_scaled and SETTINGS:
+            raise MupkitError(
+                "The optimizer's groups hold muP's factors, and this file applies them again. "
+                "Give all groups the base learning rate."
+            )
+
     def _require_factors(self) -> None:
         """Raise if tensors with different factors have all taken the same step."""
         for rates in (self._measured, self._stated):
             factors = {tensor: self.rules[tensor][1].lr for tensor in rates if tensor in self.rules}
-            if _spread(factors.values()) < 1.2:
+            if _spread(factors.values()) < _TELLING:
                 continue
-            if _spread(rates.values()) > 1.05:
+            if _spread(rates.values()) > _SAME_RATE:
                 return
             low, high = (
                 self.rules[pick(factors, key=factors.__getitem__)][0] for pick in (min, max)

@@ -107,7 +107,9 @@ def _require_counts(model: Any, found: dict[int, dict[Tensor, str]]) -> None:
     for rule, count, tensors in counts:
         trained = sum(tensor.requires_grad for tensor in tensors)
         if trained > count or (len(tensors) < count and not is_stage):
-            cause = "another depth, or other tying" if tensors else "other tensors, or other tying"
+            cause = "another depth, or other tying"
+            if not tensors:
+                cause = "other tensors or other tying, or no one nn.Module holds them all"
             raise MupkitError(
                 f"The model has {len(tensors)} of {rule.names[0]}, and the plan has {count}: it "
                 f"has {cause}. {_PLAN_AGAIN}"

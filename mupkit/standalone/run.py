@@ -191,6 +191,12 @@ class RunStep(SplitStep):
     def __reduce__(self) -> tuple[Any, ...]:
         return SplitStep, (), {"rules": self.rules, "built": self.built}
 
+    def attach(self, optimizer: Any) -> Any:
+        # A compiled step must not trace these, which read values and change the groups.
+        for name in ("before_step", "after_step", "restore") if hasattr(torch, "compiler") else ():
+            setattr(self, name, torch.compiler.disable(getattr(self, name)))
+        return super().attach(optimizer)
+
     def take_rules(self) -> None:
         for run in self.runs:
             if run.updates.is_scaled:

@@ -64,6 +64,14 @@ def test_a_deepspeed_script_on_two_ranks(here, capsys):
     assert "ZeRO 2, 2 ranks" in report.settings["engine"]
 
 
+def test_deepspeeds_own_clipping_under_sgd_is_named(here, capsys):
+    script = [trainers.__file__, "clipped_sgd_script", "{width}", "{out}"]
+    command = [*launcher_command("deepspeed"), *script]
+    status, out, _ = run(capsys, "fix", "--widths", 32, 128, "--out", "out", "--", *command)
+    assert (status, "Set its gradient_clipping to 0" in out) == (1, True), out
+    assert not (here / "out/mup_setup.py").exists()
+
+
 @pytest.mark.parametrize("flag", ["--distributed-optimizer", "--tensor-parallel=2"])
 def test_megatron_core(flag, here, capsys, monkeypatch):
     """`make test-all` installs it."""

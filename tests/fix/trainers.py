@@ -169,6 +169,12 @@ def deepspeed_script(width):
     run_engine(engine, range(20))
 
 
+def clipped_sgd_script(width):
+    model = decoder.build(width, SETUP)
+    (optimizer,) = decoder.make_optimizers(model, "sgd")
+    run_engine(start_engine(model, optimizer, 1, gradient_clipping=1.0), range(20))
+
+
 def llama_script(width):
     from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 

@@ -188,6 +188,8 @@ def test_an_optimizer_that_is_rebuilt_regrouped_or_made_by_rule_keeps_its_factor
     wanted = one_step(setup, build, setup.make_optimizer)
     for make in (rebuilt, regrouped, by_rule):
         assert distance(one_step(setup, build, make), wanted) == 0
+    with pytest.raises(ValueError, match="applies them again"):
+        one_step(setup, build, lambda model: setup.make_optimizer(model) and by_rule(model))
     with pytest.raises(ValueError, match="The factors were lost"):
         one_step(setup, build, lambda model: torch.optim.AdamW(model.parameters()))
 
