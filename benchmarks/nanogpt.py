@@ -20,11 +20,12 @@ from matplotlib.figure import Figure
 
 WIDTHS, OCTAVES, STEPS = (32, 128, 512), range(-12, -3), 200
 RESULTS = Path(__file__).parents[1] / "plots" / "nanogpt"
-TRAIN = [sys.executable] + (
-    "train.py --device=cpu --compile=False --dtype=float32 --n_layer=2 --n_head=4 --block_size=64 "
+FLAGS = (
+    "--device=cpu --compile=False --dtype=float32 --n_layer=2 --n_head=4 --block_size=64 "
     f"--batch_size=16 --gradient_accumulation_steps=1 --max_iters={STEPS} --warmup_iters=20 "
     f"--lr_decay_iters={STEPS} --min_lr=0.0 --eval_interval={STEPS} --eval_iters=20"
 ).split()
+TRAIN = [sys.executable, "train.py", *FLAGS]
 
 
 def write_corpus(folder):

@@ -17,7 +17,10 @@ from mupkit.standalone.rule import Rule
 
 _UPDATES = 3  # clipping shows only from one to the next
 _TELLING, _SAME_RATE = 1.2, 1.05  # ratios of factors that can be told apart, and of rates
-CLIP_BY_TORCH = "Clip with torch.nn.utils.clip_grad_norm_, which mup_setup corrects, or not at all."
+CLIP_BY_TORCH = (
+    "Clip with torch.nn.utils.clip_grad_norm_, which mup_setup replaces as it is installed, or not "
+    "at all."
+)
 _ANY_OPTIMIZER = (
     "Call mup_setup.install() before the optimizer is made, or use mup_setup.make_optimizer."
 )
@@ -41,6 +44,15 @@ def require_planned_step(optimizer: Any, name: str, rule: Rule) -> None:
             f"{kind.__name__} steps {name}, whose factors are for a step of the kind "
             f"{rule.step!r}. Make the file again, with this optimizer."
         )
+
+
+def require_decoupled_decay(optimizer: Any, rules: dict[Tensor, tuple[str, Rule]]) -> None:
+    """Raise if Adam adds its decay to the gradient, where no factor can keep its effect."""
+    for group in optimizer.param_groups:
+        is_torchs = type(optimizer) is torch.optim.Adam and not group.get("decoupled_weight_decay")
+        is_l2 = is_torchs or not getattr(optimizer, "adam_w_mode", True)
+        if is_l2 and group.get("weight_decay") and any(r.decay != 1 for _, r in rules.values()):
+            raise MupkitError("This Adam adds its decay to the gradient. Use AdamW.")
 
 
 def _spread(values: Iterable[float]) -> float:

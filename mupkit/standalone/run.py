@@ -13,7 +13,12 @@ from torch import Tensor
 
 from mupkit.errors import MupkitError
 from mupkit.scaling.runtime.samples import sample
-from mupkit.standalone.first_updates import CLIP_BY_TORCH, FirstUpdates, require_planned_step
+from mupkit.standalone.first_updates import (
+    CLIP_BY_TORCH,
+    FirstUpdates,
+    require_decoupled_decay,
+    require_planned_step,
+)
 from mupkit.standalone.matching import (
     RULES,
     named_tensors,
@@ -24,14 +29,11 @@ from mupkit.standalone.matching import (
     shapes_of,
 )
 from mupkit.standalone.plan import BASE_WIDTH, WIDTH, plan
+from mupkit.standalone.registry import loaded_tensors, whole_modules
 from mupkit.standalone.rule import Rule
 from mupkit.standalone.split_step import SplitStep, members_of
 from mupkit.standalone.start import Change, Reading, changes_of, read, rescale, state_of
 
-known_modules: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
-"""All that `install` has seen, in the order of their making."""
-loaded: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
-"""By module, those of its own tensors that `load_state_dict` has filled from a checkpoint."""
 _OUTCOMES = {
     "fresh": "Rescaled the fresh init",
     "rescaled": "Found the init rescaled already",
@@ -39,16 +41,6 @@ _OUTCOMES = {
     "unknown": "Left the resumed weights as they are",
     "loaded": "Left the loaded weights as they are",
 }
-
-
-def whole_modules() -> list[Any]:
-    """Return the known modules, without any that are still being built or copied."""
-    return [module for module in known_modules if "_modules" in vars(module)]
-
-
-def loaded_tensors() -> set[Tensor]:
-    own = ((module.named_parameters(recurse=False), keys) for module, keys in loaded.items())
-    return {tensor for tensors, keys in own for key, tensor in tensors if key in keys}
 
 
 class Run:
@@ -75,7 +67,7 @@ class Run:
     def tensors(self) -> dict[Tensor, tuple[str, Rule]]:
         """Return the model's tensors that have rules, each with its name."""
         found: dict[Tensor, tuple[str, Rule]] = {}
-        for name, tensor in named_tensors(self.model or []):
+        for name, tensor in named_tensors([] if self.model is None else self.model):
             if (index := rule_index(name)) is not None:
                 found.setdefault(tensor, (name, self._rules[index]))
         return found
@@ -151,8 +143,8 @@ class Run:
             )
         if self.state == "unknown" and not is_resumed:
             raise MupkitError(
-                "The weights have neither the sizes of the script's init nor those of muP's, and "
-                "nothing shows that they are trained. Load trained ones with load_state_dict, or "
+                "The weights do not show whether they are fresh or trained, so they were not "
+                "rescaled. Load trained ones with load_state_dict, or "
                 "call mup_setup.scale_init(model) on fresh ones."
             )
 
@@ -220,6 +212,7 @@ class RunStep(SplitStep):
             updates.look(lrs)
             if not updates.moves:
                 run.require_settled(is_resumed=_has_stepped(optimizer))
+                require_decoupled_decay(optimizer, run.updates.rules)
                 for name, rule in (updates.rules[t] for t in lrs if t in updates.rules):
                     require_planned_step(optimizer, name, rule)
                 if any(rule.step == "sgd" and rule.clip != 1 for _, rule in updates.rules.values()):

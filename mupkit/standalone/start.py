@@ -80,17 +80,23 @@ def trained_tensor(readings: list[Reading]) -> str | None:
     return learned[0] if len(learned) > len(matrices) / 2 else None
 
 
-def _misfit(readings: list[Reading], *, is_rescaled: bool) -> float:
-    """Return how far the sizes are from the script's or muP's, or inf if their ratios are others.
+class _Fit(NamedTuple):
+    """How the random tensors' sizes compare with the script's own, or with muP's.
 
-    One factor on all of them does not count, since the script's own std may have changed.
+    One factor on all of them counts last, since the script's own std may have changed.
     """
+
+    is_close: bool
+    spread: float
+    common: float
+
+
+def _fit(readings: list[Reading], *, is_rescaled: bool) -> _Fit:
     wanted = [(r.rule.drawn or 0.0) * (r.rule.init if is_rescaled else 1) for r in readings]
     errors = [math.log(reading.size / size) for reading, size in zip(readings, wanted)]
     common = statistics.median(errors)
-    if any(abs(error - common) > 0.05 + r.noise for error, r in zip(errors, readings)):
-        return math.inf
-    return math.hypot(*errors)
+    is_close = all(abs(error - common) < 0.05 + r.noise for error, r in zip(errors, readings))
+    return _Fit(is_close, math.hypot(*(error - common for error in errors)), abs(common))
 
 
 def state_of(readings: list[Reading]) -> str:
@@ -98,13 +104,22 @@ def state_of(readings: list[Reading]) -> str:
     if trained_tensor(readings):
         return "trained"
     drawn = [r for r in readings if r.rule.drawn and r.rule.init and 0 < r.size < math.inf]
-    is_vouched = any(r.rule.constant is not None and r.tensor.requires_grad for r in readings)
-    if not drawn or (SETTINGS and is_vouched):
-        return "fresh"  # `_change_of` tests each of these for itself
-    fresh, rescaled = (_misfit(drawn, is_rescaled=choice) for choice in (False, True))
-    if rescaled < fresh:
+    constants = [r for r in readings if r.rule.constant is not None and r.tensor.requires_grad]
+    at_start = (r for r in constants if r.rule.constant and r.is_at(r.rule.constant))
+    is_unscaled = any(map(_is_due, at_start))
+    if is_unscaled or all(r.rule.init == 1 for r in drawn) or (SETTINGS and constants):
+        return "fresh"  # or `_change_of` will find that a tensor needs nothing
+    fresh, rescaled = (_fit(drawn, is_rescaled=choice) for choice in (False, True))
+    if rescaled.is_close and not (fresh.is_close and fresh.common <= rescaled.common):
         return "rescaled"
-    return "fresh" if is_vouched or fresh < math.inf else "unknown"
+    if constants:
+        return "fresh"  # or training would have moved them
+    is_nearer = fresh.is_close or fresh.spread < rescaled.spread / 2
+    return "fresh" if is_nearer and not any(has_structure(r.values) for r in drawn) else "unknown"
+
+
+def _is_due(reading: Reading) -> bool:
+    return _change_of(reading) != (1, 0)
 
 
 def _change_of(reading: Reading) -> tuple[float, float]:
@@ -132,8 +147,8 @@ def _change_of(reading: Reading) -> tuple[float, float]:
 
 
 def changes_of(readings: list[Reading]) -> list[Change]:
-    changes = [Change(reading, *_change_of(reading)) for reading in readings]
-    return [c for c in changes if c[1:] != (1, 0) or _has_queries_to_clear(c.reading)]
+    due = (reading for reading in readings if _is_due(reading) or _has_queries_to_clear(reading))
+    return [Change(reading, *_change_of(reading)) for reading in due]
 
 
 def _has_queries_to_clear(reading: Reading) -> bool:

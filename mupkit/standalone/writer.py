@@ -22,7 +22,9 @@ _RUNTIME = (
     "standalone/split_step",
     "scaling/runtime/clipping",
     "standalone/first_updates",
+    "standalone/registry",
     "standalone/run",
+    "standalone/process",
     "standalone/entry",
 )
 MUON = "MuonWithAdamW"

@@ -159,6 +159,13 @@ def compiled_whole(setup):
     return model
 
 
+def with_a_compiled_step(setup):
+    model = redraw(decoder.build(WIDTH, setup))
+    (optimizer,) = adamw(model)
+    optimizer.step = torch.compile(optimizer.step, backend="eager")
+    return decoder.train(model, [optimizer])
+
+
 def after_a_step_that_raised(setup):
     model = redraw(decoder.build(WIDTH, setup))
     (optimizer,) = adamw(model)
@@ -191,6 +198,12 @@ def test_flat_masters_are_stepped_in_slices():
     ours = under(fixed(TIED), weights, with_masters, TIED)
     assert distance(ours, under(fixed(TIED), weights, plainly, TIED)) < 1e-7
     assert distance(ours, with_masters(TIED)) > 0.01
+
+
+@pytest.mark.slow
+def test_a_compiled_step_is_scaled():
+    ours = under(fixed(BARE), weights, with_a_compiled_step, BARE)
+    assert distance(ours, under(fixed(BARE), weights, plainly, BARE)) < 1e-6
 
 
 def saved(setup, steps):
@@ -312,6 +325,17 @@ def with_a_deaf_optimizer(setup):
     decoder.train(model, [IgnoresItsGroups(model.parameters(), {"lr": 1e-3})], [0])
 
 
+def with_l2_decay(setup):
+    model = decoder.build(WIDTH, setup)
+    decoder.train(model, [torch.optim.Adam(model.parameters(), weight_decay=0.1)], [0])
+
+
+def with_unknown_sizes(setup):
+    model = decoder.build(WIDTH, setup)
+    model.embed.weight.data *= 100
+    decoder.train(model, adamw(model), [0])
+
+
 def with_its_own_clipping(setup):
     model = decoder.build(WIDTH, setup)
     (optimizer,) = decoder.make_optimizers(model, "sgd")
@@ -346,6 +370,8 @@ def failure(trainer, setup, changes):
         (TIED, by_hand, {}, "its factors were lost"),
         (TIED, on_transposed_copies, {}, "its factors were lost"),
         (TIED, with_a_deaf_optimizer, {}, "does not step by its groups' lr"),
+        (TIED, with_l2_decay, {}, "Use AdamW"),
+        (BARE, with_unknown_sizes, {}, "do not show whether they are fresh or trained"),
         (SGD, with_its_own_clipping, {}, "Clip with torch.nn.utils.clip_grad_norm_"),
     ],
 )

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
@@ -93,7 +92,8 @@ def test_flags_variables_and_two_lines_all_give_one_run(file, here, monkeypatch)
     wanted = under(fixed(TIED), final_loss, 128, output_mult=2, init_scale=0.5)
     assert wanted != under(fixed(TIED), final_loss, 128)
     two_lines = "import mup_setup\nmup_setup.install(output_mult=2)\n"
-    (here / "edited.py").write_text(two_lines + Path(decoder.__file__).read_text())
+    run_decoder = f"import runpy\nrunpy.run_path({decoder.__file__!r}, run_name='__main__')\n"
+    (here / "edited.py").write_text(two_lines + run_decoder)
     monkeypatch.setenv("MUP_INIT_SCALE", "0.5")
     for words in (
         [file, "--output-mult", 2, "--", "sh", "-c", '"$@"', "sh", *SCRIPT],
