@@ -3,7 +3,7 @@
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mupkit.check.diagnose.evidence import Evidence
@@ -29,6 +29,8 @@ class Fix:
     base_width: int
     kinds: list[Kind]
     heads: list[Heads]
+    one_rate: bool
+    """The corrections assume that the schedule always writes one rate into all groups."""
     after: Report
     """The check under the file. Its `control` is the check without."""
 
@@ -39,7 +41,8 @@ class Fix:
         widths = ", ".join(map(str, self.after.settings["widths"]))
         checked = f"At widths {widths}, the check under this file gave: {self.after.verdict}"
         checked += f" ({causes})." if causes else "."
-        return setup_text(plan_text(self.kinds, self.heads, self.base_width, checked))
+        plan = plan_text(self.kinds, self.heads, self.base_width, checked)
+        return setup_text(replace(plan, one_rate=self.one_rate))
 
     def save(self, folder: Path) -> None:
         self.after.save(folder)
@@ -109,4 +112,6 @@ def fix_command(run_check: RunCheck, before: Report, base_width: int, folder: Pa
             break
     after.control = before
     after.settings["base_width"], after.settings["fixed"] = base_width, True
-    return Fix(base_width, kinds, heads, after)
+    is_overwritten = any(finding.cause == "scheduler" for finding in before.findings)
+    one_rate = is_overwritten and len(set(evidence.runs[-1].rates.values())) == 1
+    return Fix(base_width, kinds, heads, one_rate, after)

@@ -11,6 +11,8 @@ WIDTH: int | None = None
 """The one width that the plan is for, if it is not for all."""
 CONSTANTS: tuple[str, ...] = ()
 """The keywords of `plan`."""
+ONE_RATE = False
+"""Whether the factors make up for a schedule that was seen to write one rate into all groups."""
 OPTIMIZER: str | None = None
 SETTINGS: dict[str, Any] = {}
 """A sweep's tuned settings. With them, random tensors are also brought to the sweep's stds."""

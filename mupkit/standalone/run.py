@@ -28,7 +28,7 @@ from mupkit.standalone.matching import (
     rule_index,
     shapes_of,
 )
-from mupkit.standalone.plan import BASE_WIDTH, WIDTH, plan
+from mupkit.standalone.plan import BASE_WIDTH, ONE_RATE, WIDTH, plan
 from mupkit.standalone.registry import loaded_tensors, whole_modules
 from mupkit.standalone.rule import Rule
 from mupkit.standalone.split_step import SplitStep, members_of
@@ -173,6 +173,17 @@ def _require_no_engine_clipping() -> None:
             )
 
 
+def _require_one_rate(groups: list[dict[str, Any]] | None) -> None:
+    """Raise if the groups' own rates come back, as they may once a warm-up is over."""
+    lrs = {group["lr"] for group in groups or () if isinstance(group.get("lr"), float)}
+    if len(lrs) > 1 and max(lrs) > 1.001 * min(lrs):
+        raise MupkitError(
+            "The schedule wrote one rate into all groups when this file was made, and no longer "
+            "does, so their factors would be applied twice. Make it multiply each group's own "
+            "rate at every step, and make the file again."
+        )
+
+
 class RunStep(SplitStep):
     """The split step of one optimizer, which shows its first updates to its models' runs."""
 
@@ -204,6 +215,8 @@ class RunStep(SplitStep):
         super().scale(optimizer)
 
     def before_update(self, optimizer: Any) -> None:
+        if ONE_RATE:
+            _require_one_rate(self.own_groups)
         lrs = {tensor: pair for tensor, pair in (self.lrs or {}).items() if pair[0]}
         for run in self.runs if lrs else ():
             updates = run.updates

@@ -77,7 +77,8 @@ class SplitStep(ScaledStep):
         self.lrs: dict[Tensor, tuple[float, float]] | None = None
         """Unless None, a step enters each tensor's lr: the script's, and the one that it used."""
         self._spans: dict[Tensor, list[Span]] = {}
-        self._groups: list[dict[str, Any]] | None = None
+        self.own_groups: list[dict[str, Any]] | None = None
+        """The script's, while their parts stand in their place."""
         self._firsts: list[tuple[dict[str, Any], ...]] = []
         """Each group, its first part, and that part as it was before the step."""
         self._slices: list[_Slice] = []
@@ -164,15 +165,15 @@ class SplitStep(ScaledStep):
             if parts:
                 self._firsts.append((group, parts[0], dict(parts[0])))
         self._note_other_ranks(optimizer, inner)
-        self._groups = list(optimizer.param_groups)
+        self.own_groups = list(optimizer.param_groups)
         optimizer.param_groups[:] = groups
         SplitStep.stepping += bool(self._firsts)
 
     def restore(self, optimizer: Any) -> None:
-        if self._groups is None:
+        if self.own_groups is None:
             return
         SplitStep.stepping -= bool(self._firsts)
-        optimizer.param_groups[:], self._groups = self._groups, None
+        optimizer.param_groups[:], self.own_groups = self.own_groups, None
         # Some optimizers keep state in their groups, such as the count of steps.
         for group, after, before in self._firsts:
             for key in after.keys() - {"params"}:

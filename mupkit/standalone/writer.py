@@ -56,6 +56,7 @@ class PlanText:
     width: int | None = None
     constants: Sequence[str] = ()
     heads: Mapping[str, str] = field(default_factory=dict)
+    one_rate: bool = False
     optimizer: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
 
@@ -102,6 +103,7 @@ def _plan_source(plan: PlanText) -> str:
         f"BASE_WIDTH = {plan.base_width}",
         f"WIDTH = {plan.width}" + ("" if plan.width else "  # it is read from the tensors"),
         f"CONSTANTS = {tuple(plan.constants)!a}",
+        f"ONE_RATE = {plan.one_rate}  # whether the schedule must keep one for all groups",
         f"OPTIMIZER, SETTINGS = {plan.optimizer!a}, {dict(plan.settings)!a}  # from a sweep",
         "\n",
         f"def plan({signature}):",

@@ -11,7 +11,7 @@ from mupkit.fix.corrections import Correction
 from mupkit.standalone.patterns import by_pattern
 from tests.fix import decoder
 from tests.fix.decoder import Setup
-from tests.fix.helpers import fix
+from tests.fix.helpers import fix, under
 from tests.helpers import causes, every, hf
 from zoo import cases, script
 from zoo.builtin import text_batches
@@ -101,6 +101,31 @@ def test_what_no_weight_can_absorb_is_named_and_the_rest_is_fixed(
     assert causes(result.after) == [cause] and edit in result.after.findings[0].mend
     assert f"gave: fail ({cause})" in " ".join(result.text.split())
     assert f"{constant} cannot be set" in result.text
+
+
+def warm_up_at_one_rate(width, seed, warm_up=100):
+    """Its groups are right, and only its warm-up is wrong, which is all that a check sees."""
+    model, optimizer, _, batches = script.set_up("table 8", "Transformer", width)
+    own = [group["lr"] for group in optimizer.param_groups]
+    for step, (x, y) in enumerate(batches * 2):
+        for group, lr in zip(optimizer.param_groups, own, strict=True):
+            group["lr"] = max(own) if step < warm_up else lr
+        optimizer.zero_grad()
+        script.cross_entropy(model, x, y).backward()
+        optimizer.step()
+
+
+def stops_after_its_warm_up():
+    warm_up_at_one_rate(128, 0)
+    with pytest.raises(ValueError, match="would be applied twice"):
+        warm_up_at_one_rate(128, 0, warm_up=6)
+
+
+def test_a_schedule_that_is_wrong_only_at_first_stops_the_run_when_it_turns_right(tmp_path):
+    result = fix(warm_up_at_one_rate, tmp_path)
+    assert (causes(result.after.control), result.after.verdict) == (["scheduler"], "pass")
+    (tmp_path / "mup_setup.py").write_text(result.text)
+    under(tmp_path, stops_after_its_warm_up)
 
 
 def train_by_hand(width, seed):
