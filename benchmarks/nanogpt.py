@@ -71,7 +71,7 @@ def measure(checkout, folder):
     write_file(checkout, folder)
     loss = functools.partial(loss_of, checkout, folder)
     tuned = tuned_constants(loss)
-    panels = {"without the file": None, "with the file": (), " ".join(tuned): tuned}
+    panels = {"without the file": None, "with the file": (), f"with {' '.join(tuned)}": tuned}
     for (panel, constants), width, octave in product(panels.items(), WIDTHS, OCTAVES):
         row = {"panel": panel, "width": width, "lr": 2.0**octave}
         yield row | {"loss": loss(constants, width, octave)}

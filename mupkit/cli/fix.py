@@ -53,7 +53,11 @@ def _show_outcome(fix: Fix, folder: Path) -> None:
     terminal.show_verdict(fix.after)
     terminal.show_saved(folder)
     if fix.after.verdict == "pass":
-        terminal.say(f"Train at any width: python {shlex.quote(str(folder / SETUP))} -- COMMAND")
+        terminal.say(
+            f"Train at any width: python {shlex.quote(str(folder / SETUP))} -- COMMAND",
+            f"Tune at width {fix.base_width}, and not the rate alone: that file's --help lists "
+            "four constants.",
+        )
 
 
 def run(args: Namespace) -> int:
