@@ -56,6 +56,16 @@ def unseen(function, allocate=torch.empty_like):
     return Kernel.apply
 
 
+class FusedLinear(nn.Linear):
+    """A square layer whose tensors only an unseen kernel reads."""
+
+    def __init__(self, width):
+        super().__init__(width, width)
+
+    def forward(self, x):
+        return unseen(F.linear)(x, self.weight, self.bias)
+
+
 @torch.library.custom_op("mupkit_tests::fwd", mutates_args=())
 def _flash(q: Tensor, k: Tensor, v: Tensor, softmax_scale: float, causal: bool) -> Tensor:
     return sdpa(q, k, v, softmax_scale).contiguous()

@@ -63,6 +63,8 @@ class UseReading(Plain):
     """The different fan-ins of the first matmuls that it reaches."""
     norm_before: tuple[str, ...] = ()
     """For a tied readout: the gain and the biases that its input comes straight from."""
+    before_curve: bool = False
+    """Its result goes straight into a curve, such as tanh, through which no factor passes."""
 
     def is_last(self, name: str, narrower: "Structure | None") -> bool:
         """Whether no matmul weight follows, or none that is smaller in the `narrower` model."""

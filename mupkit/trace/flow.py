@@ -9,7 +9,7 @@ _MOVES = {
     "view", "_unsafe_view", "reshape", "t", "transpose", "permute", "expand", "clone", "alias",
     "detach", "_to_copy", "slice", "select", "split", "split_with_sizes", "unbind", "squeeze",
     "unsqueeze", "index", "index_select", "repeat", "as_strided", "mean", "native_dropout",
-    "_adaptive_avg_pool2d",
+    "_adaptive_avg_pool2d", "unsafe_split",
 }  # fmt: skip
 
 

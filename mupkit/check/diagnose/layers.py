@@ -110,8 +110,20 @@ class Layer:
 
     @property
     def is_certain(self) -> bool:
-        """Whether its init and lr disagree, which no constant that the trace missed can explain."""
-        return len(self.errors) == 2 and not (self.carries(0.0) or self.common_error)
+        """Whether no constant that the trace missed, or that a later layer has, explains it.
+
+        None does if its init and lr disagree, or if a curve gets its result at the wrong scale.
+        """
+        if self.carries(0.0):
+            return False
+        if len(self.errors) == 2 and not self.common_error:
+            return True
+        return self.use.before_curve and not self.suits_input
+
+    @property
+    def suits_input(self) -> bool:
+        """Whether its error only makes up for the size of its input."""
+        return abs(self.errors[-1].value + self.exponent("input")) < THRESHOLDS.exponent_tolerance
 
     def _multiplier_error(self) -> float:
         """Return the part of the errors that is the multiplier's fault."""

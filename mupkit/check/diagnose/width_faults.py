@@ -40,9 +40,8 @@ def _stands_alone(layer: Layer, faulty: list[Layer], share: Share | None) -> boo
         return True
     # With no share, nothing shows that a missing constant is there after all.
     is_exposed = abs(layer.a) > limit or share is None
-    suits_input = abs(error + layer.exponent("input")) < limit
     is_cancelled = any(other.errors and other.carries(-error) for other in faulty)
-    return is_exposed and not (suits_input or is_cancelled)
+    return is_exposed and not (layer.suits_input or is_cancelled)
 
 
 def _weight_norm_faults(layer: Layer, length: TensorEvidence) -> list[Fault]:

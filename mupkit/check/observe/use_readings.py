@@ -1,11 +1,12 @@
 """Read each use of a parameter, in a form that does not depend on where a constant is kept."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from mupkit.check.records import UseReading
-from mupkit.trace.flow import origin, upstream
+from mupkit.trace.flow import downstream, origin, passage, upstream
 from mupkit.trace.graph import Op, Value
 from mupkit.trace.replay import replay
 from mupkit.trace.scale_path import discarding_op
@@ -13,6 +14,9 @@ from mupkit.trace.tape import Tape
 from mupkit.trace.tensor_utils import rms, sampled_rms
 from mupkit.trace.uses import Use, later_labels
 from mupkit.util import names
+
+_RECURRENT_KERNELS = {"mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_lstm_mps"}
+_CURVES = {"tanh", "sigmoid", "gelu", "silu"}
 
 
 class _Norm(NamedTuple):
@@ -55,12 +59,39 @@ def _reparametrization(use: Use, parameter: torch.Tensor) -> dict[str, Any]:
     return {"computed": computed, "density": density, "direct": direct}
 
 
+def _as_recurrent(use: Use, parameter: torch.Tensor) -> Use:
+    """Return a use inside the fused kernel of torch's LSTM, GRU or RNN as what it is there."""
+    # A learned first state enters that kernel too, and belongs to another module.
+    owned = use.op.call.module.parameters(recurse=False)
+    if use.op.name not in _RECURRENT_KERNELS or not any(own is parameter for own in owned):
+        return use
+    if parameter.ndim == 1:
+        return replace(use, kind="bias")
+    operand = use.op.arg(0) if "weight_ih_l0" in use.parameter else None
+    return replace(use, kind="matmul", fan_in=parameter.shape[1], operand=operand)
+
+
+def _may_rescale(op: Op) -> bool:
+    if step := passage(op):
+        return step[1] != 1
+    return op.name != "add" or "alpha" in op.kwargs
+
+
+def _is_before_curve(use: Use) -> bool:
+    """Whether a bias, or a layer whose input was seen, goes straight into one of the curves."""
+    if not (use.kind == "bias" or use.operand):
+        return False
+    reached = downstream((use.after or [use.op])[-1].outputs[0], _may_rescale)
+    return use.op.name in _RECURRENT_KERNELS or any(op.name in _CURVES for op in reached)
+
+
 class UseReader:
     """Reads a tape's uses. `branches` are the residual branches, in a check across depths."""
 
     def __init__(self, tape: Tape, uses: list[Use], branches: list[Value]) -> None:
         self.parameters = tape.parameters
-        matmuls = [use for use in uses if use.kind == "matmul"]
+        known = (_as_recurrent(use, self.parameters[use.parameter]) for use in uses)
+        matmuls = [use for use in known if use.kind == "matmul"]
         sizes = {use.op: self.parameters[use.parameter].numel() for use in matmuls}
         self.later_weights = later_labels(tape, sizes)
         self.next_fan_ins = later_labels(tape, {u.op: u.fan_in for u in matmuls}, nearest=True)
@@ -111,14 +142,16 @@ class UseReader:
             fields["norm_before"] = tuple(vector.parameter for vector in before.uses)
         if use.is_layer and not use.direct:
             fields |= _reparametrization(use, self.parameters[use.parameter])
+        known = _as_recurrent(use, self.parameters[use.parameter])
         reading = UseReading(
-            kind=use.kind,
+            kind=known.kind,
             module=self._module(use),
-            fan_in=use.fan_in,
+            fan_in=known.fan_in,
             multiplier=abs(use.multiplier) * taken / held * fields.get("computed", 1.0),
             terms=use.terms,
             holds=held,
-            input=sampled_rms(origin(use.operand).tensor) if use.operand else 1.0,
+            input=sampled_rms(origin(known.operand).tensor) if known.operand else 1.0,
+            before_curve=_is_before_curve(known),
             magnitude=use.magnitude,
             norm=norm.index if norm else None,
             later_weights=tuple(sorted(self.later_weights[use.op])),

@@ -12,6 +12,7 @@ import mupkit
 from mupkit.engines import Engine
 from tests.check.wired import check, lead, linear, note
 from tests.helpers import causes, check_patched_in_full, every
+from tests.kernels import FusedLinear
 from zoo.builtin import WIDTHS, text_batches
 from zoo.plain import StockEncoder
 
@@ -63,9 +64,25 @@ def test_constant_after_an_activation_function_is_read(exponent):
         assert ("two" in finding.modules, finding.measured) == (True, pytest.approx(exponent))
 
 
-def test_constant_that_the_trace_misses_is_a_note():
+def test_small_bias_in_an_opaque_kernel_is_no_fault():
+    assert lead(check(one=FusedLinear)) == "pass"
+
+
+@pytest.mark.parametrize("std", [0.0, -0.5])
+def test_the_weights_in_an_lstms_kernel_are_read(std):
+    def recurrent(width):
+        layer = nn.LSTM(width, width)
+        layer.weight_hh_l0.data *= (width / 32) ** std
+        return layer
+
+    report = check(lambda net, h: net.two(net.one(h)[0]).relu(), recurrent)
+    assert lead(report) == (("init", "one") if std else "pass")
+
+
+@pytest.mark.parametrize("activation", [F.relu, F.tanh, F.gelu])
+def test_constant_that_the_trace_misses_is_a_note_unless_a_curve_comes_first(activation):
     def wire(net, h):
-        inner = net.one(h).relu()
+        inner = activation(net.one(h))
         return net.two(torch.addcmul(inner * 0, inner, inner.new_ones(()), value=net.m**0.5)).relu()
 
     def small(width):
@@ -74,15 +91,11 @@ def test_constant_that_the_trace_misses_is_a_note():
         return layer
 
     report = check(wire, small, rates={"one.weight": -1.5})
-    assert report.verdict == "pass", report
-    assert "one.weight" in note(report, "The constants of")
-
-
-def test_small_bias_in_an_opaque_kernel_is_no_fault():
-    def wire(net, h):
-        return net.two(net.one(h[:, None])[0][:, 0]).relu()
-
-    assert lead(check(wire, lambda width: nn.LSTM(width, width))) == "pass"
+    if activation is F.relu:
+        assert report.verdict == "pass", report
+        assert "one.weight" in note(report, "The constants of")
+    else:
+        assert lead(report) == ("init", "one")
 
 
 def _rms_norm(x):

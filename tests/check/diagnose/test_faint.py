@@ -11,6 +11,7 @@ from mupkit.check.diagnose.verdict import diagnose
 from tests.check.diagnose.synthetic import ladder
 from tests.check.wired import check, groups, lead, linear, note
 from tests.helpers import causes, check_patched_in_full, every
+from tests.kernels import FusedLinear
 from zoo.plain import labelled
 
 
@@ -111,12 +112,12 @@ def test_tensor_that_only_the_widest_model_has_cannot_pass():
 
 def test_wrong_init_inside_a_kernel_cannot_pass():
     def verdict(std):
-        def recurrent(width):
-            layer = nn.LSTM(width, width)
-            layer.weight_hh_l0.data *= 0.1 * (width / 32) ** std
+        def fused(width):
+            layer = FusedLinear(width)
+            layer.weight.data *= 0.01 * (width / 32) ** std
             return layer
 
-        return check(lambda net, h: net.two(net.one(h)[0]), recurrent, widths=[32, 128], seeds=2)
+        return check(lambda net, h: net.two(h + net.one(h)), fused, widths=[32, 128], seeds=2)
 
     assert verdict(0.0).verdict == "pass"
-    assert "The initial std of one.weight_hh_l0" in " ".join(verdict(0.5).doubts)
+    assert "The initial std of one.weight" in " ".join(verdict(0.5).doubts)
