@@ -11,6 +11,7 @@ from mupkit.check.record_files import load_records
 from mupkit.check.report import Report, require_room
 from mupkit.errors import MupkitError
 from mupkit.fix.corrections import Correction, derive
+from mupkit.fix.kernels import assume_hidden_layers
 from mupkit.fix.kinds import Heads, Kind, heads_of, kinds_of
 from mupkit.fix.plan_text import plan_text
 from mupkit.standalone.writer import SETUP, setup_text
@@ -65,7 +66,9 @@ def _evidence(report: Report, folder: Path) -> Evidence:
     if report.settings["interrupted"]:
         raise KeyboardInterrupt
     accepted, target = report.settings["embedding_lr_exponent"], report.settings["target_width"]
-    return Evidence(load_records(folder / _RECORDS), "width", accepted, target_width=target)
+    evidence = Evidence(load_records(folder / _RECORDS), "width", accepted, target_width=target)
+    assume_hidden_layers(evidence)
+    return evidence
 
 
 def check_before(run_check: RunCheck, folder: Path) -> Report:

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch import nn
 
 from mupkit.engines.batches import default_loss
 from mupkit.errors import MupkitError
@@ -13,8 +14,10 @@ from tests.fix import decoder
 from tests.fix.decoder import Setup
 from tests.fix.helpers import fix, under
 from tests.helpers import causes, every, hf
+from tests.kernels import FusedLinear
 from zoo import cases, script
 from zoo.builtin import text_batches
+from zoo.plain import labelled
 
 NEED_AN_EDIT = {
     "one rate during warm-up": "scheduler",
@@ -101,6 +104,48 @@ def test_what_no_weight_can_absorb_is_named_and_the_rest_is_fixed(
     assert causes(result.after) == [cause] and edit in result.after.findings[0].mend
     assert f"gave: fail ({cause})" in " ".join(result.text.split())
     assert f"{constant} cannot be set" in result.text
+
+
+class Recurrent(nn.Module):
+    def __init__(self, width, kind):
+        super().__init__()
+        self.layer, self.head = kind(4, width, batch_first=True), nn.Linear(width, 5)
+
+    def forward(self, x):
+        return self.head(self.layer(x.unflatten(1, (3, 4)))[0].mean(1))
+
+
+def fused_mlp(width):
+    hidden = FusedLinear(width)
+    nn.init.normal_(hidden.weight, std=0.1)
+    return nn.Sequential(nn.Linear(12, width), nn.ReLU(), hidden, nn.ReLU(), nn.Linear(width, 5))
+
+
+def train_classifier(build, optimizer, width, seed):
+    torch.manual_seed(seed)
+    model = build(width)
+    optimizer = optimizer(model.parameters())
+    for x, y in labelled(64, 12) * 2:
+        optimizer.zero_grad()
+        script.cross_entropy(model, x, y).backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_torchs_recurrent_layers_under_sgd(kind, tmp_path):
+    """Their small input weights hide the readout's fault from the shares."""
+    build, sgd = partial(Recurrent, kind=kind), partial(torch.optim.SGD, lr=0.3)
+    result = fix(partial(train_classifier, build, sgd), tmp_path, seeds=3)
+    assert (result.after.control.verdict, result.after.verdict) == ("fail", "pass"), result.after
+    assert corrections(result)["layer.weight_ih_l0"] == Correction(init=0.5, lr=1, decay=-1)
+    assert "layer.weight_hh_l0" not in corrections(result)
+
+
+def test_a_matrix_that_only_a_kernel_reads_is_fixed_as_a_hidden_one(tmp_path):
+    adamw = partial(torch.optim.AdamW, lr=2e-3)
+    result = fix(partial(train_classifier, fused_mlp, adamw), tmp_path, seeds=3)
+    assert (result.after.control.verdict, result.after.verdict) == ("fail", "pass"), result.after
+    assert corrections(result)["2.weight"] == Correction(init=-0.5, lr=-1, decay=1, eps=-1)
 
 
 def warm_up_at_one_rate(width, seed, warm_up=100):

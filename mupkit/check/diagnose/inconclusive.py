@@ -121,13 +121,11 @@ def unread_inits(evidence: Evidence) -> Iterator[Doubt]:
     """Yield a doubt on hidden matrices whose init only a constant in a kernel could make right."""
     odd = []
     for name, tensor in evidence.tensors.items():
-        if tensor.use_kinds != {("opaque",)} or len(tensor.largest.shape) != 2:
+        if not tensor.is_hidden_in_kernel:
             continue
-        rows = tensor.exponent(lambda r: r.shape[0]) or 0.0
         columns = tensor.exponent(lambda r: r.shape[1]) or 0.0
         size = tensor.exponent(lambda r: r.rms * r.uses[0].multiplier)
-        is_hidden = min(rows, columns) > THRESHOLDS.min_missed_constant
-        if is_hidden and size is not None and abs(size + columns / 2) > THRESHOLDS.max_tolerance:
+        if size is not None and abs(size + columns / 2) > THRESHOLDS.max_tolerance:
             odd.append(name)
     if odd:
         yield Doubt(

@@ -81,6 +81,15 @@ class TensorEvidence:
         return inner and (len(fan_ins) > 1 or not self.grows)
 
     @property
+    def is_hidden_in_kernel(self) -> bool:
+        """Whether it is a matrix that grows on both sides, and only an opaque kernel uses it."""
+        if self.use_kinds != {("opaque",)} or len(self.largest.shape) != 2:
+            return False
+        rows = self.exponent(lambda r: r.shape[0]) or 0.0
+        columns = self.exponent(lambda r: r.shape[1]) or 0.0
+        return min(rows, columns) > THRESHOLDS.min_missed_constant
+
+    @property
     def is_tiny(self) -> bool:
         return min(r.size for r in self.readings.values()) < THRESHOLDS.tiny_tensor_entries
 
