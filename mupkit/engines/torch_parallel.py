@@ -1,5 +1,6 @@
 """PyTorch's own data parallelism: DDP and FSDP2."""
 
+import atexit
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from mupkit.engines import world
 from mupkit.engines.batches import Loss
 from mupkit.engines.local import Engine, MakeOptimizer, Session
 from mupkit.errors import MupkitError
+from mupkit.util.sharding_compat import release_groups
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -34,6 +36,7 @@ def _shard(model: nn.Module, device_type: str) -> None:
     from torch.distributed.fsdp import fully_shard
 
     mesh = dist.init_device_mesh(device_type, (dist.get_world_size(),))
+    atexit.register(release_groups, mesh)
     uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     for block in _blocks(model):
         own = Counter(id(p) for _, p in block.named_parameters(remove_duplicate=False))

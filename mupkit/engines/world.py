@@ -1,6 +1,7 @@
 """The processes that a launcher started."""
 
 import atexit
+import importlib
 import os
 import time
 import uuid
@@ -46,6 +47,7 @@ def local_device() -> torch.device:
 
 
 def _leave() -> None:
+    """End the group. One that outlives this keeps its threads, which can abort Python's exit."""
     if dist.is_initialized():
         dist.destroy_process_group()
 
@@ -53,6 +55,8 @@ def _leave() -> None:
 def join() -> tuple[int, int]:
     """Join the launcher's process group, or form a group of one. Returns rank and size."""
     if not dist.is_initialized():
+        # Imported later, it would keep the group in its functions' default arguments.
+        importlib.import_module("torch.distributed.nn")
         backend = "nccl" if rank_device().type == "cuda" else "gloo"
         if launched():
             dist.init_process_group(backend)

@@ -101,3 +101,8 @@ def outside_zero_init() -> Iterator[None]:
             stack.callback(setattr, integration, key, getattr(integration, key, None))
             setattr(integration, key, None)
         yield
+
+
+def release_groups(mesh: Any) -> None:
+    """Make a device mesh let go of its process groups. DTensor's caches keep the mesh for good."""
+    getattr(mesh, "_pg_registry", {}).clear()
