@@ -86,10 +86,11 @@ def _set(text: str, path: Sequence[str], value: Any) -> str:
 
 def _comma_before(text: str, index: int) -> int | None:
     """Return the place of the last token before `index`, if that is a comma."""
-    tokens = [token for token in yaml.scan(text) if token.start_mark.index < index]
-    if tokens and isinstance(tokens[-1], yaml.FlowEntryToken):
-        return int(tokens[-1].start_mark.index)
-    return None
+    comma = None
+    for token in yaml.scan(text):
+        if token.start_mark and token.start_mark.index < index:
+            comma = token.start_mark.index if isinstance(token, yaml.FlowEntryToken) else None
+    return comma
 
 
 def _remove(text: str, name: str) -> str:
