@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass
 from statistics import median
 
 from mupkit.check.diagnose.evidence import Evidence
-from mupkit.check.diagnose.layers import Fault, Layer, read_layers
+from mupkit.check.diagnose.layers import Fault, Layer, layers_of
 from mupkit.check.diagnose.shares import judge_shares
 from mupkit.check.diagnose.tensor_evidence import TensorEvidence
 from mupkit.check.diagnose.width_faults import find_width_faults
@@ -38,11 +38,6 @@ class Correction:
 
 
 Corrections = defaultdict[str, Correction]
-
-
-def layers_of(evidence: Evidence) -> list[Layer]:
-    accepted = evidence.embedding_lr_exponent
-    return [x for tensor in evidence.tensors.values() for x in read_layers(tensor, accepted)]
 
 
 def _rounded(exponent: float | None) -> float:

@@ -10,9 +10,10 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 from mupkit.check.diagnose.evidence import Evidence
+from mupkit.check.diagnose.layers import layers_of
 from mupkit.check.diagnose.tensor_evidence import TensorEvidence
 from mupkit.fix import carriers
-from mupkit.fix.corrections import Correction, layers_of
+from mupkit.fix.corrections import Correction
 from mupkit.standalone.patterns import by_pattern, widest_pattern
 from mupkit.util import names
 

@@ -42,9 +42,8 @@ def by_pattern(names: Sequence[str], alike: Callable[[list[str]], bool]) -> dict
                 chosen |= dict.fromkeys(members, pattern)
     patterns = set(chosen.values())
     if any(longest_ending(name, patterns) != chosen.get(name) for name in names):
-        return {
-            _choices(name)[-1]: [name] for name in names
-        }  # one kind's pattern takes another's tensor
+        # One kind's pattern would take another's tensor.
+        return {_choices(name)[-1]: [name] for name in names}
     found = defaultdict(list)
     for name in names:
         found[chosen[name]].append(name)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mupkit.errors import MupkitError
-from mupkit.scaling.runtime.samples import has_structure, sample
+from mupkit.scaling.runtime.samples import has_structure, sample, size_noise
 from mupkit.standalone.plan import SETTINGS
 from mupkit.standalone.rule import Rule
 from mupkit.standalone.shards import local_values
@@ -36,8 +36,7 @@ class Reading(NamedTuple):
 
     @property
     def noise(self) -> float:
-        """How far chance can move the logarithm of `size`."""
-        return max(0.02, 5 / math.sqrt(self.values.numel()))
+        return size_noise(self.values.numel())
 
     @property
     def is_constant(self) -> bool:

@@ -10,6 +10,7 @@ from torch import nn
 from mupkit.scaling.model.patch import plan_of
 from mupkit.scaling.optim.groups import param_groups
 from mupkit.scaling.plan import Plan
+from mupkit.scaling.runtime.samples import size_noise
 from mupkit.standalone.patterns import by_pattern, widest_pattern
 from mupkit.standalone.rule import Rule
 from mupkit.standalone.writer import MUON, PlanText, rule_text, setup_text
@@ -55,8 +56,7 @@ def _rule(plan: Plan, name: str, group: dict[str, Any], optimizer: str) -> Rule:
 
 def _alike(first: Rule, second: Rule, entries: int) -> bool:
     """Return whether two rules are one, apart from the noise of a std of so many entries."""
-    noise = max(0.02, 5 / math.sqrt(entries))
-    is_close = math.isclose(first.drawn or 0.0, second.drawn or 0.0, rel_tol=noise)
+    is_close = math.isclose(first.drawn or 0.0, second.drawn or 0.0, rel_tol=size_noise(entries))
     return is_close and first._replace(drawn=None) == second._replace(drawn=None)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from mupkit.check.diagnose.evidence import Evidence
 from mupkit.check.diagnose.tensor_evidence import TensorEvidence, fit
 from mupkit.check.findings import Finding
 from mupkit.check.records import UseReading
@@ -258,6 +259,11 @@ def read_layers(tensor: TensorEvidence, embedding_lr: float = 0.0) -> list[Layer
         for at, use in enumerate(uses)
         if use.kind != "opaque" or (tensor.is_vector and len(uses) == 1)
     ]
+
+
+def layers_of(evidence: Evidence) -> list[Layer]:
+    accepted = evidence.embedding_lr_exponent
+    return [x for tensor in evidence.tensors.values() for x in read_layers(tensor, accepted)]
 
 
 def curvature(points: Iterable[tuple[int, float]]) -> float:

@@ -17,7 +17,7 @@ from mupkit.check.diagnose.depth_faults import find_depth_faults
 from mupkit.check.diagnose.evidence import Evidence
 from mupkit.check.diagnose.fit_summary import Summary, summarize
 from mupkit.check.diagnose.inconclusive import Doubt, Remedy
-from mupkit.check.diagnose.layers import ConstantFaults, Fault, read_layers
+from mupkit.check.diagnose.layers import ConstantFaults, Fault, layers_of
 from mupkit.check.diagnose.projections import Projection
 from mupkit.check.diagnose.shares import Share, ShareWeighing, judge_shares
 from mupkit.check.diagnose.width_faults import find_width_faults, name_parametrization
@@ -159,8 +159,7 @@ def _compare_sizes(evidence: Evidence, diagnosis: Diagnosis) -> None:
     diagnosis.shares = judge_shares(evidence)
     diagnosis.waking = evidence.is_waking
     if evidence.axis == "width":
-        accepted = evidence.embedding_lr_exponent
-        layers = [x for tensor in evidence.tensors.values() for x in read_layers(tensor, accepted)]
+        layers = layers_of(evidence)
         constants = find_width_faults(evidence, layers, diagnosis.shares)
         is_wrong = constants.forward or constants.lr_faults
         if is_wrong and (name := name_parametrization(layers)):

@@ -90,8 +90,8 @@ class UseReader:
 
     def __init__(self, tape: Tape, uses: list[Use], branches: list[Value]) -> None:
         self.parameters = tape.parameters
-        known = (_as_recurrent(use, self.parameters[use.parameter]) for use in uses)
-        matmuls = [use for use in known if use.kind == "matmul"]
+        self._known = {use: _as_recurrent(use, self.parameters[use.parameter]) for use in uses}
+        matmuls = [use for use in self._known.values() if use.kind == "matmul"]
         sizes = {use.op: self.parameters[use.parameter].numel() for use in matmuls}
         self.later_weights = later_labels(tape, sizes)
         self.next_fan_ins = later_labels(tape, {u.op: u.fan_in for u in matmuls}, nearest=True)
@@ -134,15 +134,16 @@ class UseReader:
 
     def read(self, use: Use) -> dict[str, UseReading]:
         """Return the reading of a use, by parameter. A weight-normed layer has two."""
-        taken = self.gain_on(self._tied[use]) if use in self._tied else 1.0
+        before = self._norm_before(self._tied[use]) if use in self._tied else None
+        taken = before.size if before else 1.0
         held = self._held.get(use, 1.0)
         norm = discarding_op(use.op.outputs[0]) if use.is_layer or use.kind == "bias" else None
         fields: dict[str, Any] = {"direct": use.direct}
-        if use in self._tied and (before := self._norm_before(self._tied[use])):
+        if before:
             fields["norm_before"] = tuple(vector.parameter for vector in before.uses)
         if use.is_layer and not use.direct:
             fields |= _reparametrization(use, self.parameters[use.parameter])
-        known = _as_recurrent(use, self.parameters[use.parameter])
+        known = self._known[use]
         reading = UseReading(
             kind=known.kind,
             module=self._module(use),

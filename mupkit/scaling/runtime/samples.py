@@ -46,6 +46,11 @@ def samples_of(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: values for name, values in samples.items() if values is not None}
 
 
+def size_noise(entries: int) -> float:
+    """Return how far chance can move the logarithm of a std that is taken on so many entries."""
+    return max(0.02, 5 / math.sqrt(entries))
+
+
 def has_structure(values: Tensor) -> bool:
     """Whether a matrix's rows are more alike than random ones are, as they are once trained."""
     if values.ndim < 2 or min(values.shape) < 2 or values.numel() < _LEAST_ENTRIES:
