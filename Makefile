@@ -36,7 +36,7 @@ wheel: .venv/dev
 
 # mup asks for a torchvision that it does not use, and that does not import beside this torch.
 .venv/dev: .venv/core
-	$(INSTALL) --editable '.[hf,deepspeed,parquet,search,dev]'
+	$(INSTALL) --editable '.[hf,deepspeed,parquet,search,slurm,dev]'
 	$(INSTALL) --no-deps mup
 	touch $@
 

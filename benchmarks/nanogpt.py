@@ -1,24 +1,21 @@
-"""nanoGPT's loss against the learning rate, with and without the file of `mupkit fix`.
+"""nanoGPT through check, fix, sweep and fit, with and without the file of `mupkit fix`.
 
-python -m benchmarks.nanogpt CHECKOUT    # of karpathy/nanoGPT, which stays unedited
+python -m benchmarks.nanogpt CHECKOUT FOLDER              # karpathy/nanoGPT, which stays unedited
+python -m benchmarks.nanogpt CHECKOUT FOLDER --slurm ...  # other flags go to mupkit's commands
 """
 
 import argparse
-import functools
 import pickle
-import re
 import subprocess
 import sys
 import sysconfig
-import tempfile
-from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-WIDTHS, OCTAVES, STEPS = (32, 128, 512), range(-12, -3), 200
+WIDTHS, RATES, STEPS = (32, 128, 512), "lr=2^-12..2^-4", 200
 RESULTS = Path(__file__).parents[1] / "plots" / "nanogpt"
 FLAGS = (
     "--device=cpu --compile=False --dtype=float32 --n_layer=2 --n_head=4 --block_size=64 "
@@ -38,50 +35,49 @@ def write_corpus(folder):
     (folder / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": 256}))
 
 
-def write_file(checkout, folder):
+def mupkit(checkout, *words):
+    command = [sys.executable, "-m", "mupkit", *map(str, words)]
+    return subprocess.run(command, cwd=checkout, check=False).returncode
+
+
+def measure(checkout, folder, where):
+    """Return the trials of three sweeps. `where` are the flags that say where all of it runs."""
     write_corpus(folder)
-    fix = [sys.executable, "-m", "mupkit", "fix", "--widths", "32", "64", "128", "--out", folder]
-    flags = [f"--dataset={folder}", "--n_embd={width}", "--out_dir={out}"]
-    subprocess.run([*fix, "--", *TRAIN, *flags], cwd=checkout, check=True)
+    train = ["--", *TRAIN, f"--dataset={folder}", "--n_embd={width}", "--out_dir={out}"]
+    narrow = ["--widths", 32, 64, 128, *where]
+    assert mupkit(checkout, "check", *narrow, "--out", folder / "check", *train) == 1
+    assert mupkit(checkout, "fix", *narrow, "--out", folder / "fix", *train) == 0
 
+    def sweep(name, widths, *flags):
+        out, lr = folder / name, "--learning_rate={lr}"
+        flags = "--widths", *widths, *flags, "--metric", r"val loss (\S+)", "--resume", *where
+        assert mupkit(checkout, "sweep", *flags, "--out", out, *train, lr) == 0
+        return pd.read_csv(out / "trials.csv")
 
-def loss_of(checkout, folder, constants, width, octave):
-    """The final validation loss. `constants` are the file's options, or None for no file."""
-    prefix = (
-        [] if constants is None else [sys.executable, folder / "mup_setup.py", *constants, "--"]
-    )
-    flags = [f"--n_embd={width}", f"--learning_rate={2.0**octave}"]
-    command = [*prefix, *TRAIN, *flags, f"--dataset={folder}", f"--out_dir={folder}"]
-    output = subprocess.run(command, cwd=checkout, check=True, capture_output=True, text=True)
-    loss = float(re.findall(r"val loss (\S+)", output.stdout)[-1])
-    print(constants, width, octave, loss, flush=True)
-    return loss
-
-
-def tuned_constants(loss):
-    """The best on a coarse grid, at the base width alone."""
-    choices = [
-        (f"--init-scale={init}", f"--output-mult={output}")
-        for init, output in product((1, 4), (1, 4, 16))
-    ]
-    return min(choices, key=lambda c: min(loss(c, WIDTHS[0], octave) for octave in (-9, -7, -5)))
-
-
-def measure(checkout, folder):
-    write_file(checkout, folder)
-    loss = functools.partial(loss_of, checkout, folder)
-    tuned = tuned_constants(loss)
-    panels = {"without the file": None, "with the file": (), f"with {' '.join(tuned)}": tuned}
-    for (panel, constants), width, octave in product(panels.items(), WIDTHS, OCTAVES):
-        row = {"panel": panel, "width": width, "lr": 2.0**octave}
-        yield row | {"loss": loss(constants, width, octave)}
+    fixed = "--fix", folder / "fix"
+    constants = "init_scale=1,4", "output_mult=1,4,16"
+    at_base = sweep("constants", WIDTHS[:1], *fixed, "--set", "lr=2^-9,2^-7,2^-5", *constants)
+    best = at_base.loc[at_base["loss"].idxmin()]
+    tuned = [f"{name}={best[name]:g}" for name in ("init_scale", "output_mult")]
+    panels = {
+        "without the file": ("plain", "--set", RATES),
+        f"with the file, {' and '.join(tuned)}": ("tuned", *fixed, "--set", RATES, *tuned),
+        "with the file alone": ("fixed", *fixed, "--set", RATES),
+    }
+    tables = []
+    for panel, (name, *flags) in panels.items():
+        tables.append(sweep(name, WIDTHS, *flags).assign(panel=panel))
+        fit = folder / name / "trials.csv", "--sizes", "width", "--settings", "lr"
+        assert mupkit(checkout, "fit", *fit, "--out", folder / name / "fit") == 0
+    columns = ["panel", "width", "lr", "loss"]
+    return pd.concat(tables, ignore_index=True)[columns]
 
 
 def draw(runs):
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     panels = figure.subplots(1, 3, sharey=True)
     for axes, (title, panel) in zip(panels, runs.groupby("panel", sort=False), strict=True):
-        for width, rows in panel.groupby("width"):
+        for width, rows in panel.sort_values("lr").groupby("width"):
             (line,) = axes.plot(rows["lr"], rows["loss"], ".-", label=f"width {width}")
             best = rows.loc[rows["loss"].idxmin()]
             axes.plot(best["lr"], best["loss"], "*", color=line.get_color(), markersize=13)
@@ -95,9 +91,10 @@ def draw(runs):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout")
-    with tempfile.TemporaryDirectory() as scratch:
-        table = pd.DataFrame(measure(parser.parse_args().checkout, Path(scratch)))
+    parser.add_argument("folder", type=Path, help="for the corpus and all results")
+    args, where = parser.parse_known_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    table = measure(args.checkout, args.folder.absolute(), where)
     RESULTS.mkdir(exist_ok=True)
     table.to_csv(RESULTS / "runs.csv", index=False)
     draw(table).savefig(RESULTS / "loss.png", dpi=110)
-    print(table.loc[table.groupby(["panel", "width"])["loss"].idxmin()].to_string(index=False))

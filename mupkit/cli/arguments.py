@@ -5,6 +5,7 @@ from typing import Any
 
 from mupkit.check.defaults import MOST_SEEDS, SEEDS
 from mupkit.cli import flag_values as values
+from mupkit.cli.sweep_flags import add_sweep_flags
 from mupkit.scaling.plan.rules import OPTIMIZERS
 from mupkit.tuning.batch_rules import BATCH_RULES
 from mupkit.util import limits
@@ -97,6 +98,16 @@ def _add_own_script_flags(parser: argparse.ArgumentParser, command: str) -> None
     add("--resume", action="store_true", help="reuse the runs in --out; nothing has changed since")
 
 
+def _add_slurm_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--slurm",
+        nargs="*",
+        action="extend",
+        metavar="OPTION=VALUE",
+        help="run on Slurm, with these options of sbatch, as partition=gpu gpus_per_node=1",
+    )
+
+
 def _add_verdict_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target-width",
@@ -137,6 +148,7 @@ def _add_fix_command(commands: Any) -> None:
     )
     _add_verdict_flags(parser)
     _add_own_script_flags(parser, "fix")
+    _add_slurm_flag(parser)
     parser.set_defaults(depths=[], quick=False)
 
 
@@ -265,7 +277,7 @@ def build_parser() -> argparse.ArgumentParser:
         "plan": "print what each tensor gets",
         "doctor": "find faults that spoil training at any width",
         "train": "train one model, resuming if --out holds a checkpoint",
-        "sweep": "train over learning rates and widths, and write the target's config",
+        "sweep": "tune your own command or mupkit's trainer at several widths, and judge transfer",
     }
     check, plan, doctor, train, sweep = (
         commands.add_parser(name, help=text, description=text, allow_abbrev=False)
@@ -276,17 +288,6 @@ def build_parser() -> argparse.ArgumentParser:
     _add_transfer_command(commands)
     _add_sizes_flags(check, "vary depth: at one width, or as well as several", SEEDS, _MORE_SEEDS)
     _add_sizes_flags(sweep, "vary depth, at one width", seeds=1)
-    sweep.add_argument(
-        "--jobs",
-        type=values.count,
-        metavar="N",
-        help="trials at once, on one CPU thread each (default: one a core, if memory allows)",
-    )
-    sweep.add_argument(
-        "--resume",
-        action="store_true",
-        help="keep the stored trials of your own model, loss or optimizer, which is unchanged",
-    )
     check.add_argument(
         "--quick",
         action="store_true",
@@ -350,44 +351,7 @@ def build_parser() -> argparse.ArgumentParser:
     train.add_argument(
         "--save-every", type=values.count, metavar="N", help="steps between checkpoints"
     )
-    add = sweep.add_argument
-    add(
-        "--lrs",
-        nargs="+",
-        action=values.list_of(values.lr),
-        metavar="LR",
-        help="default: 8 powers of 2",
-    )
-    add(
-        "--search",
-        type=values.count_to(limits.SEARCH_TRIALS),
-        default=0,
-        metavar="N",
-        help="N Optuna trials over lr, weight decay, init scale and multipliers",
-    )
-    add(
-        "--confirm",
-        type=values.whole_to(limits.SEEDS),
-        metavar="N",
-        help="train the best settings again on N fresh seeds (default: 2 after a search, or 0)",
-    )
-    add(
-        "--vary-batch",
-        nargs="+",
-        action=values.list_of(values.count),
-        default=[],
-        metavar="N",
-        help="other batch sizes, for as many tokens, from which to fit exponents",
-    )
-    add(
-        "--vary-steps",
-        nargs="+",
-        action=values.list_of(values.count_to(limits.STEPS)),
-        default=[],
-        metavar="N",
-        help="other lengths, from which to fit exponents",
-    )
-    add("--precision", choices=("fp32", "bf16", "fp16"), type=str.lower, default="fp32")
-    add("--target-width", type=values.count, metavar="W", help="the width to write target.yml for")
-    add("--target-depth", type=values.depth, metavar="L", help="its depth (default: the config's)")
+    _add_slurm_flag(check)
+    add_sweep_flags(sweep)
+    _add_slurm_flag(sweep)
     return parser

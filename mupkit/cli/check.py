@@ -4,16 +4,14 @@ from argparse import Namespace
 
 from mupkit.check.report import require_room
 from mupkit.cli import options, terminal
+from mupkit.cli.flag_use import require_no_command_flags
 from mupkit.cli.status import INTERRUPTED, STATUS
-from mupkit.errors import MupkitError
 from mupkit.proxy.check import Check
 from mupkit.util.runs import holding
 
 
 def run(args: Namespace) -> int:
-    for flag in ("timeout", "resume", "template"):
-        if vars(args)[flag]:
-            raise MupkitError(f"--{flag} is for a training command, which goes after --.")
+    require_no_command_flags(args, ("timeout", "resume", "template"))
     config = options.run_config(args)
     code = options.own_code(args)
     check = Check(

@@ -13,9 +13,8 @@ from mupkit.check.report import Report, require_room
 from mupkit.check.script.check import ScriptCheck
 from mupkit.check.sizes import axes_of
 from mupkit.cli import terminal
-from mupkit.cli.arguments import build_parser
+from mupkit.cli.flag_use import refuse_other_flags
 from mupkit.cli.status import INTERRUPTED, STATUS
-from mupkit.errors import MupkitError
 from mupkit.util import files, folders
 
 _SCRIPT_FLAGS = (
@@ -31,13 +30,6 @@ _SCRIPT_FLAGS = (
     "encoding",
 )
 _COMMON_FLAGS = ("out", "embedding_lr_exponent", "target_width")
-
-
-def _refuse_other_flags(args: Namespace, allowed: tuple[str, ...], reason: str) -> None:
-    """Raise if a flag was given that this kind of check does not use."""
-    for key, default in vars(build_parser().parse_args(["check"])).items():
-        if key not in allowed + _COMMON_FLAGS and vars(args)[key] != default:
-            raise MupkitError(f"--{key.replace('_', '-')} has no effect {reason}.")
 
 
 @contextmanager
@@ -89,11 +81,14 @@ def run(args: Namespace) -> int:
     folder = Path(args.out or folders.RUNS / "check")
     accepted = args.embedding_lr_exponent
     if args.script is None:
-        _refuse_other_flags(args, ("records",), "with --records, which judges them all")
+        refuse_other_flags(
+            args, ("records", *_COMMON_FLAGS), "with --records, which judges them all"
+        )
         records = load_records(args.records)
         judged = judge_watched(records, axes_of(records), accepted, target_width=args.target_width)
         return _conclude(judged.report, folder)
-    _refuse_other_flags(args, _SCRIPT_FLAGS, "on a training command, which has its own settings")
+    allowed = _SCRIPT_FLAGS + _COMMON_FLAGS
+    refuse_other_flags(args, allowed, "on a training command, which has its own settings")
     check = script_check(args)
     with folders.locked(files.prepare_folder(folder)):
         require_room(folder)

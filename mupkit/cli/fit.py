@@ -42,6 +42,7 @@ def run(args: Namespace) -> int:
         "tuned.json": tuned_from_fit(analysis, conclusion, forecast).to_json(),
     }
     replace_outputs(folder, contents, marker=_PAGE)
-    fit_output.show(shown)
+    fit_output.show_findings(shown)
+    fit_output.show_verdict(shown)
     terminal.say(f"Results: {folder}", f"Open in a browser: {folder / _PAGE}")
     return 0

@@ -5,7 +5,7 @@ from mupkit.tuning.display.fit_tables import forecast_notes, forecast_tables
 from mupkit.tuning.display.page import LOOKS, Display
 
 
-def show(shown: Display) -> None:
+def show_findings(shown: Display) -> None:
     found, forecast = shown.conclusion, shown.forecast
     for table in (*shown.tables, *shown.best, *forecast_tables(forecast)):
         if table.rows:
@@ -14,5 +14,9 @@ def show(shown: Display) -> None:
     terminal.say(*(f"- {text}" for text in found.findings + found.causes + found.next_runs))
     doubts = found.doubts + (forecast.warnings if forecast else [])
     terminal.say(*(f"warning: {text}" for text in doubts), style="yellow")
+
+
+def show_verdict(shown: Display) -> None:
+    found = shown.conclusion
     style = terminal.STYLES[LOOKS[found.verdict]]
     terminal.say(f"Verdict: {found.verdict} ({found.headline})", style=style)

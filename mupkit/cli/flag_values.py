@@ -70,6 +70,19 @@ def list_of(parse: Callable[[str], Any]) -> type[argparse.Action]:
     return SpacesOrCommas
 
 
+class RatesOrRange(list_of(lr)):  # type: ignore[misc]
+    """Stores a list of learning rates, or the ends of LOW..HIGH as a tuple."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
+        low, dots, high = " ".join(values).partition("..")
+        super().__call__(parser, namespace, [low, high], option)
+        if dots:
+            ends = getattr(namespace, self.dest)
+            if len(ends) != 2:
+                raise argparse.ArgumentError(self, "a range has two different ends, as 2^-12..2^-4")
+            setattr(namespace, self.dest, tuple(ends))
+
+
 def encoding(text: str) -> str:
     try:
         "".encode(text)

@@ -7,6 +7,7 @@ import os
 import sys
 import traceback
 import warnings
+from argparse import Namespace
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -46,24 +47,33 @@ def _import_command(name: str, *, owns_process: bool) -> ModuleType:
         gc.enable()
 
 
+def _module_for(args: Namespace) -> str:
+    """Return the name of the module that runs a command line."""
+    if args.command == "sweep":
+        return "sweep" if args.script is None else "sweep_command"
+    if vars(args).get("slurm") is not None:
+        return "as_job"
+    if args.command == "check" and (args.script is not None or args.records is not None):
+        return "check_own_loop"
+    return str(args.command)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, by default the process's own, and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
-    script = None
-    if words[:1] in (["check"], ["fix"]) and "--" in words:
+    given, script = list(words), None
+    if words[:1] in (["check"], ["fix"], ["sweep"]) and "--" in words:
         dashes = words.index("--")
         script = words[dashes + 1 :]
         words = words[:dashes]
     # The DeepSpeed launcher puts --local_rank ahead of the command's name.
     words.sort(key=lambda word: word.startswith(("--local_rank=", "--local-rank=")))
     args = build_parser().parse_args(words)
-    args.script = script
-    watches = script is not None or vars(args).get("records") is not None
-    command = "check_own_loop" if watches and args.command == "check" else args.command
+    args.script, args.words = script, given
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            status: int = _import_command(command, owns_process=argv is None).run(args)
+            status: int = _import_command(_module_for(args), owns_process=argv is None).run(args)
         return status
     except KeyboardInterrupt:
         print("mupkit: interrupted", file=sys.stderr)

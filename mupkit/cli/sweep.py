@@ -1,34 +1,35 @@
-"""`mupkit sweep`."""
+"""`mupkit sweep`, on mupkit's own trainer."""
 
 from argparse import Namespace
 
-from mupkit.cli import fit_output, options, terminal
+from mupkit.cli import options, sweep_output
+from mupkit.cli.flag_use import require_no_command_flags
 from mupkit.proxy.sweep import load_trials, open_config_sweep
-from mupkit.tuning.sweep_folder import PAGE
+from mupkit.proxy.sweep_places import choose_place
+from mupkit.tuning.trials import Trial
 
 _FLAGS = (
-    "widths", "depths", "lrs", "seeds", "steps", "search", "confirm", "vary_batch", "vary_steps",
-    "precision", "target_width", "target_depth", "out", "jobs",
+    "widths", "depths", "lrs", "budget", "seeds", "steps", "search", "confirm", "vary_batch",
+    "vary_steps", "precision", "target_width", "target_depth", "out",
 )  # fmt: skip
+_COMMAND_FLAGS = "set", "start", "metric", "metric_file", "fix", "template", "timeout"
 
 
 def run(args: Namespace) -> int:
+    require_no_command_flags(args, _COMMAND_FLAGS)
     flags = {key: getattr(args, key) for key in _FLAGS}
     trials = load_trials(options.run_config(args), **flags)
+    if args.dry_run:
+        return sweep_output.dry_run(trials.grid, Trial.describe, trials.notes)
+    place = choose_place(trials, args.jobs, args.slurm)
     with open_config_sweep(trials, args.out, resume=args.resume) as sweep:
-        folder = sweep.folder.path
-        terminal.notes(trials.notes + sweep.notes)
-        terminal.say(f"Trials go to {folder}")
-        found = sweep.run(terminal.progress, trials.workers)
-        if sweep.rank:
+        found = sweep_output.run(sweep, place, args, trials.notes)
+        if sweep.ranks.rank:
             return 0
         shown = sweep.write_results(found)
-    fit_output.show(shown)
-    terminal.say(f"Open in a browser: {folder / PAGE}")
-    if not found.best:
-        terminal.say("There is no target.yml: under muP, no settings trained without diverging.")
-        return 0
-    warnings = trials.for_target(found).warnings
-    terminal.say(*(f"warning: In target.yml, {text}" for text in warnings), style="yellow")
-    terminal.say(*(f"{purpose}: {command}" for purpose, command in shown.commands.items()))
+    if found.best:
+        warnings = [f"In target.yml, {text}" for text in trials.for_target(found).warnings]
+    else:
+        warnings = ["There is no target.yml: under muP, no settings trained without diverging."]
+    sweep_output.show(sweep, found, shown, warnings)
     return 0

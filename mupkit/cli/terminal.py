@@ -1,7 +1,8 @@
 """What the commands show. Only rank 0 speaks, and users' text is never read as markup."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from mupkit.check.report import PAGE, Report
 from mupkit.check.report_data import caveats, reasons
 
 STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
+_LOG_SECONDS = 600
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -45,22 +47,52 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], title: str | Non
     _console().print(grid)
 
 
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+class Bar:
+    """Call it, with a description, after each piece of work."""
+
+    def __init__(self, shown: Progress, total: int, done: int) -> None:
+        self._shown, self._total = shown, total
+        self._done = self._done_before = done
+        self._began = self._printed_at = time.monotonic()
+        self._task = shown.add_task("starting", total=total, completed=done, left="")
+
+    def expect(self, count: int) -> None:
+        """Make room for so many more pieces, if the total has less."""
+        self._total = max(self._total, self._done + count)
+        self._shown.update(self._task, total=self._total)
+
+    def tell(self, line: str) -> None:
+        self._shown.console.print(line, style="yellow", soft_wrap=True)
+
+    def __call__(self, text: str) -> None:
+        self.expect(1)
+        self._done += 1
+        # rich judges the pace by the last 30 seconds, in which a slow trial shows none.
+        now = time.monotonic()
+        pace = (now - self._began) / (self._done - self._done_before)
+        left = f"about {_duration(pace * (self._total - self._done))} left"
+        self._shown.update(self._task, completed=self._done, description=text, left=left)
+        is_due = (
+            self._done % max(1, self._total // 10) == 0 or now > self._printed_at + _LOG_SECONDS
+        )
+        if is_due and not self._shown.console.is_terminal:
+            self._shown.console.print(f"{self._done}/{self._total} {text} ({left})", soft_wrap=True)
+            self._printed_at = now
+
+
 @contextmanager
-def progress(total: int, done: int) -> Iterator[Callable[[str], None]]:
-    """Show a bar on a terminal, or in a log a line for each tenth. Yields what advances it."""
-    console = _console(stderr=True)
+def progress(total: int, done: int) -> Iterator[Bar]:
+    """Show a bar on a terminal, or in a log a line for each tenth, with the time left."""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-    with Progress(*columns, TimeElapsedColumn(), console=console, transient=True) as bar:
-        task = bar.add_task("starting", total=total, completed=done)
-
-        def advance(text: str) -> None:
-            count = int(bar.tasks[0].completed) + 1
-            # A check adds runs when its evidence is thin.
-            bar.update(task, completed=count, total=max(count, total), description=text)
-            if not console.is_terminal and count % max(1, total // 10) == 0:
-                console.print(f"{count}/{max(count, total)} {text}")
-
-        yield advance
+    times = TimeElapsedColumn(), TextColumn("{task.fields[left]}")
+    with Progress(*columns, *times, console=_console(stderr=True), transient=True) as shown:
+        yield Bar(shown, total, done)
 
 
 def show_verdict(report: Report) -> None:

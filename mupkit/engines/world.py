@@ -14,6 +14,7 @@ from torch import distributed as dist
 from mupkit.errors import MupkitError
 from mupkit.util.compat import default_store
 from mupkit.util.ranks import gather
+from mupkit.util.runs import ALONE, Ranks
 
 _POLL_SECONDS = 0.02
 
@@ -83,3 +84,10 @@ def working_apart() -> Iterator[None]:
     while store.add(key, 0) < dist.get_world_size():
         time.sleep(_POLL_SECONDS)
     gather(None)  # the store may live in rank 0, which must not leave first
+
+
+def ranks() -> Ranks:
+    """Return those of the process group, if there is one."""
+    if not dist.is_initialized():
+        return ALONE
+    return Ranks(dist.get_rank(), dist.get_world_size(), gather, working_apart)

@@ -1,19 +1,23 @@
 """mupkit's trainer as the source of a sweep's trials."""
 
+import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 import pandas as pd
+import torch
 
 from mupkit.adapters.huggingface import is_model_type, load_config
 from mupkit.engines import Engine, world
 from mupkit.errors import MupkitError, require
+from mupkit.jobs.pools import Failure
 from mupkit.proxy import unused_settings
 from mupkit.proxy.config import RunConfig
-from mupkit.proxy.memory import require_memory
+from mupkit.proxy.memory import Needs, require_memory
 from mupkit.proxy.models import ModelSpec
 from mupkit.proxy.recipe import Recipe
 from mupkit.proxy.run_identity import as_stored, identity_of
@@ -32,16 +36,14 @@ from mupkit.trace.speedups import caching_plans, collecting_new_objects_only
 from mupkit.tuning.design import Design, Grid, confirming_seeds
 from mupkit.tuning.drift import Followed, follow_drifts
 from mupkit.tuning.fitting.forecast import Forecast, forecast_at
-from mupkit.tuning.runner import Sweep, open_sweep
-from mupkit.tuning.source import Measurement, ReportLoss, TrialSource
+from mupkit.tuning.session import Sweep, open_sweep
+from mupkit.tuning.source import Measurement, ReportLoss, Train, TrialSource
 from mupkit.tuning.stages import Findings
 from mupkit.tuning.sweep_folder import SweepFolder, default_folder, shell_command
 from mupkit.tuning.trials import Size, Trial
 from mupkit.tuning.tuned import Tuned
-from mupkit.tuning.workers import worker_count
 from mupkit.util import files, limits, runs
 from mupkit.util.fields import as_option
-from mupkit.util.ranks import gather
 
 
 def _shortened(config: RunConfig, steps: int | None) -> RunConfig:
@@ -76,9 +78,18 @@ class ConfigTrials(TrialSource):
     grid: Grid
     identity: runs.Identity
     target: Size
-    workers: int
-    """How many trials there is room for at a time."""
     notes: list[str]
+    load: "Callable[[], ConfigTrials]"
+    """Makes these trials anew, for another process and its device."""
+    one_thread: bool = False
+    """For forked workers, which would each keep all of this process's threads."""
+
+    def require_memory(self) -> Needs | None:
+        """Raise if the largest trial cannot fit on this machine, and return the estimate."""
+        grid, batches = self.grid, self.data.batches
+        tokens = max([batches.rows, *grid.vary_batch]) * batches.length
+        depth = max(grid.depths, default=None)
+        return require_memory(self.recipe, self.engine, grid.widths[-1], depth, tokens)
 
     def go_on_from(self, stored: runs.Identity | None) -> None:
         if stored is None:
@@ -105,8 +116,17 @@ class ConfigTrials(TrialSource):
             argument=lambda name: "--lrs" if name == "lr" else f"{name} in the config",
         )
 
-    def train(self, trial: Trial, report: ReportLoss) -> Measurement:
+    def _train(self, trial: Trial, report: ReportLoss) -> Measurement:
+        if self.one_thread:
+            torch.set_num_threads(1)
         return train_trial(self.recipe, self.data, self.engine, trial, report)
+
+    @property
+    def train(self) -> Train:
+        return self._train
+
+    def portable(self) -> Train:
+        return _Reloaded(self.load, self.identity)
 
     def twin(self, trial: Trial) -> Trial:
         return as_trained(self.recipe, self.engine, trial)
@@ -151,9 +171,32 @@ class ConfigTrials(TrialSource):
             contents["target.yml"] = target_config(recipe, self.target.width, self.target.depth)
         return contents
 
-    def next_commands(self, folder: Path) -> dict[str, str]:
+    def next_commands(self, found: Findings, folder: Path) -> dict[str, str]:
         train = shell_command("train", "--config", path=folder / "target.yml")
-        return {f"Train width {self.target.width} with": train} | super().next_commands(folder)
+        return {f"Train width {self.target.width} with": train} | super().next_commands(
+            found, folder
+        )
+
+
+@dataclass
+class _Reloaded:
+    """Trains in a process that loads the model and the corpus for itself."""
+
+    load: Callable[[], ConfigTrials]
+    identity: runs.Identity
+
+    @cached_property
+    def _trials(self) -> ConfigTrials:
+        trials = self.load()
+        trials.go_on_from(self.identity)
+        if changes := runs.differences(json.loads(files.to_json(self.identity)), trials.identity):
+            raise MupkitError(f"A trial's process finds other settings: {'; '.join(changes[:4])}.")
+        trials.require_memory()
+        return trials
+
+    def __call__(self, trial: Trial, report: ReportLoss) -> Measurement | Failure:
+        with self._trials.training():
+            return self._trials.train(trial, report)
 
 
 def _default_lrs(config: RunConfig) -> list[float]:
@@ -183,7 +226,8 @@ def load_trials(
     *,
     widths: Sequence[int],
     depths: Sequence[int],
-    lrs: Sequence[float] | None,
+    lrs: list[float] | tuple[float, float] | None,
+    budget: int | None,
     seeds: int,
     steps: int | None,
     search: int,
@@ -194,9 +238,9 @@ def load_trials(
     target_width: int | None,
     target_depth: int | None,
     out: str | None,
-    jobs: int | None,
 ) -> ConfigTrials:
-    """Return the trials that `mupkit sweep`'s flags ask for. Raise if they cannot run."""
+    """Return the trials that `mupkit sweep`'s flags ask for. `lrs` is a list, or a range's ends."""
+    load = partial(load_trials, **locals())
     if search:
         require("optuna", "search")
     if depths and len(widths) > 1:
@@ -204,7 +248,9 @@ def load_trials(
     grid = Grid(
         widths=[*widths],
         depths=[*depths],
-        space={"lr": [*(lrs or _default_lrs(config))]},
+        space={} if isinstance(lrs, tuple) else {"lr": [*(lrs or _default_lrs(config))]},
+        spans={"lr": lrs} if isinstance(lrs, tuple) else {},
+        budget=budget,
         seeds=seeds,
         search=search,
         confirm=confirming_seeds(confirm, search),
@@ -238,17 +284,15 @@ def load_trials(
         recipe = recipe.with_own_lr()
     if not lrs:  # the lr of the user's optimizer is known only now
         grid = grid.model_copy(update={"space": {"lr": _default_lrs(recipe.config)}})
-    tokens = max([data.batches.rows, *vary_batch]) * data.batches.length
-    needed = require_memory(recipe, engine, widths[-1], max(depths, default=None), tokens)
     return ConfigTrials(
         recipe=recipe,
         data=data,
         engine=engine,
         grid=grid,
-        workers=worker_count(jobs, needed.host if needed else math.inf),
         identity=identity_of(data, base) | {"trial_precision": precision},
         target=target,
         notes=notes,
+        load=load,
     )
 
 
@@ -256,6 +300,8 @@ def open_config_sweep(
     trials: ConfigTrials, out: str | None, *, resume: bool
 ) -> AbstractContextManager[Sweep]:
     """Join a launcher's ranks, and open the sweep in `out` or else in its default folder."""
-    rank, ranks = world.join() if world.launched() else (0, 1)
-    path = Path(out) if out else gather(default_folder(trials.identity, trials.grid))[0]
-    return open_sweep(trials, path, rank, ranks, resume=resume, borrow=out is None)
+    if world.launched():
+        world.join()
+    ranks = world.ranks() if world.launched() else runs.ALONE
+    path = Path(out) if out else ranks.gather(default_folder(trials.identity, trials.grid))[0]
+    return open_sweep(trials, path, ranks, resume=resume, borrow=out is None)

@@ -20,8 +20,6 @@ from mupkit.tuning.design import Design
 from mupkit.tuning.fitting.analysis import Analysis
 from mupkit.tuning.fitting.conclusion import conclude
 from mupkit.tuning.grid_runs import fit_trials
-from mupkit.tuning.runner import FolderRunner
-from mupkit.tuning.source import Measurement, ReportLoss
 from mupkit.tuning.stages import Findings, run_stages
 from mupkit.tuning.sweep_folder import SweepFolder
 from mupkit.tuning.table import TableLayout, runs_table
@@ -208,11 +206,13 @@ def read_tuned(path: Path) -> Tuned:
     if folder.stored is None:
         raise MupkitError(f"{path} holds no sweep. Name the --out of `mupkit sweep`.")
 
-    def refuse(trial: Trial, report: ReportLoss) -> Measurement:
-        raise MupkitError(f"The sweep in {path} has not finished. Run it again to resume it.")
+    def stored(trials: Sequence[Trial], rivals: Sequence[TrialResult] = ()) -> list[TrialResult]:
+        if not all(folder.has(trial.key) for trial in trials):
+            raise MupkitError(f"The sweep in {path} has not finished. Run it again to resume it.")
+        return folder.results(dict.fromkeys(trial.key for trial in trials))
 
     identity, grid = folder.stored.identity, folder.stored.grid
-    if "function" in identity or not all(map(folder.has, grid.all_keys())):
+    if identity.keys() & {"function", "command"} or not all(map(folder.has, grid.all_keys())):
         raise MupkitError(
             f"The sweep in {path} has not finished, or found nothing. Run it again to resume it."
         )
@@ -223,7 +223,7 @@ def read_tuned(path: Path) -> Tuned:
         batch_size=config.train_batch_size,
         steps=config.train_iters,
     )
-    found = run_stages(design, FolderRunner(folder, refuse))
+    found = run_stages(design, stored)
     if not found.best:
         raise MupkitError(f"The sweep in {path} found nothing: {found.failure}")
     return tuned_settings(found, identity, min(grid.depths, default=config.num_layers))

@@ -1,19 +1,27 @@
 """Follow one setting from the winner, at several sizes, until each optimum is bracketed."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from mupkit.tuning.fitting.analysis import Analysis, Estimate
 from mupkit.tuning.fitting.valleys import Valley
 from mupkit.tuning.grid_runs import fit_trials
 from mupkit.tuning.trials import Settings, Size, Trial, TrialResult, rounded
 
-Measure = Callable[[Sequence[Trial]], list[TrialResult]]
-"""Returns the trials' results in order, after training those that have none."""
 _REACH = 16.0
 """No point is further than this factor from the start."""
+
+
+class Measure(Protocol):
+    def __call__(
+        self, trials: Sequence[Trial], rivals: Sequence[TrialResult] = ()
+    ) -> list[TrialResult]:
+        """Return the trials' results in order, after training those that have none.
+
+        A trial that fails is left out. A search's trial is pruned against the `rivals`.
+        """
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Literal
 
+from mupkit.errors import MupkitError
+from mupkit.tuning.ladder import Ladder
 from mupkit.tuning.trials import Settings, Size, Trial, Value, search_key
 from mupkit.util import limits
 from mupkit.util.stored import Data
@@ -28,6 +30,10 @@ class Grid(Data):
     depths: list[int] = []
     space: dict[str, list[Value]]
     """Numbers are in ascending order."""
+    spans: dict[str, tuple[float, float]] = {}
+    """For each setting whose values the sweep chooses, the range to start from."""
+    budget: int | None = None
+    """The most trials of a grid with spans."""
     seeds: int = 1
     control: bool = True
     """Whether each point is also trained without muP."""
@@ -56,6 +62,35 @@ class Grid(Data):
         return ("mup", "sp") if self.control else ("mup",)
 
     @property
+    def points(self) -> list[Settings]:
+        """Each choice of the listed values."""
+        return [
+            dict(zip(self.space, point, strict=True)) for point in product(*self.space.values())
+        ]
+
+    @property
+    def ladders(self) -> dict[str, Ladder]:
+        return {name: Ladder.across(name, *ends) for name, ends in self.spans.items()}
+
+    @property
+    def _trials_per_point(self) -> int:
+        """At one size, for one value of each span."""
+        choices = math.prod(len(values) for values in self.space.values())
+        return len(self.parametrizations) * choices * self.seeds
+
+    @property
+    def trials_to_start(self) -> int:
+        """Those of the coarse grid at one size."""
+        return self._trials_per_point * math.prod(len(x.coarse) for x in self.ladders.values())
+
+    @property
+    def trial_budget(self) -> int:
+        """`budget`, or else the number in the full grid. Widths yet to be chosen count as one."""
+        sizes = max(1, len(self.widths)) * max(1, len(self.depths))
+        values = math.prod(ladder.steps + 1 for ladder in self.ladders.values())
+        return self.budget or sizes * self._trials_per_point * values
+
+    @property
     def fresh_seeds(self) -> range:
         """The seeds of the later stages. No grid reaches these, however it grows."""
         return range(limits.SEEDS, limits.SEEDS + (self.confirm or self.seeds))
@@ -66,16 +101,21 @@ class Grid(Data):
         return "no depth rule" if self.depths else "SP"
 
     def require_within_limit(self) -> None:
-        """Raise if the grid has too many trials. Widths that are not yet chosen count as one."""
-        sizes = max(1, len(self.widths)) * max(1, len(self.depths))
-        points = math.prod(len(values) for values in self.space.values())
-        count = len(self.parametrizations) * sizes * points * self.seeds
-        limits.at_most(limits.GRID_TRIALS, count, "The number of trials")
+        """Raise if the grid has too many trials, or a budget that does not suit it."""
+        if self.budget and not self.spans:
+            raise MupkitError("A budget is for a range, whose values the sweep chooses.")
+        limits.at_most(limits.GRID_TRIALS, self.trial_budget, "The number of trials")
+        if self.budget and self.budget < (least := self.trials_to_start * len(self.sizes)):
+            raise MupkitError(
+                f"A budget of {self.budget} is too small: the first look takes {least}."
+            )
 
     def trials(self) -> list[Trial]:
         """Return the trials that depend on no result before them."""
-        points = [dict(zip(self.space, p, strict=True)) for p in product(*self.space.values())]
-        axes = self.sizes, range(self.seeds), self.parametrizations, points
+        coarse = {name: [*map(x.value, x.coarse)] for name, x in self.ladders.items()}
+        points = self.model_copy(update={"space": self.space | coarse}).points
+        sizes = self.sizes[:1] if self.spans else self.sizes
+        axes = sizes, range(self.seeds), self.parametrizations, points
         return [
             Trial(**dict(size), seed=seed, parametrization=name, settings=settings)
             for size, seed, name, settings in product(*axes)
@@ -92,6 +132,7 @@ class Grid(Data):
             "widths": {*stored.widths} <= {*self.widths}
             and not (stored.search and self.widths[0] < stored.widths[0]),
             "depths": {*stored.depths} <= {*self.depths} and stored.depths[:1] == self.depths[:1],
+            "spans": stored.spans.keys() == self.spans.keys(),
             "seeds": stored.seeds <= self.seeds,
             "search": stored.search <= self.search,
         }
@@ -100,6 +141,8 @@ class Grid(Data):
             before, now = stored.space.get(name), self.space.get(name)
             if before is None or now is None or not {*before} <= {*now}:
                 changes["lrs" if name == "lr" else name] = before, now
+        if "spans" in changes:
+            changes["the ranges"] = changes.pop("spans")
         return [f"{key} was {before} and is {now}" for key, (before, now) in changes.items()]
 
 
@@ -116,12 +159,17 @@ class Design:
     """The search's first trials, as changes to the grid's optimum."""
     batch_size: int | None = None
     steps: int | None = None
+    takes_seed: bool = True
     argument: Callable[[str], str] = str
     """What the user changes to give a setting other values."""
 
     @property
     def lr_name(self) -> str | None:
-        return next((name for name in _LR_NAMES if name in self.grid.space | self.ranges), None)
+        return next((name for name in _LR_NAMES if name in self.setting_names), None)
+
+    @property
+    def setting_names(self) -> list[str]:
+        return [*dict.fromkeys([*self.grid.space, *self.grid.spans, *self.ranges])]
 
     def size_keywords(self, size: Size) -> dict[str, int | None]:
         """Return the width, and the other sizes that this sweep varies."""

@@ -1,51 +1,49 @@
-"""Run a sweep: hold its folder, train the trials that it lacks, and write the results."""
+"""Train the trials that a sweep's folder lacks, on any pool."""
 
 import math
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, as_completed
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
-from pathlib import Path
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any
 
-from mupkit.engines import world
 from mupkit.errors import MupkitError
-from mupkit.tuning.display.page import Display
-from mupkit.tuning.display.picture import as_png
-from mupkit.tuning.display.sweep_display import display_sweep
+from mupkit.jobs.pools import Failure, Pool
+from mupkit.jobs.retries import run_all
 from mupkit.tuning.search import is_hopeless
-from mupkit.tuning.source import Measurement, ReportLoss, TrialSource
-from mupkit.tuning.stages import Findings, Proposal, run_stages
-from mupkit.tuning.sweep_folder import PAGE, SweepFolder
-from mupkit.tuning.trials import Trial, TrialResult, search_key
-from mupkit.tuning.workers import forked_pool
-from mupkit.util import files, runs
-from mupkit.util.ranks import gather
+from mupkit.tuning.source import Train, TrialSource
+from mupkit.tuning.sweep_folder import SweepFolder
+from mupkit.tuning.trials import FailedTrial, Size, Trial, TrialResult
+from mupkit.util.limits import RETRIES
+from mupkit.util.runs import ALONE, Ranks
 
-Train = Callable[[Trial, ReportLoss], Measurement]
+_FIRST_TRIALS = 3
+"""If so many fail before any has a result, the fault is in the set-up."""
 
 
-def _run_trial(
-    train: Train, trial: Trial, rank: int, together: bool, rivals: Sequence[TrialResult] = ()
-) -> TrialResult:
-    """Train and time one trial. A search's is pruned if it falls far behind its rivals."""
+def run_trial(
+    train: Train, together: Ranks, trial: Trial, inputs: Any, rivals: Sequence[TrialResult]
+) -> TrialResult | Failure:
+    """Train and time one trial. A search's is pruned if it falls far behind its rivals.
+
+    The ranks that train it `together` all take the first one's losses.
+    """
     began = time.perf_counter()
     pruned = False
     reports = {}
 
-    def agreed(loss: float) -> float:
-        return float(gather(loss)[0]) if together else loss
-
     def report(step: int, loss: float) -> bool:
         nonlocal pruned
-        if trial.search is not None and math.isfinite(loss := agreed(loss)):
+        if trial.search is not None and math.isfinite(loss := together.gather(loss)[0]):
             reports[step] = loss
             pruned = pruned or is_hopeless(step, loss, rivals)
         return not pruned
 
-    measured = train(trial, report)
-    loss = agreed(measured.loss)
+    measured = train(inputs, report)
+    if isinstance(measured, Failure):
+        return measured
+    loss = together.gather(measured.loss)[0]
     return TrialResult(
         **dict(trial),
         loss=math.nan if pruned else loss,
@@ -54,154 +52,109 @@ def _run_trial(
         reports=reports,
         flops=measured.flops,
         seconds=round(time.perf_counter() - began, 2),
-        rank=rank,
+        rank=0,
     )
 
 
-@dataclass(frozen=True)
+def _sizes_in_turn(trials: Sequence[Trial]) -> list[Trial]:
+    """Mix the sizes, so that the pace so far tells the time left, and a size that fails shows."""
+    by_size: dict[Size, deque[Trial]] = defaultdict(deque)
+    for trial in trials:
+        by_size[trial.size].append(trial)
+    # Each starts at another point, so that the first trials have only the set-up in common.
+    for index, row in enumerate(by_size.values()):
+        row.rotate(-index * len(row) // len(by_size))
+    return [trial for row in zip_longest(*by_size.values()) for trial in row if trial]
+
+
+class Listener:
+    """Is told how a sweep goes. This one shows nothing."""
+
+    def expect(self, count: int) -> None:
+        """So many trials are about to run."""
+
+    def retrying(self, trial: Trial, failure: Failure) -> None:
+        pass
+
+    def ended(self, outcome: TrialResult | FailedTrial) -> None:
+        pass
+
+
+@dataclass(kw_only=True)
 class FolderRunner:
-    """Trains the trials that a folder lacks. Every rank makes the same calls."""
+    """Only this process writes to the folder. Every rank makes the same calls."""
 
+    source: TrialSource
     folder: SweepFolder
-    train: Train
-    on_result: Callable[[TrialResult], None] = lambda result: None
-    rank: int = 0
-    ranks: int = 1
-    together: bool = False
-    twin: Callable[[Trial], Trial] = lambda trial: trial
-    """Gives a trial with the same result. `TrialSource` describes this and `together`."""
-    executor: Executor | None = None
-    """Runs the trials that wait for no other's result. Only this process writes files."""
+    pool: Pool[TrialResult]
+    """Its function is `run_trial`, with the first two arguments given."""
+    ranks: Ranks = ALONE
+    retries: int = RETRIES
+    listener: Listener = field(default_factory=Listener)
+    failures: dict[str, FailedTrial] = field(default_factory=dict)
+    """By key, the trials that were given up. A resumed sweep tries them again."""
 
-    def _run_all(self, trials: Sequence[Trial]) -> Iterator[TrialResult]:
-        """Yield the trials' results as they finish."""
-        calls = [(self.train, trial, self.rank, self.together) for trial in trials]
-        if self.executor is None:
-            return (_run_trial(*call) for call in calls)
-        # A lone trial is submitted too: a worker's number of threads changes how sums are rounded.
-        futures = [self.executor.submit(_run_trial, *call) for call in calls]
-        return (future.result() for future in as_completed(futures))
+    def _pending_here(self, trials: Sequence[Trial]) -> list[Trial]:
+        """Return the trials that have no outcome, and that this rank is to train."""
+        by_key = {trial.key: trial for trial in trials}
+        keys = [key for key in by_key if key not in self.failures and not self.folder.has(key)]
+        keys = self.ranks.gather(keys)[0]
+        if not self.source.together:
+            keys = keys[self.ranks.rank :: self.ranks.count]
+        return _sizes_in_turn([by_key[key] for key in keys])
 
-    def _keep(self, result: TrialResult) -> None:
-        if self.rank == 0 or not self.together:
-            self.folder.add(result)
-        if self.together:
-            gather(None)  # the next proposal reads this result
-        self.on_result(result)
+    def _keep(self, trial: Trial, outcome: TrialResult | Failure) -> None:
+        kept: TrialResult | FailedTrial
+        if isinstance(outcome, Failure):
+            log = self.source.log(trial)
+            kept = self.failures[trial.key] = FailedTrial(trial, outcome, log)
+        else:
+            # A job that was picked up from a killed search has the settings that it got then.
+            update = {"parametrization": trial.parametrization, "rank": self.ranks.rank}
+            kept = outcome.model_copy(update=update)
+            if self.ranks.rank == 0 or not self.source.together:
+                self.folder.add(kept)
+        self.listener.ended(kept)
 
-    def _pending_here(self, keys: Sequence[str]) -> list[str]:
-        """Return the keys that have no result, and that this rank is to train."""
-        pending = gather([key for key in keys if not self.folder.has(key)])[0]
-        return [*pending] if self.together else [*pending[self.rank :: self.ranks]]
+    def _require_a_start(self, first: Sequence[Trial]) -> None:
+        if self.folder.has_trials or any(trial.key not in self.failures for trial in first):
+            return
+        failed = self.failures[first[0].key]
+        which = f"The first {len(first)} trials all" if len(first) > 1 else "The first trial"
+        message = f"{which} failed, so the sweep stops.\n{failed.describe()}\n{failed.details}"
+        raise MupkitError(message.rstrip()) from failed.failure.error
 
-    def _results(self, keys: Sequence[str]) -> list[TrialResult]:
+    def _train(self, trials: Sequence[Trial], rivals: Sequence[TrialResult]) -> None:
+        by_twin = defaultdict(list)
+        for trial in trials:
+            by_twin[self.source.twin(trial).key].append(trial)
+        twins = {group[0].key: group for group in by_twin.values()}
+        calls = {
+            key: (trial, self.source.inputs(trial), rivals) for key, (trial, *_) in twins.items()
+        }
+        first = [group[0] for group in twins.values()][:_FIRST_TRIALS]
+
+        def on_retry(key: str, failure: Failure) -> None:
+            self.listener.retrying(twins[key][0], failure)
+
+        for key, outcome in run_all(self.pool, calls, self.retries, on_retry):
+            for trial in twins[key]:
+                self._keep(trial, outcome)
+            if isinstance(outcome, Failure) and twins[key][0] in first:
+                self._require_a_start(first)
+
+    def measure(
+        self, trials: Sequence[Trial], rivals: Sequence[TrialResult] = ()
+    ) -> list[TrialResult]:
+        """Return the trials' results. One that diverged has a result, and one that failed none."""
+        with self.ranks.working_apart():
+            pending = self._pending_here(trials)
+            self.listener.expect(len(pending))
+            self._train(pending, rivals)
+        keys = [key for key in dict.fromkeys(t.key for t in trials) if key not in self.failures]
         results = self.folder.results(keys)
-        if any(gather(len(results) < len(keys))):
+        if any(self.ranks.gather(len(results) < len(keys))):
             raise MupkitError(
                 f"Trials are missing from {self.folder.path}: every rank must see that folder."
             )
         return results
-
-    def measure(self, trials: Sequence[Trial]) -> list[TrialResult]:
-        """Return the trials' results. A trial that diverges is a result too."""
-        by_key = {trial.key: trial for trial in trials}
-        with world.working_apart():
-            by_twin = defaultdict(list)
-            for key in self._pending_here([*by_key]):
-                by_twin[self.twin(by_key[key]).key].append(by_key[key])
-            by_first = {group[0].key: group for group in by_twin.values()}
-            for result in self._run_all([by_key[key] for key in by_first]):
-                for trial in by_first[result.key]:
-                    self._keep(result.model_copy(update=dict(trial)))
-        return self._results([*by_key])
-
-    def search(self, count: int, proposal: Proposal) -> list[TrialResult]:
-        """Return a search's results. Each trial is proposed from those that are in by then."""
-        numbers = {search_key(number): number for number in range(count)}
-        rivals: list[TrialResult] = []
-        unread = {*numbers}
-        with world.working_apart():
-            for key in self._pending_here([*numbers]):
-                # Only other ranks' trials arrive unseen, so one process looks for none but its own.
-                new = self.folder.results(sorted(unread, key=numbers.__getitem__))
-                rivals += new
-                unread -= {result.key for result in new}
-                if self.ranks == 1 or self.together:
-                    unread = {key}
-                trial = proposal(numbers[key], rivals)
-                self._keep(_run_trial(self.train, trial, self.rank, self.together, rivals))
-        return self._results([*numbers])
-
-
-def _no_progress(total: int, done: int) -> nullcontext[Callable[[str], None]]:
-    return nullcontext(lambda text: None)
-
-
-@dataclass(frozen=True)
-class Sweep:
-    """A sweep whose folder is held. Every rank calls `run`, and rank 0 then `write_results`."""
-
-    source: TrialSource
-    folder: SweepFolder
-    rank: int
-    ranks: int
-    notes: list[str]
-    """What to tell the user of the stored trials that it takes over."""
-
-    def run(self, progress: runs.Progress = _no_progress, workers: int = 1) -> Findings:
-        """Run every stage, and train this rank's part of the trials that have no result yet."""
-        source, grid = self.source, self.source.grid
-        design, train = source.design(), source.train
-        pending = sum(not self.folder.has(key) for key in grid.all_keys())
-        with ExitStack() as stack:
-            advance = stack.enter_context(progress(math.ceil(pending / self.ranks), 0))
-            stack.enter_context(source.training())
-            executor = stack.enter_context(forked_pool(workers, train)) if workers > 1 else None
-
-            def show(result: TrialResult) -> None:
-                loss = "pruned" if result.pruned else f"loss {result.loss:.3f}"
-                size = f"{grid.axis} {getattr(result, grid.axis)}"
-                advance(f"{result.parametrization}, {size}, {loss}")
-
-            runner = FolderRunner(
-                self.folder,
-                train,
-                on_result=show,
-                rank=self.rank,
-                ranks=self.ranks,
-                together=source.together,
-                twin=source.twin,
-                executor=executor,
-            )
-            return run_stages(design, runner)
-
-    def write_results(self, found: Findings) -> Display:
-        """Write the table, the picture, the page, the source's own files and the best settings."""
-        source = self.source
-        shown = display_sweep(found, source.forecast(found), source.next_commands(self.folder.path))
-        contents = {
-            "trials.csv": files.to_csv(source.table(found)),
-            "sweep.png": as_png(shown.panels),
-            PAGE: shown.as_page(),
-            **source.extra_files(found),
-        }
-        if found.best:
-            contents["tuned.json"] = source.tuned(found).to_json()
-        self.folder.write_results(contents)
-        return shown
-
-
-@contextmanager
-def open_sweep(
-    source: TrialSource, path: Path, rank: int, ranks: int, *, resume: bool, borrow: bool = False
-) -> Iterator[Sweep]:
-    """Hold a sweep's folder for the length of the block. Raise if it holds another sweep.
-
-    `resume` keeps the trials of the user's own code, and `borrow` takes over those of smaller
-    grids in the default folders.
-    """
-    with runs.holding(path, rank, gather):
-        folder = SweepFolder(path)
-        source.go_on_from(folder.stored.identity if folder.stored else None)
-        notes = folder.claim(source.identity, source.grid, rank, resume=resume, borrow=borrow)
-        yield Sweep(source, folder, rank, ranks, notes)

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mupkit.errors import require
@@ -17,6 +17,8 @@ _RANGE_MARGIN = 0.03
 _CYCLE = 200
 """After each so many trials, the study is thinned to about so many."""
 _BEST_KEPT = 40
+_LEAST_ROUND = 4
+_ROUND_SHARE = 8
 
 
 def search_ranges(design: Design) -> dict[str, tuple[Any, Any]]:
@@ -86,6 +88,23 @@ class Proposer:
         return numbers | {
             name: values[trial.params[name]] for name, values in self._choices.items()
         }
+
+
+def rounds(count: int, ranks: int) -> Iterator[range]:
+    """Yield the numbers of the trials that are proposed together, and so can run side by side.
+
+    They do not depend on the executor, so neither do a search's results.
+    """
+    start = 0
+    while start < count:
+        end = min(count, start + max(_LEAST_ROUND, ranks, start // _ROUND_SHARE))
+        yield range(start, end)
+        start = end
+
+
+def rivals_among(results: Sequence[TrialResult]) -> list[TrialResult]:
+    """Return those against which a new trial is pruned. Their number is bounded."""
+    return [result for result in results[-_CYCLE:] if result.reports]
 
 
 def _reported_by(result: TrialResult, step: float) -> float:

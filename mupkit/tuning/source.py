@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
+from mupkit.jobs.pools import Failure
 from mupkit.tuning.design import Design, Grid
 from mupkit.tuning.fitting.forecast import Forecast, default_forecast
 from mupkit.tuning.stages import Findings
@@ -25,8 +26,12 @@ class Measurement(NamedTuple):
     flops: float = 0.0
 
 
+Train = Callable[[Any, ReportLoss], Measurement | Failure]
+"""Trains one trial from its inputs, and stops early if told to as it reports."""
+
+
 class TrialSource(ABC):
-    """Trains a sweep's trials: the user's function, or mupkit's own trainer."""
+    """Trains a sweep's trials: the user's command or function, or mupkit's own trainer."""
 
     grid: Grid
     identity: Identity
@@ -42,13 +47,26 @@ class TrialSource(ABC):
     def design(self) -> Design:
         """Return the grid, with all that is known of the settings."""
 
+    @property
     @abstractmethod
-    def train(self, trial: Trial, report: ReportLoss) -> Measurement:
-        """Train one trial, and stop early if `report` says so."""
+    def train(self) -> Train:
+        """For this process and its forks."""
 
     @abstractmethod
     def table(self, found: Findings) -> pd.DataFrame:
         """Return what `trials.csv` holds."""
+
+    def portable(self) -> Train:
+        """Return what trains in a process that shares no memory with this one."""
+        return self.train
+
+    def inputs(self, trial: Trial) -> Any:
+        """Return what `train` takes for a trial."""
+        return trial
+
+    def log(self, trial: Trial) -> Path | None:
+        """Return the file with a trial's output, if it has one."""
+        return None
 
     def twin(self, trial: Trial) -> Trial:
         """Return a trial that gives the same result. Of those with one twin, one is trained."""
@@ -70,7 +88,7 @@ class TrialSource(ABC):
         """Return, by name, the results that only this kind of sweep has."""
         return {}
 
-    def next_commands(self, folder: Path) -> dict[str, str]:
+    def next_commands(self, found: Findings, folder: Path) -> dict[str, str]:
         """Return, by purpose, the commands that use the best settings."""
         transfer = shell_command("transfer", "--tuned", path=folder)
         return {"For your own trainer": f"{transfer} --config YOUR.yml --out DIR"}

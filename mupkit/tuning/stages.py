@@ -1,34 +1,34 @@
 """A sweep from start to end: grid, search, confirmation, and other batch sizes and lengths."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
+from mupkit.tuning.adaptive import explore
 from mupkit.tuning.batch_rules import Exponent, Ratio
-from mupkit.tuning.curves import Curve, follow
+from mupkit.tuning.curves import Curve, Measure, follow
 from mupkit.tuning.design import Design
 from mupkit.tuning.exponents import LR_FACTOR, fit_exponents, follow_sizes
 from mupkit.tuning.fitting.analysis import Analysis, Estimate
 from mupkit.tuning.fitting.conclusion import Conclusion, conclude, with_retest
 from mupkit.tuning.grid_runs import fit_trials
-from mupkit.tuning.search import Proposer, at_range_ends, centre, leaders, search_ranges
-from mupkit.tuning.trials import Settings, Trial, TrialResult, mean_score
+from mupkit.tuning.search import (
+    Proposer,
+    at_range_ends,
+    centre,
+    leaders,
+    rivals_among,
+    rounds,
+    search_ranges,
+)
+from mupkit.tuning.trials import FailedTrial, Settings, Trial, TrialResult, mean_score
 from mupkit.tuning.tuned import Tuned, intervals_of
 
-Proposal = Callable[[int, Sequence[TrialResult]], Trial]
-"""(a search trial's number, the search's results so far) -> that trial."""
 STAGES = ("grid", "search", "confirm", "vary")
 _GRID = "the grid's optimum"
 _CONFIRMED_TRIALS = 2
-
-
-class Runner(Protocol):
-    """Trains the trials that have no stored result."""
-
-    def measure(self, trials: Sequence[Trial]) -> list[TrialResult]: ...
-
-    def search(self, count: int, proposal: Proposal) -> list[TrialResult]: ...
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ class Findings:
     """Empty if nothing trained."""
     exponents: dict[str, dict[Ratio, Exponent]] = field(default_factory=dict)
     later_warnings: list[str] = field(default_factory=list)
+    failures: list[FailedTrial] = field(default_factory=list)
 
     @property
     def settings(self) -> Settings:
@@ -71,7 +72,21 @@ class Findings:
         found = conclude(self.fits["mup"])
         if self.winner_fit:
             found = with_retest(found, self.winner_fit, "For the winner on fresh seeds")
-        return replace(found, doubts=found.doubts + self.later_warnings)
+        return replace(found, doubts=found.doubts + self.later_warnings + self._of_failures())
+
+    def _of_failures(self) -> list[str]:
+        if not self.failures:
+            return []
+        axis = self.design.grid.axis
+        counts = Counter(getattr(failed.trial, axis) for failed in self.failures)
+        where = ", ".join(f"{counts[size]} at {axis} {size}" for size in sorted(counts))
+        texts = [f"some trials failed, and are left out: {where}. Resume to try them again."]
+        measured = {
+            getattr(result, axis) for result in self.grid if result.parametrization == "mup"
+        }
+        if lost := ", ".join(str(size) for size in sorted(counts.keys() - measured)):
+            texts.append(f"the verdict says nothing of {axis} {lost}, where no trial finished.")
+        return texts
 
     @property
     def failure(self) -> str:
@@ -87,7 +102,7 @@ class Findings:
     @property
     def grid_settings(self) -> Settings:
         """The values of that optimum, or else the grid's first."""
-        first = {name: values[0] for name, values in self.design.grid.space.items()}
+        first = {name: values[0] for name, values in self.design.grid.space.items() if values}
         return first | {name: best.value for name, best in (self.grid_optimum or {}).items()}
 
     def by_stage(self) -> list[tuple[str, TrialResult]]:
@@ -140,21 +155,22 @@ def _fit_grid(design: Design, results: Sequence[TrialResult]) -> dict[str, Analy
     }
 
 
-def _search(found: Findings, runner: Runner) -> None:
+def _search(found: Findings, measure: Measure, ranks: int) -> None:
     """Train the design's starting points, and then what Optuna proposes."""
     design = found.design
     if not design.grid.search:
         return
     proposer = Proposer(design)
 
-    def proposal(number: int, results: Sequence[TrialResult]) -> Trial:
+    def proposal(number: int) -> Trial:
         if number < len(design.starts):
             settings = design.defaults | found.grid_settings | design.starts[number]
         else:
-            settings = proposer.propose(number, results)
+            settings = proposer.propose(number, found.search)
         return Trial(**dict(design.grid.sizes[0]), seed=0, settings=settings, search=number)
 
-    found.search = runner.search(design.grid.search, proposal)
+    for numbers in rounds(design.grid.search, ranks):
+        found.search += measure([*map(proposal, numbers)], rivals_among(found.search))
 
 
 def _candidates(found: Findings) -> dict[str, Settings]:
@@ -163,7 +179,7 @@ def _candidates(found: Findings) -> dict[str, Settings]:
     ranked = [(r.loss, f"search trial {r.search}", r.settings) for r in best[:_CONFIRMED_TRIALS]]
     if found.grid_optimum is not None:
         at_base = found.on_grid("mup", design.grid.axis_values[0])
-        loss = min(result.score for result in at_base if result.seed == 0)
+        loss = min((result.score for result in at_base if result.seed == 0), default=math.inf)
         ranked.insert(0, (loss, _GRID, found.grid_settings))
     if len(best) > 1:
         ranked.append((math.inf, f"the mean of the best {len(best)}", centre(design, found.search)))
@@ -171,14 +187,14 @@ def _candidates(found: Findings) -> dict[str, Settings]:
     return {name: design.defaults | settings for _, name, settings in ranked}
 
 
-def _confirm(found: Findings, candidates: dict[str, Settings], runner: Runner) -> None:
+def _confirm(found: Findings, candidates: dict[str, Settings], measure: Measure) -> None:
     """Train the candidates on fresh seeds at two sizes, and rank them by that.
 
     The best of many trials was lucky too, and luck does not hold on other seeds and sizes.
     """
     grid = found.design.grid
     sizes = grid.sizes[:2]
-    found.confirmation = runner.measure(
+    found.confirmation = measure(
         [
             Trial(**dict(size), seed=seed, settings=settings)
             for settings in candidates.values()
@@ -190,6 +206,12 @@ def _confirm(found: Findings, candidates: dict[str, Settings], runner: Runner) -
         own = [result for result in found.confirmation if result.settings == settings]
         losses = {getattr(s, grid.axis): mean_score(r for r in own if r.size == s) for s in sizes}
         found.candidates.append(Candidate(name, settings, losses))
+    # A failure is no high loss, so a candidate that has one leaves the others' order undecided.
+    if any(
+        map(math.isnan, (x for candidate in found.candidates for x in candidate.losses.values()))
+    ):
+        found.later_warnings.append("the winner is not confirmed, since trials for that failed.")
+        return
     found.candidates.sort(key=lambda candidate: sum(candidate.losses.values()))
     losses = found.candidates[0].losses
     if len(sizes) == 1:
@@ -218,11 +240,11 @@ def _estimates(found: Findings, name: str, winner: Settings) -> dict[str, Estima
     return estimates
 
 
-def _refit_lr(found: Findings, lr: str, runner: Runner) -> None:
+def _refit_lr(found: Findings, lr: str, measure: Measure) -> None:
     """Fit the winner's learning rate on its own curve, since it moves with the other settings."""
     grid = found.design.grid
     starts = dict.fromkeys(grid.sizes[:2], found.settings)
-    curves = found.winner_curves = follow(lr, LR_FACTOR, starts, grid.fresh_seeds, runner.measure)
+    curves = found.winner_curves = follow(lr, LR_FACTOR, starts, grid.fresh_seeds, measure)
     found.best[lr] = curves[0].optimum or found.best[lr]
     if not curves[0].is_bracketed:
         found.later_warnings.append(f"the winner's loss has no clear minimum in {lr}.")
@@ -232,17 +254,20 @@ def _refit_lr(found: Findings, lr: str, runner: Runner) -> None:
         found.winner_fit = fit_trials(results, grid.axis, {lr: sorted(rates)})
 
 
-def run_stages(design: Design, runner: Runner) -> Findings:
+def run_stages(design: Design, measure: Measure, ranks: int = 1) -> Findings:
     """Run each stage. Its trials follow from the results before it, so a second call resumes."""
-    results = runner.measure(design.grid.trials())
-    found = Findings(design, results, _fit_grid(design, results))
-    _search(found, runner)
+    if design.grid.spans:
+        design, results, warnings = explore(design, measure)
+    else:
+        results, warnings = measure(design.grid.trials()), []
+    found = Findings(design, results, _fit_grid(design, results), later_warnings=warnings)
+    _search(found, measure, ranks)
     candidates = _candidates(found)
     if not candidates:
         return found
     name = next(iter(candidates))
     if design.grid.confirm:
-        _confirm(found, candidates, runner)
+        _confirm(found, candidates, measure)
         name = found.candidates[0].name
         if math.isinf(sum(found.candidates[0].losses.values())):
             found.later_warnings.append("every candidate diverged when it was trained again.")
@@ -252,8 +277,8 @@ def run_stages(design: Design, runner: Runner) -> Findings:
     found.best = _estimates(found, name, candidates[name])
     winner = found.settings
     if design.grid.confirm and design.lr_name:
-        _refit_lr(found, design.lr_name, runner)
-    found.size_curves = follow_sizes(design, winner, runner.measure)
+        _refit_lr(found, design.lr_name, measure)
+    found.size_curves = follow_sizes(design, winner, measure)
     found.exponents, warnings = fit_exponents(design, found.size_curves)
     found.later_warnings += warnings
     return found

@@ -9,16 +9,18 @@ from typing import Any
 from pydantic import model_validator
 
 from mupkit.errors import MupkitError
+from mupkit.jobs.cluster import JOBS, submitted
 from mupkit.tuning.design import Grid
 from mupkit.tuning.trials import TrialResult
 from mupkit.util import files, migrations, runs
-from mupkit.util.folders import RUNS, OutputFolder, names_in
-from mupkit.util.ranks import gather
+from mupkit.util.folders import RUNS, OutputFolder
 from mupkit.util.stored import Versioned
 
 PAGE = "sweep.html"
+TABLE = "trials.csv"
+FAILURES = "failures.csv"
 _RESULTS = (
-    "trials.csv", "sweep.png", "summary.json", "target.yml", "followups.csv", "tuned.json", PAGE,
+    TABLE, FAILURES, PAGE, "sweep.png", "summary.json", "target.yml", "followups.csv", "tuned.json",
 )  # fmt: skip
 _FLAT = ("lr", "mup_init_scale", "mup_embedding_mult", "mup_attn_temp", "mup_output_temp")
 """The settings that have a key of their own in a trial's file."""
@@ -26,9 +28,9 @@ _GRID_KEYS = (*Grid.model_fields, "lrs")
 
 
 def _stored_grid(grid: Grid) -> dict[str, Any]:
-    """Return the grid as `sweep.json` has it, where the command's space is `lrs`."""
+    """Return the grid as `sweep.json` has it, where the space of mupkit's trainer is `lrs`."""
     content = grid.to_dict()
-    if grid.control:
+    if grid.control and grid.space:
         content["lrs"] = content.pop("space")["lr"]
     return content
 
@@ -38,9 +40,15 @@ def shell_command(*words: str, path: Path) -> str:
     return shlex.join(["mupkit", *words, f"./{path}" if str(path).startswith("-") else str(path)])
 
 
+def _subject(identity: runs.Identity) -> str:
+    if "function" in identity:
+        return "a function"
+    return "a command" if "command" in identity else "mupkit's trainer"
+
+
 class _SweepFile(Versioned):
     FORMAT = "sweep"
-    VERSION = 3
+    VERSION = 4
 
     settings: dict[str, Any]
     """The trials' identity, and the fields of their `Grid`."""
@@ -61,8 +69,8 @@ class _SweepFile(Versioned):
         return {key: value for key, value in self.settings.items() if key not in _GRID_KEYS}
 
     def differences(self, identity: runs.Identity) -> list[str]:
-        if ("function" in self.settings) != ("function" in identity):
-            return ["one is a sweep by the command, and the other of a function"]
+        if (stored := _subject(self.settings)) != (given := _subject(identity)):
+            return [f"it is a sweep of {stored}, and this is one of {given}"]
         return runs.differences(self.identity, identity)
 
 
@@ -96,7 +104,16 @@ class SweepFolder:
 
     @property
     def base_width(self) -> int | None:
-        return self.stored.settings.get("base_width") if self.stored else None
+        return self.stored.settings.get("base_width") if self.stored and self.has_work else None
+
+    @property
+    def has_trials(self) -> bool:
+        return any(self.path.glob("trials/*.json"))
+
+    @property
+    def has_work(self) -> bool:
+        """Whether there are trials, or jobs that may give some. If not, any sweep may take over."""
+        return self.has_trials or bool(submitted(self.path / JOBS))
 
     def _trial(self, key: str) -> Path:
         return self.path / "trials" / f"{key}.json"
@@ -124,28 +141,28 @@ class SweepFolder:
         return results
 
     def claim(
-        self, identity: runs.Identity, grid: Grid, rank: int, *, resume: bool, borrow: bool
+        self, identity: runs.Identity, grid: Grid, ranks: runs.Ranks, *, resume: bool, borrow: bool
     ) -> list[str]:
         """Refuse another sweep, store this one's settings, and return notes. All ranks call it."""
         self._require_same_sweep(identity, grid, resume=resume)
-        gather(None)  # all have read the stored settings before they are replaced
+        ranks.gather(None)  # all have read the stored settings before they are replaced
         notes = []
-        if rank == 0:
+        if ranks.rank == 0:
             notes += self.prepare(identity, grid)
             if borrow:
                 notes += self._borrow(identity, grid, resume=resume)
-        gather(None)
+        ranks.gather(None)
         self.stored = _SweepFile.load(self.file)
         return notes
 
     def _require_same_sweep(self, identity: runs.Identity, grid: Grid, *, resume: bool) -> None:
         """Refuse trials with other settings, and those of the user's code unless told to resume."""
-        if not self.stored:
+        if not (self.stored and self.has_work):
             return
         changes = self.stored.differences(identity) + grid.departures(self.stored.grid)
         runs.refuse_changes(self.path, changes)
         specs = runs.own_functions(identity)
-        if specs and not resume and names_in(self.path, "trials/*.json"):
+        if specs and not resume:
             is_call = "function" in identity
             flag, out = ("resume=True", "`out`") if is_call else ("--resume", "--out")
             raise MupkitError(
@@ -158,7 +175,7 @@ class SweepFolder:
         """Refuse files that are in the way, store the settings, and return notes, on one rank."""
         stored, output = self.stored, OutputFolder(self.path)
         mark, unmarked, notes = runs.digest(identity), [], []
-        if stored:
+        if stored and self.has_work:
             notes += runs.unverified(stored.settings, identity)
             mark = stored.mark
             unmarked = [key for key in stored.unmarked if self.has(key)]

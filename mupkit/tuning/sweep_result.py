@@ -6,13 +6,13 @@ from typing import Any
 import pandas as pd
 
 from mupkit.errors import MupkitError
+from mupkit.tuning.arguments import Objects
 from mupkit.tuning.display.page import Display
 from mupkit.tuning.display.sweep_display import display_sweep
 from mupkit.tuning.fitting.forecast import Forecast
-from mupkit.tuning.function_arguments import Objects
 from mupkit.tuning.result import Fit
 from mupkit.tuning.stages import Findings
-from mupkit.tuning.table import function_columns, runs_table
+from mupkit.tuning.table import failures_table, own_code_columns, runs_table
 from mupkit.tuning.trials import Settings
 from mupkit.tuning.tuned import intervals_of
 
@@ -60,7 +60,12 @@ class SweepResult(Fit):
     @property
     def frame(self) -> pd.DataFrame:
         """One row for each trial. One that diverged or was pruned has an infinite loss."""
-        return runs_table(self._found, function_columns(self._found.design))
+        return runs_table(self._found, own_code_columns(self._found.design))
+
+    @property
+    def failures(self) -> pd.DataFrame:
+        """One row for each trial that failed at every attempt on an `executor`, with why."""
+        return failures_table(self._found)
 
     def _forecast(self, sizes: dict[str, float]) -> Forecast:
         forecast = super()._forecast(sizes)

@@ -20,11 +20,11 @@ class TableLayout:
     """Whether a size or a setting that a trial leaves to the sweep is filled in."""
 
 
-def function_columns(design: Design) -> TableLayout:
-    """Return the columns of a function's sweep: what it was called with, and what came of it."""
+def own_code_columns(design: Design, *more: str) -> TableLayout:
+    """Return the columns for a function or a command: what it was given, and what came of it."""
     return TableLayout(
         before=("stage", *design.size_keywords(design.grid.sizes[0])),
-        after=("seed", "loss", "diverged", "pruned", "seconds"),
+        after=("seed", "loss", "diverged", "pruned", "seconds", *more),
         with_defaults=True,
     )
 
@@ -37,7 +37,7 @@ def runs_table(
     for stage, result in found.by_stage():
         if stage not in stages:
             continue
-        facts = dict(result) | {"stage": stage, "loss": result.score}
+        facts = dict(result) | {"stage": stage, "loss": result.score, "trial": result.key}
         settings = result.settings
         if columns.with_defaults:
             facts |= found.design.size_keywords(result)
@@ -46,4 +46,16 @@ def runs_table(
         before = {name: facts[name] for name in columns.before}
         after = {name: facts[name] for name in columns.after if facts[name] is not None}
         rows.append(before | settings | after)
+    return pd.DataFrame(rows)
+
+
+def failures_table(found: Findings) -> pd.DataFrame:
+    """Return one row for each trial that gave no result."""
+    rows = []
+    for failed in found.failures:
+        trial, design = failed.trial, found.design
+        row = design.size_keywords(trial) | design.defaults | trial.settings | {"seed": trial.seed}
+        if design.grid.control:
+            row["parametrization"] = trial.parametrization
+        rows.append(row | {"problem": failed.failure.problem, "log": str(failed.log or "")})
     return pd.DataFrame(rows)

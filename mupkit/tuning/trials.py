@@ -3,7 +3,10 @@
 import hashlib
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
 
+from mupkit.jobs.pools import Failure
 from mupkit.util.plain_data import Measured
 from mupkit.util.stored import Data
 
@@ -42,6 +45,12 @@ class Trial(Size):
     def size(self) -> Size:
         return Size(**self.model_dump(include={*Size.model_fields}))
 
+    def describe(self) -> str:
+        facts = {name: value for name, value in self.size if value} | self.settings
+        texts = [f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in facts.items()]
+        control = [] if self.parametrization == "mup" else ["the control"]
+        return ", ".join([*control, *texts, f"seed {self.seed}"])
+
 
 class TrialResult(Trial):
     loss: Measured
@@ -59,13 +68,31 @@ class TrialResult(Trial):
         return self.loss if math.isfinite(self.loss) else math.inf
 
 
+@dataclass(frozen=True)
+class FailedTrial:
+    """A trial that crashed, timed out or was cancelled at every attempt. It has no loss."""
+
+    trial: Trial
+    failure: Failure
+    log: Path | None
+
+    def describe(self) -> str:
+        log = f" Its log is {self.log}." if self.log else ""
+        return f"The trial with {self.trial.describe()} gave no result. {self.failure.problem}{log}"
+
+    @property
+    def details(self) -> str:
+        return self.failure.details
+
+
 def search_key(number: int) -> str:
     return f"search-{number}"
 
 
 def mean_score(results: Iterable[TrialResult]) -> float:
+    """Return NaN if there are no results."""
     scores = [result.score for result in results]
-    return sum(scores) / len(scores)
+    return sum(scores) / len(scores) if scores else math.nan
 
 
 def rounded(value: float) -> float:

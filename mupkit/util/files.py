@@ -24,6 +24,8 @@ PathLike = str | os.PathLike[str]
 
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r", "'")
 _ENCODING_ADVICE = "Save it as UTF-8, or name its encoding with --encoding."
+_TAIL_LINES = 60  # a launcher's own farewell follows the script's traceback
+_TAIL_BYTES = 100_000
 _WINDOWS = "cp1252"
 _GUESSES = {_WINDOWS: "Windows-1252", "utf_16_le": "UTF-16LE", "utf_16_be": "UTF-16BE"}
 
@@ -130,6 +132,33 @@ def prepare_folder(folder: PathLike) -> Path:
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
             file.write(b"\0")
     return Path(folder)
+
+
+def private_folder(folder: Path) -> Path:
+    """Create a folder that only its owner can enter."""
+    with writing(folder):
+        prepare_folder(folder).chmod(0o700)
+    return folder
+
+
+def open_private(path: Path, mode: str) -> IO[bytes]:
+    """Open a file for writing. If it is new, only its owner can read it."""
+    with writing(path):
+        return open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def last_lines(file: IO[bytes]) -> str:
+    """Return the end of a program's output, indented, for a message."""
+    file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+    lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
+    return "\n".join(f"    {line[:300]}" for line in lines[-_TAIL_LINES:])
+
+
+def tail(path: Path) -> str:
+    """Return the `last_lines` of a log, or nothing if it cannot be read."""
+    with suppress(OSError), open(path, "rb") as file:
+        return last_lines(file)
+    return ""
 
 
 def flush(path: Path) -> None:

@@ -13,6 +13,8 @@ STEPS = 100_000_000
 """The most steps of a run, a trial, the doctor or an audited schedule."""
 SEARCH_TRIALS = 10_000
 GRID_TRIALS = 100_000
+RETRIES = 2
+"""By default, how often a job that failed is tried again."""
 IDLE_PASSES = 2_048
 """Backward passes of a watched loop between two updates."""
 STRAY_STEPS = 16

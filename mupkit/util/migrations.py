@@ -84,7 +84,7 @@ def _first_trial_keys(settings: Stored) -> list[str]:
 
 
 def _upgrade_sweep(content: Stored, version: int) -> Stored:
-    if "function" in content["settings"]:
+    if content["settings"].keys() & {"function", "command"}:
         return content
     settings = _upgrade_trainer_settings(content["settings"])
     settings.setdefault("trial_precision", "fp32")

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,9 @@ KEEPS_FORM = "keeps_form"
 """Whether a stored run's `mup_fold` outranks the default."""
 
 _MEANINGS = {
+    "command": "the command or a template has changed",
+    "command_checksum": "the command or a template has changed",
+    "fix_checksum": "--fix, or its mup_setup.py, has changed",
     "data": "the corpus has changed",
     "corpus_checksums": "the corpus has changed",
     "model_checksum": "the model's config or layers have changed",
@@ -32,6 +36,25 @@ _MEANINGS = {
 # base_width holds the value, whether or not mup_base_width stated it. A function's name says
 # nothing of what it does.
 _NOT_COMPARED = ("mup_base_width", "function", ROUNDED, FORM_IS_CHOSEN, KEEPS_FORM)
+
+
+def _alone(item: Any) -> list[Any]:
+    return [item]
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The processes that run something together. By default there is one, which needs no torch."""
+
+    rank: int = 0
+    count: int = 1
+    gather: Callable[[Any], list[Any]] = _alone
+    """Returns every rank's item."""
+    working_apart: Callable[[], AbstractContextManager[None]] = nullcontext
+    """After its block each rank waits for the others, however long they take."""
+
+
+ALONE = Ranks()
 
 
 def digest(identity: Identity) -> str:
@@ -85,6 +108,8 @@ def own_model(identity: Identity) -> str | None:
 
 def own_functions(identity: Identity) -> list[str]:
     """Name the user's functions that a run calls. mupkit cannot know whether they have changed."""
+    if "command" in identity:
+        return ["the command's script"]
     others = map(identity.get, ("function", "mupkit_loss", "mupkit_optimizer"))
     return [spec for spec in (own_model(identity), *others) if spec]
 

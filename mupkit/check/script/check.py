@@ -11,15 +11,15 @@ from mupkit.check.defaults import Default
 from mupkit.check.judge import Judgement, judge_watched
 from mupkit.check.records import RunRecord
 from mupkit.check.report import Report
-from mupkit.check.script.command import placeholders
 from mupkit.check.script.leftovers import short_path
-from mupkit.check.script.masking import path_scrubber, shown_command
 from mupkit.check.script.process import Runner, WatchedRun, failure
 from mupkit.check.script.protocol import WatchRequest
 from mupkit.check.script.store import Store
-from mupkit.check.script.templates import Invocation
 from mupkit.check.sizes import Grid, Size, require_widths
 from mupkit.errors import MupkitError
+from mupkit.jobs.masking import path_scrubber, shown_command
+from mupkit.jobs.placeholders import placeholders
+from mupkit.jobs.templates import Invocation
 from mupkit.util import names
 
 _UNUSED_SEED = 86_028_121
@@ -46,8 +46,6 @@ class ScriptCheck:
         encoding: str | None = None,
         wrapper: Sequence[str] = (),
     ) -> None:
-        if not command:
-            raise MupkitError("Give the training command after --.")
         self.command = Invocation.read(command, templates, encoding)
         self.seeds, self.steps = seeds, steps
         self.schedule_steps, self.target_width = schedule_steps, target_width
@@ -68,7 +66,7 @@ class ScriptCheck:
         for name, given in (("width", widths), ("depth", depths)):
             if name in used and not given:
                 raise MupkitError(f"The command has {{{name}}}, so give --{name}s.")
-        self.command.filled({"width": 1, "depth": 1, "seed": 0})
+        self.command.filled({"width": 1, "depth": 1, "seed": 0, "out": ""})
         self._runner = Runner(timeout, wrapper)
         self._loaded: dict[str, str] = {}
         """By matrix, the file from which some run took it."""

@@ -13,8 +13,9 @@ from multiprocessing.reduction import send_handle
 from pathlib import Path, PurePath
 from typing import IO
 
-from mupkit.check.script.job import POLL_SECONDS, Job, start_job
+from mupkit.check.script.job import Job, start_job
 from mupkit.check.script.leftovers import Leftovers
+from mupkit.jobs.processes import POLL_SECONDS
 
 _PYTHON = re.compile(r"python[\d.]*")
 _WITHOUT_STARTUP = re.compile(r"-[A-Za-z]*[IES]")

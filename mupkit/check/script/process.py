@@ -1,8 +1,6 @@
 """Run a command until its watcher has a record, or say why it has none."""
 
-import os
 import shlex
-import signal
 import tempfile
 import time
 from collections.abc import Sequence
@@ -13,7 +11,7 @@ from typing import IO, NamedTuple
 from mupkit.check.record_files import load_record
 from mupkit.check.records import RunRecord
 from mupkit.check.script.forks import Forks, may_fork
-from mupkit.check.script.job import POLL_SECONDS, Job, start_job
+from mupkit.check.script.job import Job, start_job
 from mupkit.check.script.leftovers import Leftovers
 from mupkit.check.script.overlay.journal import Journal
 from mupkit.check.script.protocol import (
@@ -27,13 +25,12 @@ from mupkit.check.script.protocol import (
     STARTED,
     WatchRequest,
 )
-from mupkit.check.script.templates import Invocation
 from mupkit.check.script.weight_search import find_loaded
 from mupkit.errors import MupkitError
+from mupkit.jobs.processes import POLL_SECONDS, describe_status
+from mupkit.jobs.templates import Invocation
 from mupkit.util import files
 
-_TAIL_LINES = 60  # a launcher's own farewell follows the script's traceback
-_TAIL_BYTES = 100_000
 _UNWATCHED = (
     "mupkit saw no Python import torch. It gets in through PYTHONPATH, so a shell script must add "
     "to that and not replace it (PYTHONPATH=src:$PYTHONPATH), and Python must run without -I, -E "
@@ -58,18 +55,12 @@ def failure(command: Invocation, problem: str, output: str) -> MupkitError:
     return MupkitError(f"{problem}\nThe command: {shlex.join(command.words)}\n{shown}")
 
 
-def _tail(file: IO[bytes]) -> str:
-    file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
-    lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
-    return "\n".join(f"    {line[:300]}" for line in lines[-_TAIL_LINES:])
-
-
 def _ending(folder: Path, status: int) -> str | None:
     """Return what went wrong with a job that ended by itself, or None if it left a record."""
     if status < 0:
-        return f"It was killed by signal {-status} ({signal.strsignal(-status)})."
+        return describe_status(status)
     if status:
-        return f"It crashed with exit status {status}. {_OWN_FOLDER}"
+        return f"{describe_status(status)} {_OWN_FOLDER}"
     if (last := folder / LAST_RECORD).exists():
         last.rename(folder / RECORD)
         return None
@@ -146,12 +137,13 @@ class Runner:
         with tempfile.TemporaryDirectory(prefix="mupkit-") as name, tempfile.TemporaryFile() as log:
             folder = Path(name).resolve()
             files.write_files(folder, {REQUEST: files.to_json(asdict(request))})
-            words = [*self.wrapper, *command.write(folder, files.prepare_folder(folder / OUT))]
+            out = files.prepare_folder(folder / OUT)
+            words = [*self.wrapper, *command.write(folder, {"out": str(out)})]
             problem, journal = self._run_to_its_end(self._start(words, folder, log))
             if (folder / NEEDS_NEW_PROCESS).exists():
                 self._forks.close()
                 return self.run(command, request)
-            output = _tail(log)
+            output = files.last_lines(log)
             if problem:
                 size = f"depth {request.depth}" if request.depth else f"width {request.width}"
                 problem = f"The script gave no record at {size}. {problem}"

@@ -16,6 +16,8 @@ from mupkit.tuning.search import search_ranges
 from mupkit.tuning.stages import Findings
 from mupkit.view.tables import Table
 
+_FAILURES_SHOWN = 20
+
 
 def _best(found: Findings) -> Table:
     grid, rows = found.design.grid, []
@@ -60,6 +62,15 @@ def _trials(found: Findings) -> Table:
         counts.setdefault(stage, Counter()).update(tally)
     rows = [(stage, *map(str, tally.values())) for stage, tally in counts.items()]
     return Table("Trials", ("stage", "trials", "diverged", "pruned"), rows)
+
+
+def _failures(found: Findings) -> Table:
+    rows = [
+        (failed.trial.describe(), failed.failure.problem, str(failed.log or ""))
+        for failed in found.failures[:_FAILURES_SHOWN]
+    ]
+    caption = f"Trials with no result ({len(rows)} of {len(found.failures)})"
+    return Table(caption, ("trial", "problem", "log"), rows)
 
 
 def _of_control(found: Findings) -> list[str]:
@@ -148,7 +159,13 @@ def display_sweep(
         forecast=forecast,
         panels=_panels(found, forecast),
         best=[_best(found)],
-        tables=[*_grids(found), _candidates(found), _exponents(found), _trials(found)],
+        tables=[
+            *_grids(found),
+            _candidates(found),
+            _exponents(found),
+            _trials(found),
+            _failures(found),
+        ],
         notes=_of_control(found),
         not_examined=_not_examined(found),
         commands=commands if found.best else {},

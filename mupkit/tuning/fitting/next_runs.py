@@ -13,7 +13,7 @@ from mupkit.tuning.fitting.trends import fit_trend
 from mupkit.tuning.fitting.verdicts import MOVING, Judgement
 
 _MOST_LINES = 6
-_NOISY = 0.25
+NOISY = 0.25
 """The share of noise in the optima's errors from which seeds help more than a finer grid."""
 _MOST_OCTAVES = 5
 
@@ -56,7 +56,7 @@ def _narrowing(analysis: Analysis, judged: Judgement, axis: int) -> str:
             ways.append(f"run {analysis.runs.describe(axes.size_at(further))} with {name} {values}")
             break
     ends = analysis.runs.describe_all([valleys[0].size, valleys[-1].size])
-    if np.mean([o.noise_share for o in optima]) > _NOISY and not any(o.is_walled for o in optima):
+    if np.mean([o.noise_share for o in optima]) > NOISY and not any(o.is_walled for o in optima):
         ways.append(f"run {math.ceil((reach / wanted) ** 2)} times as many seeds at {ends}")
     else:
         gaps = [o.tried + side * o.step / 2 for o in (optima[0], optima[-1]) for side in (-1, 1)]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import mupkit
-from mupkit.check.script.templates import Invocation
+from mupkit.jobs.templates import Invocation
 from tests.check.script.test_check import SCRIPT, calls, check
 
 CONFIG = '{"model": {"width": {width}, "name": "caf\u00e9 {name} ${seed}"},\n"save": "{out}/a"}\n'
@@ -49,7 +49,7 @@ def test_each_run_gets_a_filled_copy_and_resume_sees_an_edit(config, capsys):
 def test_copy_has_all_else_as_it_was(encoding, newline, config, tmp_path_factory):
     config.write_text(CONFIG, encoding, newline=newline)
     command = Invocation.read(["run", f"@{config}", "other"], [str(config)], None)
-    words = command.filled({"width": 96}).write(tmp_path_factory.mktemp("run"), Path("/out"))
+    words = command.filled({"width": 96}).write(tmp_path_factory.mktemp("run"), {"out": "/out"})
     assert (words[0], words[1][0], words[2]) == ("run", "@", "other")
     content = Path(words[1][1:]).read_bytes().decode()
     model = {"width": 96, "name": "caf\u00e9 {name} ${seed}"}

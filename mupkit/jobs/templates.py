@@ -1,13 +1,13 @@
 """Config files with placeholders, of which each run gets a filled copy."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mupkit.check.script.command import fill, fill_out, placeholders
 from mupkit.errors import MupkitError
+from mupkit.jobs.placeholders import NAMES, Values, fill, placeholders
 from mupkit.util import files
 
 
@@ -43,7 +43,15 @@ class Invocation:
     templates: Mapping[Path, str]
 
     @classmethod
-    def read(cls, words: Sequence[str], paths: Sequence[str], encoding: str | None) -> "Invocation":
+    def read(
+        cls,
+        words: Sequence[str],
+        paths: Sequence[str],
+        encoding: str | None,
+        names: Collection[str] = NAMES,
+    ) -> "Invocation":
+        if not words:
+            raise MupkitError("Give the training command after --.")
         templates = {}
         for path in paths:
             text = files.read_text(path, encoding, newline="")
@@ -52,7 +60,7 @@ class Invocation:
                     f"The command does not name the template {path}, so there is no place for "
                     "the path of its copy. Give that path as an argument of its own."
                 )
-            if not placeholders([text]):
+            if not placeholders([text], names):
                 raise MupkitError(
                     f"The template {path} has no placeholder. Put {{width}} where its width is."
                 )
@@ -63,8 +71,8 @@ class Invocation:
     def texts(self) -> list[str]:
         return [*self.words, *self.templates.values()]
 
-    def filled(self, values: Mapping[str, int]) -> "Invocation":
-        """Fill in the numbers, and leave `{out}`."""
+    def filled(self, values: Values) -> "Invocation":
+        """Fill in these values, and leave other placeholders."""
         templates = {}
         for file, text in self.templates.items():
             try:
@@ -73,13 +81,14 @@ class Invocation:
                 raise MupkitError(f"In {file.name}: {error}") from error
         return replace(self, words=fill(self.words, values), templates=templates)
 
-    def write(self, folder: Path, out: Path) -> list[str]:
-        """Write the templates' copies under a run's folder, and return the words to run."""
-        words = fill_out(self.words, out)
-        for index, (file, text) in enumerate(self.templates.items()):
+    def write(self, folder: Path, values: Values) -> list[str]:
+        """Write the templates' filled copies under a run's folder, and return the words to run."""
+        filled = self.filled(values)
+        words = list(filled.words)
+        for index, (file, text) in enumerate(filled.templates.items()):
             with files.writing(folder):
                 copy = _place_among_links(file, folder / f"template-{index}")
-                copy.write_bytes(fill_out([text], out)[0].encode())
+                copy.write_bytes(text.encode())
                 copy.chmod(file.stat().st_mode)  # it may be the shell script itself
             for position, word in enumerate(self.words):
                 if (start := _start_of_path(word, file)) is not None:

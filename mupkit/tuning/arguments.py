@@ -1,20 +1,20 @@
-"""Check the arguments of `mupkit.sweep`, and put each value in a form that can be stored."""
+"""Check the arguments of a sweep of the user's code, and give each value a form to be stored."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
-from mupkit.errors import MupkitError
+from mupkit.errors import MupkitError, require
 from mupkit.tuning.design import Design, Grid, confirming_seeds
 from mupkit.tuning.fitting.scales import is_numeric
 from mupkit.tuning.trials import Settings, Value, rounded
 from mupkit.util import files, limits, redaction
 
 Objects = Mapping[str, Mapping[Value, Any]]
-"""By setting and by a value's stored form, what the function is given."""
+"""By setting and by a value's stored form, what the user's code is given."""
 
 
 def _as_python(value: Any) -> Any:
@@ -46,6 +46,8 @@ class Arguments(BaseModel):
     widths: _Counts
     depths: _Counts
     seeds: _Count
+    budget: _Count | None
+    retries: _Whole
     search: _Whole
     confirm: _Whole | None
     vary_batch: _Counts
@@ -76,7 +78,7 @@ def _explain(error: Mapping[str, Any], given: dict[str, Any]) -> str:
         return f"{name} must be a list of values, not {value!r}."
     if error["type"] == "too_short":
         return f"{name} has no values."
-    least = 0 if argument in ("search", "confirm") else 1
+    least = 0 if argument in ("search", "confirm", "retries") else 1
     return f"{name} takes integers from {least} up, not {value!r}."
 
 
@@ -137,6 +139,10 @@ def _starting_point(arguments: Arguments) -> Settings:
     for name, value in arguments.start.items():
         if name not in arguments.ranges:
             raise MupkitError(_bad_start(name, value))
+    if not arguments.search:
+        if arguments.start:
+            raise MupkitError("start is for the ranges of a search; give it a number of trials.")
+        return {}
     middles: Settings = {
         name: rounded(math.sqrt(low * high) if low > 0 else (low + high) / 2)
         for name, (low, high) in arguments.ranges.items()
@@ -147,15 +153,13 @@ def _starting_point(arguments: Arguments) -> Settings:
 def _require_consistent(design: Design) -> None:
     """Raise if the arguments, each of which is valid, do not go together."""
     grid, lr = design.grid, design.lr_name
-    rates: list[Any] = [*grid.space.get(lr or "", design.ranges.get(lr or "", ()))]
+    rates: list[Any] = [*(grid.space | grid.spans | design.ranges).get(lr or "", ())]
     varies = bool(grid.vary_batch or grid.vary_steps)
     if not grid.widths:
         raise MupkitError("widths is empty.")
     if grid.depths and len(grid.widths) > 1:
         raise MupkitError("depths takes one width.")
-    if design.ranges and not grid.search:
-        raise MupkitError("ranges are for a search; give it a number of trials.")
-    if grid.space.keys() & design.ranges.keys():
+    if grid.space.keys() & (design.ranges | grid.spans).keys():
         raise MupkitError("A setting is in both space and ranges.")
     if grid.vary_batch and not design.batch_size:
         raise MupkitError("vary_batch needs batch_size.")
@@ -168,13 +172,19 @@ def _require_consistent(design: Design) -> None:
     grid.require_within_limit()
 
 
-def as_design(arguments: Arguments, objects: Objects) -> Design:
-    """Return the sweep that the arguments ask for. Raise if there is no such sweep."""
-    ranges = arguments.ranges
+def as_design(arguments: Arguments, objects: Objects, argument: Callable[[str], str]) -> Design:
+    """Return the sweep that the arguments ask for. Raise if there is no such sweep.
+
+    Ranges are the search's if there is one, and otherwise the grid's.
+    """
+    if arguments.search:
+        require("optuna", "search")
     grid = Grid(
         widths=arguments.widths,
         depths=arguments.depths,
         space={name: [*values] for name, values in objects.items()},
+        spans={} if arguments.search else arguments.ranges,
+        budget=arguments.budget,
         seeds=limits.at_most(limits.SEEDS, arguments.seeds, "seeds"),
         control=False,
         search=limits.at_most(limits.SEARCH_TRIALS, arguments.search, "search"),
@@ -187,10 +197,10 @@ def as_design(arguments: Arguments, objects: Objects) -> Design:
     design = Design(
         grid=grid,
         defaults=_starting_point(arguments),
-        ranges=ranges,
+        ranges=arguments.ranges if arguments.search else {},
         batch_size=arguments.batch_size,
         steps=arguments.steps,
-        argument=lambda name: f"ranges[{name!r}]" if name in ranges else f"space[{name!r}]",
+        argument=argument,
     )
     _require_consistent(design)
     return design

@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from mupkit.check.script.masking import path_scrubber, shown_command
+from mupkit.jobs.masking import path_scrubber, shown_command
 
 
 @pytest.mark.parametrize(

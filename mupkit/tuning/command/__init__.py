@@ -1,0 +1,1 @@
+"""The user's command as a source of trials. Nothing here imports torch."""

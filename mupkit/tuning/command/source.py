@@ -1,0 +1,168 @@
+"""The user's command, as a source of trials."""
+
+import re
+import shlex
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path, PurePath
+
+from mupkit.errors import MupkitError
+from mupkit.jobs.masking import output_scrubber, shown_command
+from mupkit.jobs.placeholders import NAMES, placeholders
+from mupkit.jobs.templates import Invocation
+from mupkit.tuning.arguments import Objects
+from mupkit.tuning.command.attempt import CommandRun, Inputs, Setup, log_file, shown_words
+from mupkit.tuning.command.metric import FileEntry, Metric
+from mupkit.tuning.design import Design
+from mupkit.tuning.own_code import OwnCode
+from mupkit.tuning.source import Train
+from mupkit.tuning.stages import Findings
+from mupkit.tuning.sweep_folder import TABLE, default_folder, shell_command
+from mupkit.tuning.table import own_code_columns
+from mupkit.tuning.trials import Trial
+from mupkit.util import files
+
+_SHELL = re.compile(r"(ba|da|z|k)?sh")
+_SHELL_SCRIPT = re.compile(r"#!\S*[/ ](env )?(ba|da|z|k)?sh\b")
+_COMMAND_FLAG = re.compile(r"-[a-z]*c")
+
+
+def placeholder_names(design: Design) -> list[str]:
+    """Return all that a sweep's command may have in braces."""
+    lengths = [name for name in ("batch_size", "steps") if getattr(design, name)]
+    return [*NAMES, *lengths, *design.setting_names]
+
+
+def _shell_code(command: Invocation) -> Iterator[str]:
+    """Yield the parts of a command that a shell of the user's own will read."""
+    if any(_SHELL.fullmatch(PurePath(word).name) for word in command.words):
+        yield from (code for flag, code in pairwise(command.words) if _COMMAND_FLAG.fullmatch(flag))
+    for path, text in command.templates.items():
+        if path.suffix in (".sh", ".bash") or _SHELL_SCRIPT.match(text):
+            yield text
+
+
+class UserCommand(OwnCode):
+    """Making one refuses a command that would ignore what the sweep varies."""
+
+    def __init__(
+        self,
+        command: Invocation,
+        design: Design,
+        texts: Objects,
+        metric: Metric,
+        *,
+        setup: Setup | None,
+        base_width: int | None,
+        timeout: float | None,
+        out: str | None,
+    ) -> None:
+        names = placeholder_names(design)
+        self._used = placeholders(command.texts, names)
+        design = replace(design, takes_seed="seed" in self._used)
+        if setup and base_width not in (None, setup.base_width):
+            raise MupkitError(
+                f"{setup.path} has the base width {setup.base_width}, not {base_width}."
+            )
+        columns = own_code_columns(design, "trial")
+        super().__init__(design, texts, setup.base_width if setup else base_width, columns, NAMES)
+        self._command, self._setup = command, setup
+        self._require_placeholders(setup.constants if setup else ())
+        if isinstance(metric, FileEntry) and "out" not in self._used:
+            raise MupkitError("--metric-file is read from {out}. Put that into the command.")
+        self._require_fillable()
+        self.identity |= {
+            "command": shown_command(command.words, names),
+            "command_checksum": files.checksum(files.to_json(command.texts))[:8],
+            "metric": vars(metric) if isinstance(metric, FileEntry) else metric.regex.pattern,
+            "fix_checksum": files.checksum(setup.content)[:16] if setup else None,
+        }
+        self.folder = Path(out) if out else default_folder(self.identity, self.grid)
+        self._run = CommandRun(
+            command=command,
+            metric=metric,
+            setup=setup,
+            scrub=output_scrubber(command, names),
+            timeout=timeout,
+            folder=self.folder,
+        )
+
+    def _require_placeholders(self, constants: Collection[str]) -> None:
+        design, grid = self._design, self.grid
+        for name in design.setting_names:
+            if name in constants and name in self._used:
+                raise MupkitError(
+                    f"{name} is a constant of --fix, so {{{name}}} would apply it twice. Take that "
+                    "out of the command, or give the script's own setting another name."
+                )
+        varied = [*design.size_keywords(grid.sizes[0]), *design.setting_names]
+        if len(grid.widths) == 1:
+            varied.remove("width")
+        for name in varied:
+            if name not in self._used and name not in constants:
+                raise MupkitError(
+                    f"The command has no {{{name}}}, so {name} would change nothing. Put it where "
+                    "the script takes that, or into a config that you give as --template."
+                )
+        if self.varies_seed and "seed" not in self._used:
+            flags = "--seeds 1" if grid.seeds > 1 else "--confirm 0"
+            raise MupkitError(f"The command has no {{seed}}. Put it in, or give {flags}.")
+        if "depth" in self._used and not grid.depths:
+            raise MupkitError("The command has {depth}, so give --depths.")
+        for name, flag in (("steps", "--steps"), ("batch_size", "--batch-size")):
+            if name not in self._used and placeholders(self._command.texts, [name]):
+                raise MupkitError(f"The command has {{{name}}}, so give {flag}.")
+
+    def _require_fillable(self) -> None:
+        """Raise if a placeholder cannot be worked out, or a shell would read a value as code."""
+        self._command.filled(self.inputs(self.grid.trials()[0]).values | {"out": ""})
+        for name in placeholders([*_shell_code(self._command)], [*self._objects, "out"]) - {"out"}:
+            if any(shlex.quote(text) != text for text in self._objects[name].values()):
+                raise MupkitError(
+                    f"Your shell would read a value of {name} as code. Give {{{name}}} to it as an "
+                    """argument, as in sh -c 'train --flag="$1"' sh {""" + name + "}."
+                )
+
+    @property
+    def notes(self) -> list[str]:
+        if "out" in self._used:
+            return []
+        return [
+            "The command has no {out}, so the trials share any files that it writes. If it saves "
+            "checkpoints, put {out} where it takes their folder."
+        ]
+
+    @property
+    def train(self) -> Train:
+        return self._run
+
+    def inputs(self, trial: Trial) -> Inputs:
+        lengths = {"batch_size": self._design.batch_size, "steps": self._design.steps}
+        values = {name: value for name, value in lengths.items() if value} | self.keywords(trial)
+        return Inputs(trial.key, {name: str(value) for name, value in values.items()})
+
+    def shown(self, trial: Trial) -> str:
+        """Return what runs for a trial, with all that could be a secret masked."""
+        values = self.inputs(trial).values
+        return self._under_setup(values, shown_words(self._command, values))
+
+    def _under_setup(self, values: dict[str, str], command: str) -> str:
+        if not self._setup:
+            return command
+        prefix = ["python", str(self._setup.path), *self._setup.options(values), "--"]
+        return f"{shlex.join(prefix)} {command}"
+
+    def log(self, trial: Trial) -> Path:
+        return log_file(self.folder, trial.key)
+
+    def next_commands(self, found: Findings, folder: Path) -> dict[str, str]:
+        fit = shell_command("fit", path=folder / TABLE)
+        columns = shlex.join(["--sizes", self.grid.axis, "--settings", *found.design.grid.space])
+        commands = {"Forecast a larger run": f"{fit} {columns} --at {self.grid.axis}=N"}
+        if self._setup and found.conclusion.verdict == "transfers":
+            values = {name: str(value) for name, value in found.settings.items()}
+            commands["Train any width with the best settings"] = self._under_setup(
+                values, "COMMAND"
+            )
+        return commands
