@@ -47,8 +47,8 @@ class _Outcome(Data):
     bad_input: str | None = None
 
 
-def _outcome_file(paths: Any) -> Path:
-    return Path(paths.result_pickle).with_suffix(".json")
+def _outcome_file(function_file: Path, job_id: str) -> Path:
+    return function_file.with_name(f"{job_id}.json")
 
 
 def _outcome_of(function_file: Path, arguments: tuple[Any, ...]) -> _Outcome:
@@ -71,7 +71,9 @@ def _run_job(function_file: Path, arguments: tuple[Any, ...]) -> None:
     before = signal.signal(signal.SIGTERM, stop)
     outcome = _outcome_of(function_file, arguments)
     signal.signal(signal.SIGTERM, before)
-    outcome.save(_outcome_file(require("submitit", "slurm").JobEnvironment().paths))
+    job = require("submitit", "slurm").JobEnvironment()
+    if job.global_rank == 0:
+        outcome.save(_outcome_file(function_file, job.job_id))
 
 
 def is_submitit(executor: object) -> bool:
@@ -157,7 +159,7 @@ class Cluster(Pool[Result]):
 
     def _outcome(self, job: Any, state: str | None) -> Result | Failure | None:
         """Return how a job that has left the queue ended, or None if its file may yet appear."""
-        file, log = _outcome_file(job.paths), job.paths.stdout
+        file, log = _outcome_file(self._function_file, job.job_id), job.paths.stdout
         if state in slurm.STOPPED:
             return Failure(f"Slurm ended job {job.job_id}: {state}.")
         if not file.exists():
@@ -182,7 +184,7 @@ class Cluster(Pool[Result]):
             if name not in on_slurm:
                 has_ended = job.done()
             elif states is None:
-                has_ended = _outcome_file(job.paths).exists()
+                has_ended = _outcome_file(self._function_file, job.job_id).exists()
             else:
                 has_ended = state is None or state in slurm.ENDED
             if has_ended and (outcome := self._outcome(job, state)) is not None:

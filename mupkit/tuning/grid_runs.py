@@ -14,6 +14,8 @@ from mupkit.tuning.trials import Settings, TrialResult, Value
 
 def _scale(name: str, values: Sequence[Value]) -> Scale:
     """Return a setting's scale. Only floats may lie between the values: a count must be listed."""
+    if not values:  # every trial failed
+        return Scale(kind="log")
     if is_continuous(values):
         return natural_scale(name, values)
     return natural_scale(name, values, is_whole=True).model_copy(update={"listed": tuple(values)})

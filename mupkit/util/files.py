@@ -147,17 +147,17 @@ def open_private(path: Path, mode: str) -> IO[bytes]:
         return open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
-def last_lines(file: IO[bytes]) -> str:
+def last_lines(file: IO[bytes], start: int = 0) -> str:
     """Return the end of a program's output, indented, for a message."""
-    file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+    file.seek(max(start, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
     lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
     return "\n".join(f"    {line[:300]}" for line in lines[-_TAIL_LINES:])
 
 
-def tail(path: Path) -> str:
+def tail(path: Path, start: int = 0) -> str:
     """Return the `last_lines` of a log, or nothing if it cannot be read."""
     with suppress(OSError), open(path, "rb") as file:
-        return last_lines(file)
+        return last_lines(file, start)
     return ""
 
 

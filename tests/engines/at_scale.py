@@ -10,17 +10,15 @@ import torch
 from torch import distributed as dist
 
 import mupkit
-from mupkit.engines import DeepSpeedEngine
+from mupkit.engines import DeepSpeedEngine, world
 from mupkit.engines.batches import default_loss
 from mupkit.engines.deepspeed import start_deepspeed
 from mupkit.proxy.memory import needs
 from mupkit.trace.device import waits_for_sharding
-from mupkit.tuning.design import Grid
-from mupkit.tuning.runner import FolderRunner
-from mupkit.tuning.source import Measurement
-from mupkit.tuning.sweep_folder import SweepFolder
-from mupkit.tuning.trials import Trial
-from mupkit.util.files import prepare_folder
+from mupkit.tuning.design import Design, Grid
+from mupkit.tuning.places import HERE
+from mupkit.tuning.session import open_sweep
+from mupkit.tuning.source import Measurement, TrialSource
 from mupkit.util.ranks import gather
 from tests.helpers import hf, seeded
 from zoo.builtin import neox, text_batches
@@ -104,21 +102,24 @@ def early_rank(out):
 
     That control breaks the group, so no case can follow this one.
     """
-    rank, folder = dist.get_rank(), Path(out, "early")
-    grid = Grid(widths=[8], space={"lr": [0.1]}, seeds=2)
-    if rank == 0:
-        SweepFolder(prepare_folder(folder)).prepare({"base_width": 8}, grid)
 
-    def train(trial, report):
-        time.sleep(6 * rank)
-        return Measurement(1.0)
+    class Slow(TrialSource):
+        grid = Grid(widths=[8], space={"lr": [0.1]}, seeds=2, control=False)
+        identity = {"base_width": 8}
+        go_on_from = table = staticmethod(lambda _: None)
 
-    dist.barrier()
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=4))
-    trials = [Trial(width=8, seed=seed, settings={"lr": 0.1}) for seed in range(2)]
-    results = FolderRunner(SweepFolder(folder), train, rank=rank, ranks=2).measure(trials)
+        def design(self):
+            return Design(grid=self.grid)
+
+        def train(self, trial, report):
+            time.sleep(6 * dist.get_rank())
+            return Measurement(1.0)
+
+    with open_sweep(Slow(), Path(out, "early"), world.ranks(), resume=False) as sweep:
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=4))
+        results = sweep.run(HERE).grid
     try:
-        train(None, None)
+        Slow().train(None, None)
         gather(None)
     except RuntimeError:
         return [len(results), "timed out"]

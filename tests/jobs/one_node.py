@@ -74,7 +74,7 @@ def running(cpus=2):
         environment = os.environ | variables
 
         def serve(*command):
-            log = stack.enter_context(open(folder / f"{command[0]}.log", "w"))  # noqa: SIM115
+            log = stack.enter_context(open(folder / f"{command[0]}.log", "w"))
             daemon = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
             stack.callback(daemon.wait)
             stack.callback(daemon.terminate)

@@ -4,7 +4,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
-from mupkit.tuning import runner
+from mupkit.tuning import session
 from tests.cli.helpers import run
 from tests.helpers import ALL_TESTS
 
@@ -21,7 +21,7 @@ def train(capsys, flags="", out="o"):
 def sweep(capsys, flags="", out="o"):
     """As `train`. The picture takes a third of so small a sweep, and is left to `make test-all`."""
     line = f"sweep --widths 16 --lrs 0.01 --steps 2 {SMALL} {flags} {f'--out {out}' if out else ''}"
-    with nullcontext() if ALL_TESTS else mock.patch.object(runner, "as_png", lambda found: b""):
+    with nullcontext() if ALL_TESTS else mock.patch.object(session, "as_png", lambda found: b""):
         status, printed, errors = run(capsys, *shlex.split(line))
     return status, printed + errors
 

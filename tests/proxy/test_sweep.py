@@ -104,7 +104,7 @@ def test_base_width_is_trained_once(here, capsys, monkeypatch):
     trained, start = [], Trainer.started
     monkeypatch.setattr(Trainer, "started", lambda t: trained.append((t.width, t.mup)) or start(t))
     assert sweep(capsys, "--layers 1 --widths 16 32")[0] == 0
-    assert trained == [(16, True), (32, True), (32, False)]
+    assert sorted(trained) == [(16, True), (32, False), (32, True)]
     assert len(pd.read_csv("o/trials.csv")) == 4
 
 

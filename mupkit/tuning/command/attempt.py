@@ -28,6 +28,8 @@ from mupkit.util.redaction import without_credentials
 
 _MARK = "MUPKIT_TRIAL"
 _LONGEST_LINE = 1 << 20
+_REPORT_SPACING = 1.1
+"""A script may print a loss at each of a million steps, of which a search needs few."""
 
 
 class Setup(Protocol):
@@ -80,7 +82,7 @@ class _Reader(threading.Thread):
         self.loss: float | None = None
         self.is_pruned = self.has_receipt = False
         self.error: Exception | None = None
-        self._reports = 0
+        self._matches = self._reported = 0
 
     def _read(self, line: str) -> None:
         self._log.write(self._run.scrub(line).encode())
@@ -89,8 +91,10 @@ class _Reader(threading.Thread):
             self.has_receipt = True
         if isinstance(self._run.metric, Pattern):
             for loss in self._run.metric.losses_in(line):
-                self.loss, self._reports = loss, self._reports + 1
-                self.is_pruned |= not self._report(self._reports, loss)
+                self.loss, self._matches = loss, self._matches + 1
+                if self._matches >= _REPORT_SPACING * self._reported:
+                    self._reported = self._matches
+                    self.is_pruned |= not self._report(self._matches, loss)
 
     def run(self) -> None:
         try:
@@ -154,7 +158,7 @@ class CommandRun:
         reader.join(timeout=10)  # another user's process, as a container's, may hold the pipe
         return reader, problem
 
-    def _loss(self, reader: _Reader, out: Path) -> float:
+    def _loss(self, reader: _Reader, out: Path) -> float | None:
         if reader.error:
             raise reader.error
         if isinstance(self.metric, FileEntry):
@@ -170,11 +174,11 @@ class CommandRun:
             loss = self._loss(reader, out)
         except NoLoss as error:
             return Failure(problem or self.scrub(str(error)), is_final=problem is None)
-        # Many scripts raise once their loss is NaN. But some log inf before their first step.
-        if math.isnan(loss) or (math.isinf(loss) and not problem):
-            return Measurement(loss)
-        if problem:
+        # Many scripts raise once their loss is NaN. But some log inf or a blank before any step.
+        if problem and not (loss is not None and math.isnan(loss)):
             return Failure(problem)
+        if loss is None or not math.isfinite(loss):
+            return Measurement(math.nan)
         if self.setup and not reader.has_receipt:
             return Failure(
                 f"Its output lacks the line in which {self.setup.path.name} confirms the first "
@@ -195,6 +199,7 @@ class CommandRun:
             words = self.command.write(Path(scratch), inputs.values | {"out": str(out)})
             if self.setup:
                 words = self.setup.prefix(Path(scratch), inputs.values) + words
+            start = log.tell()
             log.write(f"mupkit: {out.name}: {shown_words(self.command, inputs.values)}\n".encode())
             outcome = self._outcome(*self._run(words, scratch, log, report), out)
             if isinstance(outcome, Failure):
@@ -202,5 +207,5 @@ class CommandRun:
         with suppress(OSError):
             out.rmdir()  # if the command left it empty
         if isinstance(outcome, Failure):
-            return Failure(outcome.problem, files.tail(path), outcome.is_final)
+            return Failure(outcome.problem, files.tail(path, start), outcome.is_final)
         return outcome

@@ -1,7 +1,6 @@
 """Read a trial's loss from what its command prints, or from a file that it writes."""
 
 import json
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from mupkit.errors import MupkitError
-from mupkit.tuning.fitting.cells import as_value, decimal_mark, is_blank
+from mupkit.tuning.fitting.cells import as_value, decimal_mark
 from mupkit.tuning.fitting.table_file import column_named, read_table
 from mupkit.util import files
 
@@ -51,7 +50,7 @@ class Pattern:
         """Yield the loss of each match. The whole number counts, though the group has only part."""
         line = _COLOUR.sub("", line.rstrip("\n"))
         # A pattern for digits would pass over "nan", and leave a loss from before the divergence.
-        in_digits = re.sub(_NOT_FINITE, _as_digits, line, flags=re.IGNORECASE)
+        in_digits = re.sub(f"-?{_NOT_FINITE}", _as_digits, line, flags=re.IGNORECASE)
         for match in [*self.regex.finditer(line)] or self.regex.finditer(in_digits):
             number = _NUMBER.search(line, max(0, match.start(1)))
             if number and number.start() < match.end(1):
@@ -98,7 +97,7 @@ def _from_table(path: Path, key: str) -> tuple[list[Any], list[bool]]:
     return cells, (table == "").any(axis=1).tolist()
 
 
-def _last_loss(cells: list[Any], has_gaps: list[bool]) -> float:
+def _last_loss(cells: list[Any], has_gaps: list[bool]) -> float | None:
     """Return the last of a file's losses, of which the blank ones are None.
 
     Some loggers leave a blank where they did not measure, and others write NaN as one. The first
@@ -108,11 +107,11 @@ def _last_loss(cells: list[Any], has_gaps: list[bool]) -> float:
     if not cells:
         raise NoLoss("It has no rows.")
     if not filled or (cells[-1] is None and not any(has_gaps[: filled[-1] + 1])):
-        return math.nan
+        return None
     loss = as_value(cells[filled[-1]], ".")
-    if type(loss) is not float and not is_blank(loss):
+    if not isinstance(loss, float):
         raise NoLoss(f"The last loss is {loss!r:.60}, which is no number.")
-    return float(loss)  # type: ignore[arg-type]
+    return loss
 
 
 @dataclass(frozen=True)
@@ -130,18 +129,18 @@ class FileEntry:
             raise MupkitError("--metric-file must lie in {out}, or the trials would share it.")
         return cls(str(name), key)
 
-    def loss_in(self, out: Path) -> float:
+    def loss_in(self, out: Path) -> float | None:
+        """Return the last loss, or None if that is a blank."""
         paths = [out / self.name] if (out / self.name).exists() else [*out.glob(self.name)]
         if len(paths) != 1:
-            raise NoLoss(f"It left {len(paths) or 'no'} files {self.name} in {out}.")
+            raise NoLoss(f"It left {len(paths) or 'no'} files {self.name} in its {{out}}.")
         try:
             text = files.read_text(paths[0])
-            is_json = text.lstrip()[:1] in ("{", "[")
-            return _last_loss(
-                *(_from_json(text, self.key) if is_json else _from_table(paths[0], self.key))
-            )
+            if text.lstrip()[:1] in ("{", "["):
+                return _last_loss(*_from_json(text, self.key))
+            return _last_loss(*_from_table(paths[0], self.key))
         except (MupkitError, NoLoss, json.JSONDecodeError, RecursionError) as error:
-            raise NoLoss(f"Cannot read the loss from {paths[0]}: {error}") from error
+            raise NoLoss(f"Cannot read the loss from {paths[0].name}: {error}") from error
 
 
 Metric = Pattern | FileEntry

@@ -90,8 +90,11 @@ class UserCommand(OwnCode):
 
     def _require_placeholders(self, constants: Collection[str]) -> None:
         design, grid = self._design, self.grid
-        for name in design.setting_names:
-            if name in constants and name in self._used:
+        for name in {*design.setting_names} & {*constants}:
+            values = (grid.space | grid.spans | design.ranges)[name]
+            if not all(isinstance(value, float) and value > 0 for value in values):
+                raise MupkitError(f"{name} takes numbers above zero.")
+            if name in self._used:
                 raise MupkitError(
                     f"{name} is a constant of --fix, so {{{name}}} would apply it twice. Take that "
                     "out of the command, or give the script's own setting another name."
@@ -116,7 +119,11 @@ class UserCommand(OwnCode):
 
     def _require_fillable(self) -> None:
         """Raise if a placeholder cannot be worked out, or a shell would read a value as code."""
-        self._command.filled(self.inputs(self.grid.trials()[0]).values | {"out": ""})
+        first = self.inputs(self.grid.trials()[0]).values | {"out": ""}
+        self._command.filled(first)
+        for name, texts in self._objects.items():
+            for text in texts.values():
+                self._command.filled(first | {name: text})
         for name in placeholders([*_shell_code(self._command)], [*self._objects, "out"]) - {"out"}:
             if any(shlex.quote(text) != text for text in self._objects[name].values()):
                 raise MupkitError(

@@ -81,7 +81,7 @@ class Analysis:
     def varied(self) -> list[str]:
         """The settings that have more than one value."""
         columns = zip(self.runs.settings, self.runs.places.T, strict=True)
-        return [name for name, places in columns if np.ptp(places)]
+        return [name for name, places in columns if len(np.unique(places)) > 1]
 
     @property
     def lost_sizes(self) -> list[Sizes]:
