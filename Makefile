@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Each process that a test starts would otherwise compile mupkit again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-gpu lint wheel
+.PHONY: demo test test-all test-gpu lint wheel slurm
 
 demo: .venv/core
 	$(BIN)/python scripts/coord_check.py --widths 64 128 256 512
@@ -12,7 +12,7 @@ demo: .venv/core
 test: .venv/dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-test-all: .venv/old .venv/megatron
+test-all: .venv/old .venv/megatron slurm
 	MUPKIT_ALL_TESTS=1 $(MAKE) test
 
 test-gpu: .venv/dev
@@ -26,6 +26,12 @@ lint: .venv/dev
 
 wheel: .venv/dev
 	PYTHON=$(PYTHON) bash scripts/try_install.sh
+
+# The tests start a cluster of their own from these, which only root can do.
+slurm:
+	[ "$$(id -u)" -ne 0 ] || command -v slurmctld > /dev/null || { apt-get --quiet=2 update && \
+		DEBIAN_FRONTEND=noninteractive apt-get --quiet=2 install --no-install-recommends \
+		slurmctld slurmd slurm-client munge > /dev/null; }
 
 # torch goes first, so that nothing else pulls in another build of it.
 .venv/core: setup.cfg constraints.txt

@@ -55,8 +55,9 @@ def _show_outcome(fix: Fix, folder: Path) -> None:
     if fix.after.verdict == "pass":
         terminal.say(
             f"Train at any width: python {shlex.quote(str(folder / SETUP))} -- COMMAND",
-            f"Tune at width {fix.base_width}, and not the rate alone: that file's --help lists "
-            "four constants.",
+            f"Tune at width {fix.base_width}, and not the rate alone: mupkit sweep --fix "
+            f"{shlex.quote(str(folder))} also varies init_scale, embedding_mult, attention_mult "
+            "and output_mult.",
         )
 
 

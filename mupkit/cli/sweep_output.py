@@ -53,6 +53,8 @@ def dry_run(grid: Grid, describe: Callable[[Trial], str], notes: Sequence[str]) 
 def run(sweep: Sweep, place: Place, args: Namespace, notes: Sequence[str]) -> Findings:
     terminal.notes([*notes, *sweep.notes])
     terminal.say(f"Trials go to {sweep.folder.path}")
+    if place.is_cluster:
+        terminal.say("Ctrl-C cancels their jobs. After any other end, --resume picks them up.")
     with terminal.progress(sweep.pending, 0) as bar:
         return sweep.run(place, args.retries, _Progress(bar))
 

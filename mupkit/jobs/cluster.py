@@ -1,6 +1,5 @@
 """A pool whose calls are jobs of a submitit executor. Slurm's outlast this process."""
 
-import os
 import pickle
 import secrets
 import signal
@@ -22,8 +21,8 @@ from mupkit.jobs.pools import Calls, Failure, Pool, Result, Stopped, stop
 from mupkit.util import files
 from mupkit.util.stored import Data, Versioned, validated
 
-JOBS = "jobs"
-"""The name of a command's folder for its jobs."""
+JOBS = "mupkit-jobs"
+"""The folder for a command's jobs. It is cleared out, so its name must be no user's."""
 ROOM = 1000
 """By default, Slurm takes no larger array."""
 _INDEX = "submitted.json"
@@ -152,7 +151,8 @@ class Cluster(Pool[Result]):
         except self._submitit.core.utils.FailedJobError as error:
             if self._jobs:
                 return  # the queue may be full, or its controller down for a while
-            raise MupkitError(f"Slurm refused the jobs: {str(error).strip()}") from error
+            advice = "If it limits the jobs in its queue, lower --jobs."
+            raise MupkitError(f"Slurm refused the jobs: {str(error).strip()}\n{advice}") from error
         self._jobs.update(zip(self._unsent, jobs, strict=True))
         self._unsent, self._changed_at = {}, time.monotonic()
         self._record()
@@ -206,6 +206,16 @@ class Cluster(Pool[Result]):
             least, most = _POLL_SECONDS
             time.sleep(min(most, max(least, (time.monotonic() - self._changed_at) / 20)))
 
+    def withdraw(self) -> list[str]:
+        states = slurm.states() if self._slurm_ids() else None
+        ids = {name: job.job_id for name, job in self._jobs.items()}
+        queued = [name for name in ids if states and states.get(ids[name]) == "PENDING"]
+        if not slurm.cancel([ids[name] for name in queued]):
+            return []
+        for name in queued:
+            del self._jobs[name]
+        return queued
+
     def close(self) -> None:
         ids = self._slurm_ids()
         for name in self._jobs.keys() - ids.keys():
@@ -214,6 +224,10 @@ class Cluster(Pool[Result]):
             message = f"Slurm did not cancel the jobs in {self._folder / _INDEX}. Use scancel."
             warnings.warn(message, MupkitWarning, stacklevel=1)
             return
-        for path in (self._function_file, self._folder / _INDEX, *self._folder.glob("*.pkl")):
+        for path in (
+            self._function_file,
+            *self._folder.glob("*.pkl"),
+            *self._folder.glob("*.json"),
+        ):
             with suppress(OSError):
-                os.remove(path)
+                path.unlink()

@@ -57,6 +57,10 @@ class Pool(ABC, Generic[Result]):
     def wait(self) -> Mapping[str, Result | Failure]:
         """Wait for at least one call to end, and return the outcomes by name."""
 
+    def withdraw(self) -> list[str]:
+        """Take back the calls that have not begun, and return their names."""
+        return []
+
     @abstractmethod
     def close(self) -> None:
         """Cancel the calls that have not ended."""
@@ -86,8 +90,8 @@ class OnExecutor(Pool[Result]):
 
     def __init__(self, function: Callable[..., Result | Failure], executor: Executor) -> None:
         self._function, self._executor = function, executor
-        self._futures: dict[str, Future[Result | Failure]] = {}
-        self._ended: SimpleQueue[str] = SimpleQueue()
+        self._names: dict[Future[Result | Failure], str] = {}
+        self._ended: SimpleQueue[Future[Result | Failure]] = SimpleQueue()
 
     def _submit(self, arguments: tuple[Any, ...]) -> Future[Result | Failure]:
         try:
@@ -97,12 +101,14 @@ class OnExecutor(Pool[Result]):
 
     def start(self, calls: Calls) -> None:
         for name, arguments in calls.items():
-            future = self._futures[name] = self._submit(arguments)
-            future.add_done_callback(lambda _, name=name: self._ended.put(name))  # type: ignore[misc]
+            future = self._submit(arguments)
+            self._names[future] = name
+            future.add_done_callback(self._ended.put)
 
     def wait(self) -> Mapping[str, Result | Failure]:
-        name = self._ended.get()
-        future = self._futures.pop(name)
+        while (future := self._ended.get()) not in self._names:
+            pass  # it was withdrawn
+        name = self._names.pop(future)
         if future.cancelled():
             return {name: Failure("It was cancelled.")}
         error = future.exception()
@@ -113,6 +119,8 @@ class OnExecutor(Pool[Result]):
     def _failure(self, error: BaseException) -> Failure:
         return Failure.of(error)
 
+    def withdraw(self) -> list[str]:
+        return [self._names.pop(future) for future in [*self._names] if future.cancel()]
+
     def close(self) -> None:
-        for future in self._futures.values():
-            future.cancel()
+        self.withdraw()

@@ -116,10 +116,10 @@ class FolderRunner:
                 self.folder.add(kept)
         self.listener.ended(kept)
 
-    def _require_a_start(self, first: Sequence[Trial]) -> None:
-        if self.folder.has_trials or any(trial.key not in self.failures for trial in first):
+    def _require_a_start(self, first: Sequence[str]) -> None:
+        if self.folder.has_trials or any(key not in self.failures for key in first):
             return
-        failed = self.failures[first[0].key]
+        failed = self.failures[first[0]]
         which = f"The first {len(first)} trials all" if len(first) > 1 else "The first trial"
         message = f"{which} failed, so the sweep stops.\n{failed.describe()}\n{failed.details}"
         raise MupkitError(message.rstrip()) from failed.failure.error
@@ -132,15 +132,15 @@ class FolderRunner:
         calls = {
             key: (trial, self.source.inputs(trial), rivals) for key, (trial, *_) in twins.items()
         }
-        first = [group[0] for group in twins.values()][:_FIRST_TRIALS]
+        first = [] if self.folder.has_trials else [*twins][:_FIRST_TRIALS]
 
         def on_retry(key: str, failure: Failure) -> None:
             self.listener.retrying(twins[key][0], failure)
 
-        for key, outcome in run_all(self.pool, calls, self.retries, on_retry):
+        for key, outcome in run_all(self.pool, calls, self.retries, on_retry, first):
             for trial in twins[key]:
                 self._keep(trial, outcome)
-            if isinstance(outcome, Failure) and twins[key][0] in first:
+            if isinstance(outcome, Failure) and key in first:
                 self._require_a_start(first)
 
     def measure(

@@ -227,7 +227,7 @@ def _default_folders(identity: runs.Identity) -> Iterator[tuple[SweepFolder, _Sw
 def default_folder(identity: runs.Identity, grid: Grid) -> Path:
     """Return the folder that holds this sweep already, or else one named by its settings."""
     for folder, stored in _default_folders(identity):
-        # Confirmation adds trials and changes none.
-        if stored.grid.model_copy(update={"confirm": grid.confirm}) == grid:
+        # These add trials and change none.
+        if stored.grid.model_copy(update={"confirm": grid.confirm, "budget": grid.budget}) == grid:
             return folder.path
     return RUNS / f"sweep-{runs.digest(identity | _stored_grid(grid))}"

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import shutil
 import socket
 import subprocess
 import tempfile
@@ -10,7 +9,6 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-PROGRAMS = "munged", "slurmctld", "slurmd", "sbatch"
 CONFIG = """\
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -36,10 +34,6 @@ NodeName=node NodeHostname={host} NodeAddr=127.0.0.1 CPUs={cpus} RealMemory=1600
 PartitionName=main Nodes=node Default=YES PriorityTier=1
 PartitionName=urgent Nodes=node PriorityTier=2
 """
-
-
-def is_available():
-    return os.geteuid() == 0 and all(map(shutil.which, PROGRAMS))
 
 
 def until(condition, seconds=90):

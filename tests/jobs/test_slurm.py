@@ -39,8 +39,8 @@ GRID = "--widths 64 256 --set lr=0.002,0.004,0.008 --slurm partition=main timeou
 
 @pytest.fixture(scope="module")
 def cluster():
-    if not one_node.is_available():
-        pytest.fail(f"These tests need root, and {', '.join(one_node.PROGRAMS)}.")
+    if os.geteuid():
+        pytest.skip("Slurm's daemons need root")
     with one_node.running() as variables:
         yield variables
 
@@ -62,7 +62,8 @@ def test_trials_are_one_array_and_a_crash_is_tried_again(capsys):
     assert status == 0, said
     assert (len(calls()), [*table()["diverged"]]) == (7, [False] * 5 + [True])
     first, retry = (
-        path.read_text() for path in sorted(Path("o/jobs").glob("[0-9]*.sh"), key=os.path.getmtime)
+        path.read_text()
+        for path in sorted(Path("o/mupkit-jobs").glob("[0-9]*.sh"), key=os.path.getmtime)
     )
     assert ("--array=0-5" in first, "--time=5" in first, "--array" in retry) == (True, True, False)
 
@@ -121,9 +122,9 @@ def test_ctrl_c_cancels_the_jobs():
 def test_refused_submission_and_failing_first_trials_say_why(capsys):
     status, said = sweep(capsys, GRID.replace("main", "absent"))
     assert (status, "invalid partition" in said) == (2, True), said
-    plan({"all": ["crash"] * 3})
-    status, said = sweep(capsys, f"{GRID} --retries 1")
-    assert (status, "the disk is on fire" in said) == (2, True), said
+    plan({"all": ["crash"] * 100})
+    status, said = sweep(capsys, f"{GRID} --seeds 20", f"{WORDS} seed={{seed}}")
+    assert (status, "the disk is on fire" in said, len(calls()) < 30) == (2, True, True), said
     until(lambda: not queue())
 
 

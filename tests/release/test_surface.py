@@ -25,7 +25,11 @@ def test_signature_only_gains_optional_parameters(path):
         [name, kind, NEW_DEFAULTS.get((path, name), default)]
         for name, kind, default in SIGNATURES[path] or []
     ]
-    current = surface.parameters(path) or []
+    required = {name for name, _, default in released if default == "required"}
+    current = [
+        [name, kind, "required" if name in required else default]  # it may gain a default
+        for name, kind, default in surface.parameters(path) or []
+    ]
     positional = [p for p in released if p[1].startswith("POSITIONAL")]
     assert current[: len(positional)] == positional
     assert [p for p in released if p not in current] == []

@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -77,6 +78,18 @@ def test_later_stage_whose_trials_all_fail_leaves_the_grids_optimum(fails):
         result = mupkit.sweep(train, [64, 256], SPACE, **options)
     assert (len(result.failures) > 0, result.best["lr"]) == (True, pytest.approx(0.003, rel=0.2))
     assert result.plot().axes
+
+
+def test_broken_function_is_not_tried_on_all_that_is_queued():
+    tried = []
+
+    def train(width, lr, seed):
+        tried.append(time.sleep(0.02))
+        raise OSError("no corpus")
+
+    with ThreadPoolExecutor(2) as threads, pytest.raises(mupkit.MupkitError, match="no corpus"):
+        frame(threads, train, seeds=50)
+    assert len(tried) < 250
 
 
 def test_function_that_cannot_reach_the_executor_stops_the_sweep():

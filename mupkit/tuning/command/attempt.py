@@ -4,6 +4,7 @@ import io
 import math
 import os
 import shlex
+import shutil
 import socket
 import subprocess
 import tempfile
@@ -26,6 +27,9 @@ from mupkit.tuning.source import Measurement, ReportLoss
 from mupkit.util import files
 from mupkit.util.redaction import without_credentials
 
+PER_ATTEMPT = ("out", "port")
+"""The placeholders that are filled only as a command starts."""
+_SCRATCH = "trial-"
 _MARK = "MUPKIT_TRIAL"
 _LONGEST_LINE = 1 << 20
 _REPORT_SPACING = 1.1
@@ -60,9 +64,17 @@ def log_file(folder: Path, key: str) -> Path:
     return folder / "logs" / f"{key}.log"
 
 
+def clear_scratch(folder: Path) -> None:
+    """Remove the filled templates that killed trials left, once none is running."""
+    for path in (folder / JOBS).glob(f"{_SCRATCH}*"):
+        shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        (folder / JOBS).rmdir()
+
+
 def shown_words(command: Invocation, values: Mapping[str, str]) -> str:
     """Return a trial's command, with all that could be a secret masked."""
-    shown = shown_command(command.words, [*values, "out"])
+    shown = shown_command(command.words, [*values, *PER_ATTEMPT])
     return shlex.join(map(without_credentials, fill(shown, values)))
 
 
@@ -143,10 +155,10 @@ class CommandRun:
         return None
 
     def _run(
-        self, words: Sequence[str], mark: str, log: IO[bytes], report: ReportLoss
+        self, words: Sequence[str], mark: str, port: str, log: IO[bytes], report: ReportLoss
     ) -> tuple[_Reader, str | None]:
         # Each torchrun would otherwise take the same port, and join another trial's ranks.
-        variables = {_MARK: mark, "PET_MASTER_PORT": str(_free_port())}
+        variables = {_MARK: mark, "PET_MASTER_PORT": port}
         leader = processes.start(words, os.environ | variables, subprocess.PIPE)
         assert leader.stdout
         reader = _Reader(self, leader.stdout, log, report)
@@ -190,18 +202,21 @@ class CommandRun:
     def __call__(self, inputs: Inputs, report: ReportLoss) -> Measurement | Failure:
         path, out = log_file(self.folder, inputs.key), self._new_out(inputs.key)
         files.prepare_folder(path.parent)
+        port = str(_free_port())
         # Filled templates may hold secrets, and other nodes must see them.
         private = files.private_folder(self.folder.absolute() / JOBS)
         with (
-            tempfile.TemporaryDirectory(dir=private) as scratch,
+            tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=private) as scratch,
             files.open_private(path, "ab") as log,
         ):
-            words = self.command.write(Path(scratch), inputs.values | {"out": str(out)})
+            words = self.command.write(
+                Path(scratch), inputs.values | {"out": str(out), "port": port}
+            )
             if self.setup:
                 words = self.setup.prefix(Path(scratch), inputs.values) + words
             start = log.tell()
             log.write(f"mupkit: {out.name}: {shown_words(self.command, inputs.values)}\n".encode())
-            outcome = self._outcome(*self._run(words, scratch, log, report), out)
+            outcome = self._outcome(*self._run(words, scratch, port, log, report), out)
             if isinstance(outcome, Failure):
                 log.write(f"mupkit: {outcome.problem}\n".encode())
         with suppress(OSError):

@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path, PurePath
@@ -12,7 +13,15 @@ from mupkit.jobs.masking import output_scrubber, shown_command
 from mupkit.jobs.placeholders import NAMES, placeholders
 from mupkit.jobs.templates import Invocation
 from mupkit.tuning.arguments import Objects
-from mupkit.tuning.command.attempt import CommandRun, Inputs, Setup, log_file, shown_words
+from mupkit.tuning.command.attempt import (
+    PER_ATTEMPT,
+    CommandRun,
+    Inputs,
+    Setup,
+    clear_scratch,
+    log_file,
+    shown_words,
+)
 from mupkit.tuning.command.metric import FileEntry, Metric
 from mupkit.tuning.design import Design
 from mupkit.tuning.own_code import OwnCode
@@ -23,6 +32,7 @@ from mupkit.tuning.table import own_code_columns
 from mupkit.tuning.trials import Trial
 from mupkit.util import files
 
+_RESERVED = (*NAMES, *PER_ATTEMPT)
 _SHELL = re.compile(r"(ba|da|z|k)?sh")
 _SHELL_SCRIPT = re.compile(r"#!\S*[/ ](env )?(ba|da|z|k)?sh\b")
 _COMMAND_FLAG = re.compile(r"-[a-z]*c")
@@ -31,7 +41,7 @@ _COMMAND_FLAG = re.compile(r"-[a-z]*c")
 def placeholder_names(design: Design) -> list[str]:
     """Return all that a sweep's command may have in braces."""
     lengths = [name for name in ("batch_size", "steps") if getattr(design, name)]
-    return [*NAMES, *lengths, *design.setting_names]
+    return [*_RESERVED, *lengths, *design.setting_names]
 
 
 def _shell_code(command: Invocation) -> Iterator[str]:
@@ -66,7 +76,9 @@ class UserCommand(OwnCode):
                 f"{setup.path} has the base width {setup.base_width}, not {base_width}."
             )
         columns = own_code_columns(design, "trial")
-        super().__init__(design, texts, setup.base_width if setup else base_width, columns, NAMES)
+        super().__init__(
+            design, texts, setup.base_width if setup else base_width, columns, _RESERVED
+        )
         self._command, self._setup = command, setup
         self._require_placeholders(setup.constants if setup else ())
         if isinstance(metric, FileEntry) and "out" not in self._used:
@@ -144,6 +156,11 @@ class UserCommand(OwnCode):
     def train(self) -> Train:
         return self._run
 
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        yield
+        clear_scratch(self.folder)
+
     def inputs(self, trial: Trial) -> Inputs:
         lengths = {"batch_size": self._design.batch_size, "steps": self._design.steps}
         values = {name: value for name, value in lengths.items() if value} | self.keywords(trial)
@@ -166,7 +183,9 @@ class UserCommand(OwnCode):
     def next_commands(self, found: Findings, folder: Path) -> dict[str, str]:
         fit = shell_command("fit", path=folder / TABLE)
         columns = shlex.join(["--sizes", self.grid.axis, "--settings", *found.design.grid.space])
-        commands = {"Forecast a larger run": f"{fit} {columns} --at {self.grid.axis}=N"}
+        commands = {}
+        if found.design.grid.space:
+            commands["Forecast a larger run"] = f"{fit} {columns} --at {self.grid.axis}=N"
         if self._setup and found.conclusion.verdict == "transfers":
             values = {name: str(value) for name, value in found.settings.items()}
             commands["Train any width with the best settings"] = self._under_setup(

@@ -26,12 +26,12 @@ class SizeAxes:
         self.names = [*names]
         self._logs = np.log2(np.reshape(sizes, (len(sizes), len(names))))
         self._free: list[int] = []
-        for axis, column in enumerate(self._logs.T):
-            free = self._logs[:, self._free]
+        self._varied = [axis for axis, column in enumerate(self._logs.T) if len({*column}) > 1]
+        for axis in self._varied:
+            column, free = self._logs[:, axis], self._logs[:, self._free]
             weights = _regress(free, column)
-            is_varied = np.ptp(column) > 0
             is_tied = np.abs(weights[0] + free @ weights[1:] - column).max() <= _TIED
-            if is_varied and not (self._free and is_tied):
+            if not (self._free and is_tied):
                 self._free.append(axis)
 
     @property
@@ -41,8 +41,7 @@ class SizeAxes:
     @property
     def tied(self) -> list[str]:
         """The sizes that vary, but only with the free ones."""
-        varied = [name for name, c in zip(self.names, self._logs.T, strict=True) if np.ptp(c)]
-        return [name for name in varied if name not in self.free]
+        return [self.names[axis] for axis in self._varied if axis not in self._free]
 
     def coordinates(self, sizes: Sequence[Sizes]) -> Floats:
         """Return the free sizes in octaves, with a row for each."""

@@ -102,4 +102,4 @@ def test_stopped_sweep_leaves_no_process_and_resumes_without_a_repeat(number, ca
         assert (process.returncode, "Traceback" in said) == (130, False)
     assert sweep(capsys, f"{GRID} --resume")[0] == 0
     assert (len(calls()), table()["loss"].max() < 3) == (11, True)
-    assert [*Path("o/jobs").iterdir()] == []
+    assert not Path("o/mupkit-jobs").exists()

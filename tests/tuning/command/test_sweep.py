@@ -184,3 +184,21 @@ def test_flags_of_a_command_need_one(capsys):
     words = line(f"{GRID} {METRIC}")
     status, _, errors = run(capsys, *words[: words.index("--") + 1], f"KEY={SECRET}", "{width}{lr}")
     assert (status, "begin with `env KEY=" in errors, SECRET in errors) == (2, True, False)
+
+
+@pytest.mark.slow
+def test_launchers_side_by_side_do_not_meet(capsys):
+    Path("ranks.py").write_text(
+        "import os, sys, time, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "assert os.environ['MASTER_PORT'] == sys.argv[2]\n"
+        "open(f'at-{sys.argv[1]}', 'w').close()\n"
+        "while not (os.path.exists('at-0.1') and os.path.exists('at-0.2')): time.sleep(0.1)\n"
+        "print('loss', sys.argv[1])\n"
+    )
+    flags = "--widths 64 --set lr=0.1,0.2 --jobs 2 --retries 0 --timeout 120 --out o --metric"
+    launch = sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "ranks.py"
+    status, *said = run(
+        capsys, "sweep", *flags.split(), "loss (.+)", "--", *launch, "{lr}", "{port}"
+    )
+    assert (status, [*table()["loss"]]) == (0, [0.1, 0.2]), said
