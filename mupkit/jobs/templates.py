@@ -1,14 +1,20 @@
 """Config files with placeholders, of which each run gets a filled copy."""
 
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
+from itertools import pairwise
+from pathlib import Path, PurePath
 
 from mupkit.errors import MupkitError
 from mupkit.jobs.placeholders import NAMES, Values, fill, placeholders
 from mupkit.util import files
+
+_SHELL = re.compile(r"(ba|da|z|k)?sh")
+_SHELL_SCRIPT = re.compile(r"#!\S*[/ ](env )?(ba|da|z|k)?sh\b")
+_COMMAND_FLAG = re.compile(r"-[a-z]*c")
 
 
 def _start_of_path(word: str, file: Path) -> int | None:
@@ -70,6 +76,18 @@ class Invocation:
     @property
     def texts(self) -> list[str]:
         return [*self.words, *self.templates.values()]
+
+    @property
+    def shell_code(self) -> list[str]:
+        """Those of the texts that a shell of the user's own will read."""
+        code = [
+            text
+            for path, text in self.templates.items()
+            if path.suffix in (".sh", ".bash") or _SHELL_SCRIPT.match(text)
+        ]
+        if any(_SHELL.fullmatch(PurePath(word).name) for word in self.words):
+            code += [word for flag, word in pairwise(self.words) if _COMMAND_FLAG.fullmatch(flag)]
+        return code
 
     def filled(self, values: Values) -> "Invocation":
         """Fill in these values, and leave other placeholders."""

@@ -1,12 +1,10 @@
 """The user's command, as a source of trials."""
 
-import re
 import shlex
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import pairwise
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from mupkit.errors import MupkitError
 from mupkit.jobs.masking import output_scrubber, shown_command
@@ -33,24 +31,12 @@ from mupkit.tuning.trials import Trial
 from mupkit.util import files
 
 _RESERVED = (*NAMES, *PER_ATTEMPT)
-_SHELL = re.compile(r"(ba|da|z|k)?sh")
-_SHELL_SCRIPT = re.compile(r"#!\S*[/ ](env )?(ba|da|z|k)?sh\b")
-_COMMAND_FLAG = re.compile(r"-[a-z]*c")
 
 
 def placeholder_names(design: Design) -> list[str]:
     """Return all that a sweep's command may have in braces."""
     lengths = [name for name in ("batch_size", "steps") if getattr(design, name)]
     return [*_RESERVED, *lengths, *design.setting_names]
-
-
-def _shell_code(command: Invocation) -> Iterator[str]:
-    """Yield the parts of a command that a shell of the user's own will read."""
-    if any(_SHELL.fullmatch(PurePath(word).name) for word in command.words):
-        yield from (code for flag, code in pairwise(command.words) if _COMMAND_FLAG.fullmatch(flag))
-    for path, text in command.templates.items():
-        if path.suffix in (".sh", ".bash") or _SHELL_SCRIPT.match(text):
-            yield text
 
 
 class UserCommand(OwnCode):
@@ -71,14 +57,11 @@ class UserCommand(OwnCode):
         names = placeholder_names(design)
         self._used = placeholders(command.texts, names)
         design = replace(design, takes_seed="seed" in self._used)
-        if setup and base_width not in (None, setup.base_width):
-            raise MupkitError(
-                f"{setup.path} has the base width {setup.base_width}, not {base_width}."
-            )
-        columns = own_code_columns(design, "trial")
-        super().__init__(
-            design, texts, setup.base_width if setup else base_width, columns, _RESERVED
-        )
+        if setup:
+            if base_width not in (None, setup.base_width):
+                raise MupkitError(f"{setup.path} has the base width {setup.base_width}.")
+            base_width = setup.base_width
+        super().__init__(design, texts, base_width, own_code_columns(design, "trial"), _RESERVED)
         self._command, self._setup = command, setup
         self._require_placeholders(setup.constants if setup else ())
         if isinstance(metric, FileEntry) and "out" not in self._used:
@@ -136,11 +119,11 @@ class UserCommand(OwnCode):
         for name, texts in self._objects.items():
             for text in texts.values():
                 self._command.filled(first | {name: text})
-        for name in placeholders([*_shell_code(self._command)], [*self._objects, "out"]) - {"out"}:
-            if any(shlex.quote(text) != text for text in self._objects[name].values()):
+            is_plain = all(shlex.quote(text) == text for text in texts.values())
+            if not is_plain and placeholders(self._command.shell_code, [name]):
                 raise MupkitError(
-                    f"Your shell would read a value of {name} as code. Give {{{name}}} to it as an "
-                    """argument, as in sh -c 'train --flag="$1"' sh {""" + name + "}."
+                    f"Your shell would read a value of {name} as code. Give it as an argument, as "
+                    f"""in sh -c 'train --flag="$1"' sh {{{name}}}."""
                 )
 
     @property
@@ -169,9 +152,9 @@ class UserCommand(OwnCode):
     def shown(self, trial: Trial) -> str:
         """Return what runs for a trial, with all that could be a secret masked."""
         values = self.inputs(trial).values
-        return self._under_setup(values, shown_words(self._command, values))
+        return self._under_fix(values, shown_words(self._command, values))
 
-    def _under_setup(self, values: dict[str, str], command: str) -> str:
+    def _under_fix(self, values: dict[str, str], command: str) -> str:
         if not self._setup:
             return command
         prefix = ["python", str(self._setup.path), *self._setup.options(values), "--"]
@@ -188,7 +171,5 @@ class UserCommand(OwnCode):
             commands["Forecast a larger run"] = f"{fit} {columns} --at {self.grid.axis}=N"
         if self._setup and found.conclusion.verdict == "transfers":
             values = {name: str(value) for name, value in found.settings.items()}
-            commands["Train any width with the best settings"] = self._under_setup(
-                values, "COMMAND"
-            )
+            commands["Train any width, with the best settings"] = self._under_fix(values, "COMMAND")
         return commands
