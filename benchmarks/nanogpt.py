@@ -61,7 +61,7 @@ def measure(checkout, folder, where):
     tuned = [f"{name}={best[name]:g}" for name in ("init_scale", "output_mult")]
     panels = {
         "without the file": ("plain", "--set", RATES),
-        f"with the file, {' and '.join(tuned)}": ("tuned", *fixed, "--set", RATES, *tuned),
+        f"with the file, {', '.join(tuned)}": ("tuned", *fixed, "--set", RATES, *tuned),
         "with the file alone": ("fixed", *fixed, "--set", RATES),
     }
     tables = []
@@ -75,14 +75,15 @@ def measure(checkout, folder, where):
 
 def draw(runs):
     figure = Figure(figsize=(11, 3.6), layout="constrained")
-    panels = figure.subplots(1, 3, sharey=True)
+    panels = figure.subplots(1, 3, sharex=True, sharey=True)
     for axes, (title, panel) in zip(panels, runs.groupby("panel", sort=False), strict=True):
         for width, rows in panel.sort_values("lr").groupby("width"):
             (line,) = axes.plot(rows["lr"], rows["loss"], ".-", label=f"width {width}")
             best = rows.loc[rows["loss"].idxmin()]
             axes.plot(best["lr"], best["loss"], "*", color=line.get_color(), markersize=13)
         axes.set_xscale("log", base=2)
-        axes.set(title=title, xlabel="--learning_rate")
+        axes.set_title(title, fontsize=11)
+        axes.set_xlabel("--learning_rate")
     panels[0].set_ylabel("validation loss")
     panels[2].legend()
     return figure

@@ -94,7 +94,7 @@ def valley(width, lr, seed):
 
 def cost():
     """CPU and wall time for each trial, where a trial itself takes next to none."""
-    rates = [2.0**octave for octave in np.linspace(-12, -4, 25)]
+    rates = [2.0**octave for octave in np.linspace(-12, -4, 25).tolist()]
     for count in (1_000, 10_000):
         seeds = count // (len(rates) * len(WIDTHS))
         flags = f"--seeds={seeds}", f"--set=lr={','.join(map(repr, rates))}", r"--metric=(\S+)"

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 
+from mupkit.errors import MupkitError
 from mupkit.jobs import processes
 from mupkit.jobs.cluster import JOBS
 from mupkit.jobs.masking import shown_command
@@ -199,7 +200,7 @@ class CommandRun:
             )
         return Measurement(loss)
 
-    def __call__(self, inputs: Inputs, report: ReportLoss) -> Measurement | Failure:
+    def _attempt(self, inputs: Inputs, report: ReportLoss) -> Measurement | Failure:
         path, out = log_file(self.folder, inputs.key), self._new_out(inputs.key)
         files.prepare_folder(path.parent)
         port = str(_free_port())
@@ -224,3 +225,10 @@ class CommandRun:
         if isinstance(outcome, Failure):
             return Failure(outcome.problem, files.tail(path, start), outcome.is_final)
         return outcome
+
+    def __call__(self, inputs: Inputs, report: ReportLoss) -> Measurement | Failure:
+        try:
+            return self._attempt(inputs, report)
+        except MupkitError as error:
+            # One node that lacks the program, or the disk, must not end the whole sweep.
+            return Failure(str(error))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cli.helpers import run
 from tests.jobs.helpers import assert_end
 from tests.jobs.one_node import until
 from tests.tuning.command.helpers import (
@@ -87,6 +88,12 @@ def test_size_or_value_that_always_fails_stops_nothing(failing, rates, capsys):
         said
     )
     assert (f"says nothing of width {failing[0]}" in said) == (len(failing) == 1)
+
+
+def test_program_that_one_trial_cannot_start_is_a_failure_of_that_trial(capsys):
+    flags = "--widths", 64, "--set", "program=echo,absent-program", "--metric", "(.+)", "--out", "o"
+    assert run(capsys, "sweep", *flags, "--", "{program}", 2.5)[0] == 0
+    assert ([*table()["loss"]], "Cannot run" in table("failures")["problem"][0]) == ([2.5], True)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
