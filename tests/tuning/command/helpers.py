@@ -1,6 +1,7 @@
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -35,6 +36,8 @@ def started(words):
     """Yield mupkit as a process of its own, and kill it afterwards."""
     command = [sys.executable, "-m", "mupkit", *words]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    # A suite that runs in the background ignores Ctrl-C, and would pass that on.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     with subprocess.Popen(command, env=environment, start_new_session=True, **options) as process:
         try:

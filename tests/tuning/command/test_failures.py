@@ -103,7 +103,7 @@ def test_stopped_sweep_leaves_no_process_and_resumes_without_a_repeat(number, ca
         trial = until(lambda: process_of("64 0.004"))
         until(lambda: len([*Path("o/trials").glob("*.json")]) == 9)
         os.killpg(process.pid, number)
-        said = process.communicate()[0]
+        said = process.communicate(timeout=60)[0]
     assert_end([trial])
     if number == signal.SIGINT:
         assert (process.returncode, "Traceback" in said) == (130, False)
