@@ -87,13 +87,7 @@ def _add_own_script_flags(parser: argparse.ArgumentParser, command: str) -> None
     if command == "check":
         about += " {depth} goes with --depths."
     add = parser.add_argument_group("your own script", about).add_argument
-    add(
-        "--template",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="a config with placeholders, named in the command; each run gets a filled copy",
-    )
+    add("--template", **values.TEMPLATES)
     add("--timeout", type=values.seconds, metavar="SECONDS", help="for each run (default: 300)")
     add("--resume", action="store_true", help="reuse the runs in --out; nothing has changed since")
 
@@ -214,19 +208,18 @@ def _add_fit_command(commands: Any) -> None:
         "required": True,
         "metavar": "COLUMN",
     }
-    pairs: dict[str, Any] = {
-        "nargs": "+",
-        "action": "extend",
-        "default": [],
-        "type": values.assignment,
-    }
     add("table", help="CSV, TSV, Parquet or JSON lines, with a row for each run")
     add("--sizes", **columns, help="how large a run is: width, depth, parameters, tokens")
     add("--settings", **columns, help="what was tuned")
     add("--metric", default="loss", metavar="COLUMN", help="what to minimize (default: loss)")
-    add("--at", **pairs, metavar="SIZE=N", help="forecast this size (default: 4 times the largest)")
-    add("--where", **pairs, metavar="COLUMN=VALUE", help="count only these runs")
-    add("--scales", **pairs, metavar="SETTING=KIND", help="log, 1-x, linear or choice")
+    add(
+        "--at",
+        **values.ASSIGNMENTS,
+        metavar="SIZE=N",
+        help="forecast this size (default: 4 times the largest)",
+    )
+    add("--where", **values.ASSIGNMENTS, metavar="COLUMN=VALUE", help="count only these runs")
+    add("--scales", **values.ASSIGNMENTS, metavar="SETTING=KIND", help="log, 1-x, linear or choice")
     add("--encoding", type=values.encoding, metavar="NAME", help="of a table that is not Unicode")
     add("--out", metavar="DIR", help="the folder for results")
 

@@ -96,3 +96,13 @@ def assignment(text: str) -> tuple[str, str]:
     if not (name and equals):
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
     return name, value
+
+
+# Keywords of `add_argument` that several commands share.
+ASSIGNMENTS: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "type": assignment}
+TEMPLATES: dict[str, Any] = {
+    "action": "append",
+    "default": [],
+    "metavar": "FILE",
+    "help": "a config with placeholders, named in the command; each run gets a filled copy",
+}

@@ -1,7 +1,6 @@
 """The flags that only `mupkit sweep` has."""
 
 import argparse
-from typing import Any
 
 from mupkit.cli import flag_values as values
 from mupkit.util import limits
@@ -15,14 +14,18 @@ _ON_A_COMMAND = (
 
 def _add_command_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("your own command", _ON_A_COMMAND).add_argument
-    pairs: dict[str, Any] = {
-        "nargs": "+",
-        "action": "extend",
-        "default": [],
-        "type": values.assignment,
-    }
-    add("--set", **pairs, metavar="NAME=VALUES", help="a list, as a,b,c, or a range, as LOW..HIGH")
-    add("--start", **pairs, metavar="NAME=X", help="a searched range's value on the grid")
+    add(
+        "--set",
+        **values.ASSIGNMENTS,
+        metavar="NAME=VALUES",
+        help="a list, as a,b,c, or a range, as LOW..HIGH",
+    )
+    add(
+        "--start",
+        **values.ASSIGNMENTS,
+        metavar="NAME=X",
+        help="a searched range's value on the grid",
+    )
     add(
         "--metric",
         metavar="PATTERN",
@@ -32,13 +35,7 @@ def _add_command_flags(parser: argparse.ArgumentParser) -> None:
         "--metric-file", metavar="FILE", help="JSON, JSON lines or CSV that a trial leaves in {out}"
     )
     add("--fix", metavar="DIR", help="run under its mup_setup.py, whose constants --set can vary")
-    add(
-        "--template",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="a config with placeholders, named in the command; each trial gets a filled copy",
-    )
+    add("--template", **values.TEMPLATES)
     add("--timeout", type=values.seconds, metavar="SECONDS", help="for each trial (default: none)")
 
 

@@ -61,10 +61,16 @@ def shown_command(command: Sequence[str], names: Collection[str] = NAMES) -> lis
     return [_word(word, command[:index], names) for index, word in enumerate(command)]
 
 
-def _masked(secrets: Collection[str], text: str) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, MASK)
-    return text
+class _Masker:
+    """Masks these secrets in a text, the longest first, since one may hold another."""
+
+    def __init__(self, secrets: Collection[str]) -> None:
+        self._secrets = sorted(secrets, key=len, reverse=True)
+
+    def __call__(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, MASK)
+        return text
 
 
 def path_scrubber(command: Sequence[str], paths: Collection[str]) -> Callable[[str], str]:
@@ -78,11 +84,11 @@ def path_scrubber(command: Sequence[str], paths: Collection[str]) -> Callable[[s
         glob = os.path.realpath(pattern(*NAMES).sub("*", word.partition("=")[2] or word))
         if not any(fnmatchcase(path, glob) for path in known):
             pieces |= {piece for piece in _PIECE.findall(word) if piece not in shown}
-    return partial(_masked, pieces)
+    return _Masker(pieces)
 
 
-def _masked_output(secrets: Collection[str], text: str) -> str:
-    return _masked(secrets, without_credentials(text))
+def _masked_output(mask: _Masker, text: str) -> str:
+    return mask(without_credentials(text))
 
 
 def output_scrubber(command: Invocation, names: Collection[str]) -> Callable[[str], str]:
@@ -99,4 +105,4 @@ def output_scrubber(command: Invocation, names: Collection[str]) -> Callable[[st
         for token in _TOKEN.findall(pattern(*names).sub(" ", value)):
             if not (_NUMBER.fullmatch(token.rstrip(",")) or os.path.exists(token)):
                 secrets |= {token, *_PIECE.findall(token)}
-    return partial(_masked_output, secrets)
+    return partial(_masked_output, _Masker(secrets))

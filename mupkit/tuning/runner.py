@@ -121,8 +121,8 @@ class FolderRunner:
             return
         failed = self.failures[first[0]]
         which = f"The first {len(first)} trials all" if len(first) > 1 else "The first trial"
-        message = f"{which} failed, so the sweep stops.\n{failed.describe()}\n{failed.details}"
-        raise MupkitError(message.rstrip()) from failed.failure.error
+        lines = f"{which} failed, so the sweep stops.", failed.describe(), failed.failure.details
+        raise MupkitError("\n".join(lines).rstrip()) from failed.failure.error
 
     def _train(self, trials: Sequence[Trial], rivals: Sequence[TrialResult]) -> None:
         by_twin = defaultdict(list)

@@ -80,10 +80,6 @@ class FailedTrial:
         log = f" Its log is {self.log}." if self.log else ""
         return f"The trial with {self.trial.describe()} gave no result. {self.failure.problem}{log}"
 
-    @property
-    def details(self) -> str:
-        return self.failure.details
-
 
 def search_key(number: int) -> str:
     return f"search-{number}"
