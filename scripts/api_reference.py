@@ -1,4 +1,4 @@
-"""Write docs/api.md from the public docstrings: `python -m scripts.api_reference`."""
+"""Write docs/reference/api.md from the public docstrings: `python -m scripts.api_reference`."""
 
 import inspect
 import pkgutil
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.release.surface import PUBLIC, members
 
-PAGE = Path(__file__).parent.parent / "docs" / "api.md"
+PAGE = Path(__file__).parent.parent / "docs" / "reference" / "api.md"
 INTRODUCTION = """\
 # API reference
 
@@ -25,7 +25,7 @@ def prose(text: str) -> str:
     """Keep Markdown from reading `<` and `*` outside code, and link the pages that are named."""
     parts = re.split(r"(`[^`]*`)", text)
     parts[::2] = [re.sub(r"([<*])", r"\\\1", part) for part in parts[::2]]
-    return re.sub(r"docs/(\w+\.md)", r"[\1](\1)", "".join(parts))
+    return re.sub(r"docs/(\w+/([\w-]+\.md))", r"[\2](../\1)", "".join(parts))
 
 
 def one_line(text: str) -> str:

@@ -14,7 +14,7 @@ from scripts import api_reference
 from tests.helpers import ROOT
 
 README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"
-PAGES = [README, ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [README, ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 NUMBER = re.compile(r"(?<= )\d+(?:\.\d+)?(?=,? )")
 
@@ -145,7 +145,7 @@ def test_links_and_anchors_resolve(page):
 def test_pages_that_the_source_names_exist():
     sources = [path for name in ("mupkit", "examples") for path in (ROOT / name).rglob("*.py")]
     text = "".join(path.read_text("utf-8") for path in sources)
-    links = re.findall(r"docs/\w+\.md(?:#[\w-]+)?", text)
+    links = re.findall(r"docs/[\w/-]+\.md(?:#[\w-]+)?", text)
     assert links
     assert [link for link in links if not resolves(link, ROOT)] == []
 

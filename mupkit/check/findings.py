@@ -27,7 +27,7 @@ class Finding:
     """One fault, as listed in `Report.findings`.
 
     Args:
-        cause: The kind of fault; docs/reports.md lists them.
+        cause: The kind of fault; docs/reference/reports.md lists them.
         modules: Where it is.
         symptom: What was measured.
         mend: How to fix it.

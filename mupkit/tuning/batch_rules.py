@@ -1,6 +1,6 @@
 """Rules that carry an optimizer's settings to another batch size and length. Imports no torch.
 
-The literature disagrees on them, so none is a default. docs/rules.md has them as a table.
+The literature disagrees on them, so none is a default. docs/reference/rules.md has them as a table.
 """
 
 from collections.abc import Callable, Mapping

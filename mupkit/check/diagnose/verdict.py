@@ -1,4 +1,4 @@
-"""Reach a verdict along one axis. docs/method.md explains the reasoning."""
+"""Reach a verdict along one axis. docs/explanation/method.md explains the reasoning."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
