@@ -145,6 +145,7 @@ def coord_check(
         names = (size.describe(grid.axes).capitalize() for size in too_big)
         unfinished = [f"{name} ran out of memory. Leave it out." for name in names]
         settings = {
+            "model": loop.model_name,
             "widths": list(effort.grid.widths),
             "depths": list(effort.grid.depths) or None,
             "steps": int(effort.steps),

@@ -128,4 +128,5 @@ def doctor(
     else:
         examined.append("the backward pass")
     report.notes += coverage(examined, lacking)
-    return replace(report, settings={"width": int(width), "steps": int(steps)}, **provenance())
+    settings = {"model": type(model).__name__, "width": int(width), "steps": int(steps)}
+    return replace(report, settings=settings, **provenance())

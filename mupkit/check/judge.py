@@ -21,15 +21,31 @@ class Judgement(NamedTuple):
     records: Sequence[RunRecord]
 
 
+def _attention_weights(structure: Structure) -> set[str]:
+    """Return the weights of attention: those of its module, as far as its output projection.
+
+    The module may be a whole block, whose MLP comes after that.
+    """
+    order = {name: index for index, name in enumerate(structure.tensors)}
+    found = set()
+    for site in structure.attention.values():
+        end = min((order[name] for name in site.outputs if name in order), default=len(order))
+        # A result that several weights read has joined the residual stream unprojected.
+        projection = site.outputs if len(site.outputs) == 1 else ()
+        found |= {name for name in [*order][:end] if name.startswith(f"{site.module}.")}
+        found |= {*site.projections, *projection}
+    return found
+
+
 def _module_kinds(smallest: Structure, largest: Structure, axis: Axis) -> dict[str, str]:
     """Return what each module is, for the figure's colours."""
-    attention = tuple(f"{site.module}." for site in largest.attention.values())
+    attention = _attention_weights(largest)
     narrower = smallest if axis == "width" and smallest != largest else None
     kinds = {}
     for name, tensor in largest.tensors.items():
         for use in tensor.uses:
             if use.kind == "matmul":
-                inner = "attention" if f"{use.module}.".startswith(attention) else "hidden"
+                inner = "attention" if name in attention else "hidden"
                 kinds[use.module] = "readout" if use.is_last(name, narrower) else inner
             elif use.kind in ("lookup", "gain"):
                 kinds[use.module] = "embedding" if use.kind == "lookup" else "norm"

@@ -126,6 +126,9 @@ class Loop:
     engine: Engine
     progress: Callable[[Size, int], None]
 
+    model_name: str | None = None
+    """The class of the models that were built."""
+
     _corners: set[Size] = field(default_factory=set)
     _starts: dict[Size, RunRecord] = field(default_factory=dict)
     _finished: dict[tuple[Size, int, int], RunRecord] = field(default_factory=dict)
@@ -181,6 +184,7 @@ class Loop:
 
         with forked_rng(seed), running_eagerly():
             model = trainable_model(self.build(size))
+            self.model_name = type(model).__name__
             if size not in self._starts:
                 self._starts[size] = self._inspect(self.engine.place(model), size)
             start = replace(self._starts[size], seed=seed)

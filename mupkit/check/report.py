@@ -163,7 +163,7 @@ class Report(ReportData):
         table = pd.concat(parts, names=["parametrization"]).reset_index(level=0)
         contents = {_TABLE: files.to_csv(table), PAGE: as_page(self)}
         if not self.frame.empty:
-            from mupkit.view.pictures import as_png
+            from mupkit.view.picture import as_png
 
             contents[_PICTURE] = as_png(self.plot())
         checksums = {name: folders.content_checksum(name, c) for name, c in contents.items()}

@@ -86,6 +86,7 @@ def run(args: Namespace) -> int:
         )
         records = load_records(args.records)
         judged = judge_watched(records, axes_of(records), accepted, target_width=args.target_width)
+        judged.report.settings["model"] = f"the records in {Path(args.records).resolve().name}"
         return _conclude(judged.report, folder)
     allowed = _SCRIPT_FLAGS + _COMMON_FLAGS
     refuse_other_flags(args, allowed, "on a training command, which has its own settings")

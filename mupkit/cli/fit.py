@@ -6,7 +6,6 @@ from pathlib import Path
 from mupkit.cli import fit_output, terminal
 from mupkit.errors import MupkitError
 from mupkit.tuning.display.page import display_fit
-from mupkit.tuning.display.picture import as_png
 from mupkit.tuning.fitting.cells import as_value
 from mupkit.tuning.fitting.conclusion import conclude
 from mupkit.tuning.fitting.forecast import Forecast, default_forecast, forecast_at
@@ -34,10 +33,11 @@ def run(args: Namespace) -> int:
         forecast = forecast_at(analysis, size)
     else:
         forecast = default_forecast(analysis)
-    shown, folder = display_fit(analysis, conclusion, forecast), Path(args.out or RUNS / "fit")
+    shown = display_fit(analysis, conclusion, forecast, Path(args.table).name)
+    folder = Path(args.out or RUNS / "fit")
     contents = {
         _PAGE: shown.as_page(),
-        "fit.png": as_png(shown.panels),
+        "fit.png": shown.as_png(),
         "optima.csv": files.to_csv(analysis.optima()),
         "tuned.json": tuned_from_fit(analysis, conclusion, forecast).to_json(),
     }

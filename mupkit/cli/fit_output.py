@@ -2,7 +2,7 @@
 
 from mupkit.cli import terminal
 from mupkit.tuning.display.fit_tables import forecast_notes, forecast_tables
-from mupkit.tuning.display.page import LOOKS, Display
+from mupkit.tuning.display.page import Display
 
 
 def show_findings(shown: Display) -> None:
@@ -10,7 +10,7 @@ def show_findings(shown: Display) -> None:
     for table in (*shown.tables, *shown.best, *forecast_tables(forecast)):
         if table.rows:
             terminal.table(table.header, table.rows, table.caption)
-    terminal.notes([*shown.notes, *forecast_notes(forecast)])
+    terminal.notes([*shown.notes, shown.on_intervals, *forecast_notes(forecast)])
     terminal.say(*(f"- {text}" for text in found.findings + found.causes + found.next_runs))
     doubts = found.doubts + (forecast.warnings if forecast else [])
     terminal.say(*(f"warning: {text}" for text in doubts), style="yellow")
@@ -18,5 +18,5 @@ def show_findings(shown: Display) -> None:
 
 def show_verdict(shown: Display) -> None:
     found = shown.conclusion
-    style = terminal.STYLES[LOOKS[found.verdict]]
+    style = terminal.STYLES[shown.heading.look]
     terminal.say(f"Verdict: {found.verdict} ({found.headline})", style=style)

@@ -61,6 +61,13 @@ def shown_command(command: Sequence[str], names: Collection[str] = NAMES) -> lis
     return [_word(word, command[:index], names) for index, word in enumerate(command)]
 
 
+def program_of(shown: Sequence[str]) -> str:
+    """Return the script or the module that a shown command runs, or else its first word."""
+    programs = [word for index, word in enumerate(shown) if _is_program(word, shown[:index])]
+    own = [word for word in programs if not _PYTHON.fullmatch(word)]
+    return (own or shown)[-1 if own else 0]
+
+
 class _Masker:
     """Masks these secrets in a text, the longest first, since one may hold another."""
 

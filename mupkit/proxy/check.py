@@ -241,4 +241,5 @@ def run_doctor(config: RunConfig, code: OwnCode, width: int | None, steps: int |
             steps=steps or 400,
         )
     report.notes[:0] = inputs.notes
+    report.settings["model"] = inputs.model.name
     return report

@@ -122,6 +122,10 @@ class ConfigTrials(TrialSource):
         return train_trial(self.recipe, self.data, self.engine, trial, report)
 
     @property
+    def subject(self) -> str:
+        return self.recipe.model.name
+
+    @property
     def train(self) -> Train:
         return self._train
 

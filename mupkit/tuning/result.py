@@ -7,7 +7,6 @@ from matplotlib.figure import Figure
 
 from mupkit.errors import MupkitError, MupkitWarning
 from mupkit.tuning.display.page import Display, display_fit
-from mupkit.tuning.display.picture import draw
 from mupkit.tuning.fitting.analysis import Analysis
 from mupkit.tuning.fitting.conclusion import Conclusion
 from mupkit.tuning.fitting.forecast import Forecast, default_forecast, forecast_at
@@ -82,7 +81,7 @@ class Fit:
         The forecast is for the sizes that are given, or else for 4 times the largest.
         """
         forecast = self._forecast(sizes) if sizes else default_forecast(self._analysis)
-        figure = draw(self._display(forecast).panels)
+        figure = self._display(forecast).as_figure()
         if path is not None:
             with files.writing(path):
                 figure.savefig(path)

@@ -10,7 +10,6 @@ from pathlib import Path
 from mupkit.errors import MupkitError
 from mupkit.jobs.cluster import JOBS, submitted
 from mupkit.tuning.display.page import Display
-from mupkit.tuning.display.picture import as_png
 from mupkit.tuning.display.sweep_display import display_sweep
 from mupkit.tuning.places import Place
 from mupkit.tuning.runner import FolderRunner, Listener, run_trial
@@ -72,10 +71,10 @@ class Sweep:
         """Write the tables, the picture, the page, the source's own files and the best settings."""
         source = self.source
         commands = source.next_commands(found, self.folder.path)
-        shown = display_sweep(found, source.forecast(found), commands)
+        shown = display_sweep(found, source.forecast(found), commands, source.subject)
         contents = {
             TABLE: files.to_csv(source.table(found)),
-            "sweep.png": as_png(shown.panels),
+            "sweep.png": shown.as_png(),
             PAGE: shown.as_page(),
             **source.extra_files(found),
         }

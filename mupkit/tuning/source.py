@@ -56,6 +56,11 @@ class TrialSource(ABC):
     def table(self, found: Findings) -> pd.DataFrame:
         """Return what `trials.csv` holds."""
 
+    @property
+    @abstractmethod
+    def subject(self) -> str:
+        """What is tuned, for the title of the results."""
+
     def portable(self) -> Train:
         """Return what trains in a process that shares no memory with this one."""
         return self.train

@@ -81,6 +81,10 @@ class UserFunction(OwnCode):
             raise MupkitError(f"train must take {', '.join(keywords)} ({error}).") from error
 
     @property
+    def subject(self) -> str:
+        return str(self.identity["function"])
+
+    @property
     def train(self) -> Train:
         return partial(_call, self._function, self._takes_report)
 

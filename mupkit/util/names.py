@@ -41,6 +41,20 @@ def select(patterns: str | Iterable[str], names: Collection[str], option: str) -
     return selected
 
 
+def _patterns(group: list[str], others: list[str]) -> list[str]:
+    """Return few patterns that cover a group of like names, and none of the others."""
+    columns = [*zip(*(name.split(".") for name in group), strict=True)]
+    varying = [index for index, parts in enumerate(columns) if len(set(parts)) > 1]
+    pattern = ".".join("*" if i in varying else parts[0] for i, parts in enumerate(columns))
+    if not varying or not any(fnmatchcase(name, pattern) for name in others):
+        return [pattern]
+    # The last number tells the layers of one block apart.
+    parts: dict[str, list[str]] = defaultdict(list)
+    for name, number in zip(group, columns[varying[-1]], strict=True):
+        parts[number].append(name)
+    return [pattern for part in parts.values() for pattern in _patterns(part, others)]
+
+
 def summarize(names: Iterable[str], among: Collection[str] = (), limit: int = 4) -> str:
     """Return a short list for a message.
 
@@ -51,9 +65,6 @@ def summarize(names: Iterable[str], among: Collection[str] = (), limit: int = 4)
         groups[abbreviate(name)].append(name)
     shown: list[str] = []
     for key, group in groups.items():
-        columns = zip(*(name.split(".") for name in group), strict=True)
-        pattern = ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in columns)
-        others = (n for n in among if abbreviate(n) == key and n not in group)
-        shown += group if any(fnmatchcase(name, pattern) for name in others) else [pattern]
+        shown += _patterns(group, [n for n in among if abbreviate(n) == key and n not in group])
     more = f" and {len(shown) - limit} more" if len(shown) > limit else ""
     return ", ".join(name or "the model" for name in shown[:limit]) + more

@@ -56,6 +56,11 @@ def common_name(names: Sequence[str]) -> str:
     return "".join(parts[0] if len(set(parts)) == 1 else "*" for parts in columns)
 
 
+def shortened(name: str, length: int) -> str:
+    """Cut a name to a length, keeping its end, which tells most."""
+    return name if len(name) <= length else f"...{name[3 - length :]}"
+
+
 def counted(name: str, count: int) -> str:
     return f"{name} (x{count})" if count > 1 else name
 

@@ -71,7 +71,7 @@ def test_depth_rule_that_undoes_the_width_rule_is_found():
 
     (finding,) = check(optimizer=lambda model: optimizer(model, rule), seeds=1).findings
     assert finding.cause == "learning-rate"
-    assert finding.symptom.startswith("at depth 8, updates grow in effect as width^+1.0")
+    assert finding.symptom.startswith("at depth 8, the learning rate of ")
 
 
 def _observe(folder, sizes, seeds=2):

@@ -35,7 +35,7 @@ def test_a_script_is_fixed_and_its_changes_are_shown(here, capsys):
     assert "Created" not in out
     report = mupkit.Report.load("{width} 'é")
     assert (report.control.verdict, report.verdict) == ("fail", "pass")
-    labels = [axes.get_ylabel().partition("\n")[0] for axes in report.plot().axes]
+    labels = [axes.get_title().partition(",")[0] for axes in report.plot().axes]
     assert {"before: fail", "after: pass"} <= set(labels)
 
 

@@ -31,12 +31,15 @@ def browser():
 def open_page(browser):
     contexts, problems = [], []
 
-    def open_page(file, width=1280, **options):
-        size = {"width": width, "height": 800}
+    def open_page(file, width=1280, height=800, **options):
+        size = {"width": width, "height": height}
         contexts.append(browser.new_context(viewport=size, offline=True, **options))
         page = contexts[-1].new_page()
-        page.on("request", lambda r: r.url == file.as_uri() or problems.append(r.url))
-        page.on("console", lambda message: problems.append(message.text))
+        page.on(
+            "request",
+            lambda r: r.url.startswith((file.as_uri(), "data:")) or problems.append(r.url),
+        )
+        page.on("console", lambda m: m.type in ("log", "info", "debug") or problems.append(m.text))
         page.on("pageerror", problems.append)
         page.goto(file.as_uri())
         return page

@@ -16,10 +16,10 @@ def report_of(records=None, **options):
     return judge(records or synthetic.ladder(**options), ["width"], settings).report
 
 
-def growing_report():
+def growing_report(**options):
     """The hidden layer has the wrong learning rate, and its output grows after the first update."""
     records = []
-    for record in synthetic.ladder(**WRONG_LR):
+    for record in synthetic.ladder(**WRONG_LR | options):
         at_init = {"first": 4.0, "hidden": 1.0, "last": 0.25}
         later = at_init | {"hidden": (record.width / 32) ** 0.5}
         records.append(replace(record, activations=(at_init, later)))

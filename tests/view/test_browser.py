@@ -1,59 +1,43 @@
-"""The pages, as a reader meets them."""
+"""A check's page, as a reader meets it."""
 
 import math
 from dataclasses import replace
 
 import pandas as pd
 import pytest
+from playwright.sync_api import expect
 
-import mupkit
 from mupkit import Finding, Report
 from mupkit.check.render.page import as_page
 from tests.helpers import ROOT
-from tests.view import reports
+from tests.view import pages, reports
+from tests.view.pages import drawn, fits_window, middle_of, panels, readout, tooltip
 
 PHONE = 390
+ALL = ["first", "hidden", "last"]
 
 
 @pytest.fixture
 def show(open_page, tmp_path):
-    def show(report, width=1280, **options):
+    def show(report, *size, **options):
         (tmp_path / "page.html").write_bytes(as_page(report))
-        return open_page(tmp_path / "page.html", width, **options)
+        return open_page(tmp_path / "page.html", *size, **options)
 
     return show
 
 
-def drawn(page, section="#curves-width", which=".curves > * > *"):
-    """By visible panel, the names of its curves."""
-    names = "[...panel.querySelectorAll(which)].map(curve => curve.dataset.name)"
-    panels = page.locator(f"{section} figure:visible")
-    return panels.evaluate_all(f"(panels, which) => panels.map(panel => {names})", which)
-
-
-def middle_of(page, name, panel):
-    """In the window. The curves here are straight."""
-    figure = page.locator("#curves-width figure").nth(panel)
-    figure.evaluate("panel => panel.scrollIntoView()")
-    box = figure.locator(".curves [data-name] .line").nth(drawn(page)[panel].index(name))
-    box = box.bounding_box()
-    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
-
-
-def chosen(page):
-    return page.locator(".choosing .readout").inner_text()
-
-
-def fits_window(page):
-    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+def with_control():
+    return replace(reports.growing_report(), control=reports.report_of(**reports.WRONG_LR))
 
 
 def test_check_leads_with_the_verdict_and_the_fix_and_holds_the_evidence(show):
     report = reports.growing_report()
+    report.settings["model"] = "Net"
+    report.skipped["attention[1]"] = "None"
     page = show(report)
     lead = page.locator("main > :first-child").inner_text()
-    assert lead.startswith("Coordinate check: fail")
-    assert f"Fix: {report.findings[0].mend}" in lead
+    assert page.title() == "Coordinate check of Net: fail" == lead.splitlines()[0]
+    assert report.findings[0].symptom in lead and f"Fix: {report.findings[0].mend}" in lead
     first_row = page.locator(".exponents tbody tr").first
     assert first_row.locator("code").inner_text() == "hidden.weight"
     assert first_row.locator("td").all_inner_texts()[:3] == [
@@ -64,23 +48,70 @@ def test_check_leads_with_the_verdict_and_the_fix_and_holds_the_evidence(show):
     assert first_row.locator(".wrong small").first.inner_text() == "-1.00"
     assert len(drawn(page, "#schedule")) == 4
     assert "scaling with depth" in page.locator("#coverage ul").first.inner_text()
-    assert drawn(page, which="g:has(> .evidence)") == [[], ["hidden"]]
+    assert "attention[1]" in page.locator("#coverage").inner_text()
+    assert "None" not in page.locator("main").inner_text()
+    assert [*map(pages.has_red, panels(page))] == [False, True]
 
 
-def test_curves_are_identified_by_pointer_and_keyboard_and_filtered(show):
-    page = show(replace(reports.growing_report(), control=reports.report_of(**reports.WRONG_LR)))
-    page.mouse.move(*middle_of(page, "hidden", 1))
-    assert chosen(page).splitlines()[0] == "hidden"
-    assert "slope +0.50" in chosen(page) and "128: 2" in chosen(page)
+def test_pointing_names_a_curve_steadily_in_a_low_window(show):
+    page = show(with_control(), 1366, 700)
+    figure = panels(page)[1]
+    page.evaluate("y => scrollBy(0, y - innerHeight + 20)", middle_of(figure, "hidden")[1])
+    box = figure.bounding_box()
+    x, y = middle_of(figure, "hidden", scroll=False)
+    assert y > 670
+    for shift in range(6):
+        page.mouse.move(x + shift % 2, y)
+        expect(tooltip(page)).to_have_text("hiddenhidden · slope +0.50 · shows the fault")
+        assert figure.bounding_box() == box
     page.mouse.move(0, 0)
-    assert page.locator(".choosing").count() == 0
-    page.locator("figure > svg").first.focus()
+    expect(tooltip(page)).to_have_count(0)
+
+
+def test_selection_and_axis_are_kept_when_the_step_changes(show):
+    page = show(reports.growing_report())
+    first = panels(page)[0]
+    before = pages.limits(first)
+    page.mouse.click(*middle_of(first, "hidden"))
+    expect(page.locator(".selecting")).to_have_count(1)
+    assert readout(page)[:2] == ["hidden", "t = 1 (init) · hidden · slope +0.00"]
+    page.get_by_label("Step").select_option("t = 2")
+    (second,) = panels(page)
+    assert (pages.highlighted(second), pages.limits(second)) == (["hidden"], before)
+    assert readout(page) == [
+        "hidden",
+        "t = 2 · hidden · slope +0.50 · shows the fault",
+        "By width: 32: 1 · 64: 1.41 · 128: 2 · 256: 2.83",
+    ]
+    x, y = middle_of(second, "last")
+    page.mouse.click(x, y)
+    expect(page.locator(".readout span").first).to_have_text("last")
+    assert not pages.has_red(second)
+    page.mouse.click(x, y - 40)
+    expect(page.locator(".selecting")).to_have_count(0)
+    assert pages.has_red(second)
+
+
+def test_readout_follows_the_keyboard_and_stays_in_view(show):
+    page = show(with_control(), PHONE, 700)
+    panels(page)[0].focus()
     for key, name in [("ArrowDown", "first"), ("ArrowUp", "last"), ("ArrowUp", "hidden")]:
         page.keyboard.press(key)
-        assert chosen(page).splitlines()[0] == name
+        assert readout(page)[0] == name
+    titles = []
+    for _ in range(3):
+        page.keyboard.press("Tab")
+        titles.append(readout(page)[1].partition(" · ")[0])
+        assert pages.is_in_window(page.locator(".selecting .readout"))
+    assert titles == ["muP: fail, t = 2", "SP: fail, t = 1 (init)", "SP: fail, t = 2"]
+    page.keyboard.press("Escape")
+    assert readout(page) == []
 
+
+def test_curves_are_filtered(show):
+    page = show(with_control())
     curves = page.locator("#curves-width")
-    assert [len(panel) for panel in drawn(page)] == [3] * 4
+    assert drawn(page) == [ALL] * 4
     curves.get_by_label("Model").select_option("muP: fail")
     curves.get_by_label("Step").select_option("t = 2")
     curves.get_by_label("Filter curves").fill("*ST")
@@ -93,31 +124,44 @@ def test_curves_are_identified_by_pointer_and_keyboard_and_filtered(show):
     assert drawn(page) == [["hidden"]]
 
 
+def test_a_name_in_the_verdict_finds_its_curves_pasted_or_as_a_link(show):
+    page = show(reports.growing_report())
+    for pasted, found in [("last.weight", ["last"]), ("first.weight, last.weight.", ALL[::2])]:
+        page.locator("#curves-width [type=search]").fill(pasted)
+        assert drawn(page) == [found] * 2
+    page.locator("header").get_by_role("link", name="hidden.weight").click()
+    assert pages.is_in_window(page.locator("#curves-width h2"))
+    assert drawn(page) == [["hidden"]] * 2
+    assert page.locator(".exponents tbody:visible code").all_inner_texts() == ["hidden.weight"]
+
+
 def test_a_container_does_not_hide_the_layer_whose_output_it_returns(show):
     report = reports.growing_report()
     container = report.frame.query("module == 'last'").assign(module="head", kind="other")
     page = show(replace(report, frame=pd.concat([report.frame, container], ignore_index=True)))
-    names = drawn(page)[0]
-    assert names.index("head") < names.index("last")
-    page.mouse.move(*middle_of(page, "head", 0))
-    assert chosen(page).splitlines()[0] == "last"
+    page.mouse.move(*middle_of(panels(page)[0], "head"))
+    expect(tooltip(page).locator("b")).to_have_text("last")
 
 
 def test_odd_names_stay_text_and_fit_a_phone(show):
     page = show(reports.oddly_named_report(), PHONE, has_touch=True)
-    assert page.locator("img").count() == 0
     assert reports.ODD_NAMES[1] in page.locator("header").inner_text()
     tensors = page.locator(".exponents code").all_text_contents()
     assert {f"{name}.weight" for name in reports.ODD_NAMES} <= set(tensors)
+    figure = panels(page)[0]
     for name in reports.ODD_NAMES:
-        page.touchscreen.tap(*middle_of(page, name, 0))
-        assert page.locator(".readout code").text_content() == name
-        assert fits_window(page)
+        page.mouse.move(*middle_of(figure, name))
+        expect(tooltip(page).locator("b")).to_have_text(name)
+        page.touchscreen.tap(*middle_of(figure, name))
+        expect(page.locator(".readout span").first).to_have_text(name)
+        assert (page.locator("img").count(), fits_window(page)) == (0, True)
+    page.locator("#curves-width [type=search]").fill(reports.ODD_NAMES[1])
+    assert pages.names_in(figure) == [reports.ODD_NAMES[1]]
 
 
 def test_eighty_layers_stay_short_and_each_tensor_can_be_found(show, tmp_path):
     page = show(reports.deep_report(), PHONE)
-    assert (tmp_path / "page.html").stat().st_size < 600_000
+    assert (tmp_path / "page.html").stat().st_size < 2_500_000  # BokehJS is half of that
     rows = page.locator(".exponents").first.locator("tbody tr:visible")
     assert (rows.count(), fits_window(page)) == (12, True)
     rows.first.locator("button").click()
@@ -126,6 +170,8 @@ def test_eighty_layers_stay_short_and_each_tensor_can_be_found(show, tmp_path):
     assert rows.locator("code").all_inner_texts() == ["blocks.*.c.weight", "blocks.79.c.weight"]
     page.locator("#curves-width [type=search]").fill("blocks.79.c")
     assert drawn(page) == [["blocks.79.c"]] * 2
+    page.locator("#curves-width [type=search]").fill("blocks.*.c.weight")
+    assert [len(names) for names in drawn(page)] == [80] * 2
 
 
 def test_values_that_a_log_axis_cannot_hold_are_told(show):
@@ -135,37 +181,44 @@ def test_values_that_a_log_axis_cannot_hold_are_told(show):
     frame.loc[(frame["module"] == "first") & (frame["width"] > 32), "l1"] = math.inf
     page = show(report)
     assert "not drawn there: last" in page.locator("#curves-width").inner_text()
-    assert page.locator("#curves-width .cross").count() == 2 * 3
-    page.locator("figure > svg").first.press("ArrowDown")
-    assert "32: 4 · 64: not finite" in chosen(page)
+    assert [pages.marks(figure, "x") for figure in panels(page)] == [3, 3]
+    panels(page)[0].press("ArrowDown")
+    assert "32: 4 · 64: not finite" in readout(page)[2]
+    frame["l1"] = math.nan
+    assert [pages.marks(figure, "x") for figure in panels(show(report))] == [12, 12]
+
+
+def test_several_seeds_have_a_band_and_one_seed_claims_none(show):
+    report = reports.growing_report()
+    one = replace(
+        report, frame=report.frame.query("seed == 0"), settings=report.settings | {"seeds": [0]}
+    )
+    frame = pd.concat([one.frame.assign(seed=s, l1=one.frame["l1"] * 2**s) for s in range(3)])
+    three = replace(one, frame=frame, settings=one.settings | {"seeds": [0, 1, 2]})
+    for shown, bands in [(one, 0), (three, 3)]:
+        page = show(shown)
+        assert pages.marks(panels(page)[0], "Patches") == bands
+        assert ("mean over" in page.locator("#curves-width").inner_text()) == bool(bands)
+    panels(page)[0].press("ArrowDown")
+    assert readout(page)[2].startswith("By width: 32: 9.33")
+
+
+def test_inconclusive_check_says_why_and_blames_nothing(show):
+    report = replace(reports.report_of(), doubts=["The evidence on <b>last</b> is too noisy."])
+    page = show(report, PHONE)
+    lead = page.locator("header.inconclusive").inner_text()
+    assert lead.startswith("Coordinate check: inconclusive") and report.doubts[0] in lead
+    assert page.get_by_label("At fault only").count() == 0
+    assert drawn(page) == [ALL] * 2 and not any(map(pages.has_red, panels(page)))
 
 
 def test_reports_without_evidence_or_curves_have_a_page(show):
     page = show(Report.load(ROOT / "tests/release/572a90d/report"))
-    assert page.locator("h1").inner_text() == "Coordinate check: pass"
+    assert page.locator("h1").inner_text().endswith(": pass")
     assert ["embed_in" in panel for panel in drawn(page)] == [True] * 4
     assert "+0.16" in page.locator(".exponents tbody tr").first.inner_text()
     finding = Finding("stale-graph", ("cache",), "it is kept.", "Detach it.")
     page = show(Report([finding], settings={"width": 64}), java_script_enabled=False)
-    assert page.locator("header").inner_text().split() == [
-        *("Doctor:", "fail", "stale-graph", "it", "is", "kept.", "Fix:", "Detach", "it.")
-    ]
-
-
-def test_sweep_leads_with_its_settings_and_its_curves_are_identified(open_page, tmp_path):
-    def train(width, lr, act):
-        return math.nan if lr > 0.05 else 1 / width + math.log2(lr / 0.01) ** 2 + len(act)
-
-    space = {"lr": [0.0025, 0.005, 0.01, 0.02, 0.08], "act": reports.ODD_NAMES[::2]}
-    mupkit.sweep(train, [32, 64], space, out=tmp_path / "my run")
-    page = open_page(tmp_path / "my run/sweep.html", PHONE)
-    lead = page.locator("header").inner_text()
-    assert lead.startswith("Sweep: the best settings hold across widths")
-    assert "lr\t0.01\t0.00" in lead and f"act\t{reports.ODD_NAMES[0]}" in lead
-    assert f"mupkit transfer --tuned '{tmp_path}/my run'" in lead
-    assert drawn(page, "#curves")[1::2] == [["trend", "measured", "forecast"]] * 2
-    page.get_by_label("Filter curves").fill("64")
-    assert drawn(page, "#curves") == [["width 64"] * 2, [], ["width 64"], []]
-    page.locator("figure > svg").first.press("ArrowDown")
-    assert "best at 0.01" in chosen(page) and "0.08: not finite" in chosen(page)
-    assert (page.locator("img").count(), fits_window(page)) == (0, True)
+    assert " ".join(page.locator("header").inner_text().split()) == (
+        "Doctor's check: fail stale-graph it is kept. Fix: Detach it."
+    )

@@ -5,7 +5,7 @@ import math
 from mupkit.check.diagnose.evidence import Evidence
 from mupkit.check.diagnose.layers import Layer, tolerance
 from mupkit.check.diagnose.tensor_evidence import fit
-from mupkit.check.diagnose.wording import correction, power, snapped
+from mupkit.check.diagnose.wording import correction, misscaled, power, snapped
 from mupkit.check.findings import Finding
 from mupkit.check.records import ROOT, AttentionReading, ProductReading
 from mupkit.check.thresholds import THRESHOLDS
@@ -92,9 +92,8 @@ def attention_scale(evidence: Evidence, layers: list[Layer]) -> tuple[Finding | 
     finding = Finding(
         "attention-scale",
         tuple(wrong),
-        f"the scale that {where} really applies to query times key goes as "
-        f"{power('width', measured)} and should go as {power('width', expected)}, one over the "
-        "head size.",
+        f"the scale that {where} really applies to query times key "
+        f"{misscaled(evidence, measured, expected)}, one over the head size.",
         f"Use 1/d{', not 1/sqrt(d)' if usual else ''}: {correction('width', measured - expected)}, "
         "and see that the kernel is passed that scale.",
         measured=measured,

@@ -6,7 +6,7 @@ from mupkit.check.diagnose.evidence import Evidence
 from mupkit.check.diagnose.layers import curvature
 from mupkit.check.diagnose.shares import Share
 from mupkit.check.diagnose.tensor_evidence import TensorEvidence, fit
-from mupkit.check.diagnose.wording import correction, power, snapped
+from mupkit.check.diagnose.wording import correction, misscaled, power, snapped
 from mupkit.check.findings import Finding
 from mupkit.check.records import LOGITS, ROOT, LooseConstant, module_of
 from mupkit.check.thresholds import THRESHOLDS
@@ -98,8 +98,8 @@ def loose_constant(evidence: Evidence, shares: dict[str, Share]) -> Finding | No
     return Finding(
         "multiplier",
         tuple(dict.fromkeys([*wrong, *(tensor.module for tensor, _ in wrong.values())])),
-        f"a constant in {names.summarize(wrong)}, after {tensor.module}, goes as "
-        f"{power('width', exponent)} and should go as width^+0.0.",
+        f"a constant in {names.summarize(wrong)}, after {tensor.module}, "
+        f"{misscaled(evidence, exponent, 0.0)}.",
         f"Remove it, or {correction('width', exponent)}.",
         measured=exponent,
         expected=0.0,

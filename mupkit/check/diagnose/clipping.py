@@ -85,6 +85,7 @@ def shrunk_steps(evidence: Evidence, width: int) -> Finding | None:
         return None
     narrowest = evidence.sizes[0]
     return about(
+        evidence,
         "clipping",
         [evidence.tensors[clipping.name]],
         f"the gradient of {{}} grows with the width, and takes over the norm. So clipping "

@@ -10,7 +10,7 @@ from statistics import geometric_mean, median
 from mupkit.check.diagnose.evidence import Evidence
 from mupkit.check.diagnose.layers import ConstantFaults, Fault, lr_tolerance, sampling_noise
 from mupkit.check.diagnose.tensor_evidence import TensorEvidence, fit
-from mupkit.check.diagnose.wording import correction, describe_faults, power, snapped
+from mupkit.check.diagnose.wording import correction, describe_faults, misscaled, snapped
 from mupkit.check.findings import Finding
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.util import names
@@ -40,8 +40,9 @@ def _wrong_multiplier(evidence: Evidence, a: float, matrices: list[TensorEvidenc
     return Finding(
         "multiplier",
         modules,
-        f"the multiplier of the residual branches {names.summarize(modules)} goes as "
-        f"{power('depth', a)}, so the blocks' changes add up to more in a deeper model.",
+        f"the multiplier of the residual branches {names.summarize(modules)} "
+        f"{misscaled(evidence, a, expected)}. So the blocks' changes add up to more in a deeper "
+        "model.",
         f"Take each branch and {correction('depth', a - expected)}.",
         measured=a,
         expected=expected,

@@ -31,10 +31,15 @@ class Evidence:
         self.runs = [r for r in records if r.activations and not r.first_non_finite]
         self.structures = {r.size(axis): r.structure for r in self.runs}
         self.schedules: dict[int, Schedule] = {}
+        self.boosts: dict[int, float] = {}
+        """By size, the factor by which its schedule is above the loop's own rates."""
         for record in records:
             known = self.schedules.get(record.size(axis))
             if record.schedule and not (known and known.audited):
                 self.schedules[record.size(axis)] = record.schedule
+                watched = None if record.schedule.audited else record.watched
+                boosts = watched.lr_boosts if watched else ()
+                self.boosts[record.size(axis)] = max(boosts, default=1.0)
         self.watched = [run.watched for run in self.runs if run.watched]
         self.sizes = list(self.structures)
         self.target_width = target_width if axis == "width" else None

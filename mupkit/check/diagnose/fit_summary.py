@@ -156,13 +156,13 @@ def _tensor_fits(tensor: TensorEvidence, wanted: ByModule) -> TensorFits:
     )
 
 
-def _sample(schedule: Schedule) -> dict[int, list[float]]:
-    """Return each group's learning rate at some of the steps."""
+def _sample(schedule: Schedule, boost: float) -> dict[int, list[float]]:
+    """Return each group's learning rate at some of the steps, as the loop itself set it."""
     # Geometric steps show the warm-up, and even ones the decay.
     geometric = np.geomspace(1, schedule.steps, _SCHEDULE_POINTS)
     even = np.linspace(1, schedule.steps, _SCHEDULE_POINTS)
     steps = sorted({0, *map(round, geometric), *map(round, even)})
-    return {step: [series[step] for series in schedule.lrs] for step in steps}
+    return {step: [series[step] / boost for series in schedule.lrs] for step in steps}
 
 
 def summarize(evidence: Evidence) -> Summary:
@@ -175,7 +175,10 @@ def summarize(evidence: Evidence) -> Summary:
         tensors={n: _tensor_fits(t, wanted.get(n, {})) for n, t in evidence.tensors.items()},
         attention={key: scale for key, (scale, _) in attention.items()},
         branches=fit_branches(evidence),
-        schedule={size: _sample(schedule) for size, schedule in evidence.schedules.items()},
+        schedule={
+            size: _sample(schedule, evidence.boosts[size])
+            for size, schedule in evidence.schedules.items()
+        },
         expected_attention={key: -head_growth for key, (_, head_growth) in attention.items()},
         expected_branches=branches,
         clipping=fit_clipping(evidence),

@@ -10,9 +10,10 @@ import numpy as np
 from mupkit.check.diagnose.evidence import Evidence
 from mupkit.check.diagnose.layers import Fault
 from mupkit.check.diagnose.tensor_evidence import TensorEvidence
-from mupkit.check.diagnose.wording import about, correction, power, snapped
+from mupkit.check.diagnose.wording import about, correction, how_far, misscaled, snapped
 from mupkit.check.findings import Finding
 from mupkit.check.thresholds import THRESHOLDS
+from mupkit.util import names
 
 
 def _drifting(evidence: Evidence) -> Iterator[tuple[TensorEvidence, np.ndarray, float]]:
@@ -35,6 +36,24 @@ def _drifting(evidence: Evidence) -> Iterator[tuple[TensorEvidence, np.ndarray, 
         if before and after and tensor.largest.trainable:
             initial = math.log(after.lr / before.lr) / span if before.lr and after.lr else 0.0
             yield tensor, exponents(before.index, after.index), initial
+
+
+def _worst(errors: np.ndarray) -> float:
+    return float(errors.flat[np.abs(errors).argmax()])
+
+
+def _schedule_errors(
+    evidence: Evidence, blamed: list[TensorEvidence], errors: list[np.ndarray]
+) -> str:
+    """Say whose learning rates get too large and whose too small, and by how much at the worst."""
+    worst = {tensor.name: _worst(error) for tensor, error in zip(blamed, errors, strict=True)}
+    clauses = []
+    for is_large in (True, False):
+        if side := {name: x for name, x in worst.items() if (x > 0) == is_large}:
+            excess = snapped(max(side.values(), key=abs))
+            where = names.summarize(side, evidence.tensors)
+            clauses.append(f"of {where} up to {how_far(evidence, excess)}")
+    return ", and that ".join(clauses)
 
 
 def scheduler(evidence: Evidence, lr_faults: list[Fault]) -> Finding | None:
@@ -61,7 +80,7 @@ def scheduler(evidence: Evidence, lr_faults: list[Fault]) -> Finding | None:
     if not blamed:
         return None
     error = max(errors, key=lambda series: np.abs(series).max())
-    worst = error[np.abs(error).argmax()]
+    worst = _worst(error)
     steps = np.flatnonzero(np.abs(error) >= min(THRESHOLDS.schedule_drift, abs(worst)) / 2)
     when = (
         f"between steps {steps[0]} and {steps[-1]} of the {len(error) - 1} audited, the scheduler"
@@ -69,12 +88,13 @@ def scheduler(evidence: Evidence, lr_faults: list[Fault]) -> Finding | None:
     if not all(schedule.audited for schedule in schedules):
         when = "in its first steps, the loop's schedule"
     return about(
+        evidence,
         "scheduler",
         blamed,
-        f"{when} leaves the learning rate of {{}} off by up to {power(evidence.axis, worst)}.",
+        f"{when} leaves the learning rate {_schedule_errors(evidence, blamed, errors)}.",
         "It must multiply each group's own lr, in warm-up and at the minimum lr too, and not "
         "write one value into all groups. If it divides by width_mult, set that key in each group.",
-        float(worst),
+        worst,
         0.0,
     )
 
@@ -84,6 +104,7 @@ def weight_decay(evidence: Evidence, wrong_lrs: set[str]) -> Finding | None:
     tensors = [tensor for tensor in evidence.tensors.values() if tensor.largest.trainable]
     if coupled := [tensor for tensor in tensors if tensor.behaviour.coupled_decay]:
         return about(
+            evidence,
             "weight-decay",
             coupled,
             "the decay of {} is added to the gradient before Adam normalizes it (L2). Gradients "
@@ -98,9 +119,10 @@ def weight_decay(evidence: Evidence, wrong_lrs: set[str]) -> Finding | None:
         return None
     worst = max(growing.values())
     finding = about(
+        evidence,
         "weight-decay",
         [evidence.tensors[name] for name in growing],
-        f"learning rate times decay of {{}} grows as {power(evidence.axis, worst)}.",
+        f"learning rate times decay of {{}} {misscaled(evidence, worst, 0.0)}.",
         f"Keep lr times decay fixed: take the decay and {correction(evidence.axis, worst)}.",
         worst,
         0.0,

@@ -116,6 +116,7 @@ def epsilon(evidence: Evidence, size: int, *, forward_is_wrong: bool) -> Finding
     )
     exponent = math.log(worst.at(size) / worst.at(evidence.sizes[0]), size / evidence.sizes[0])
     return about(
+        evidence,
         "epsilon",
         tensors,
         f"Adam's eps outweighs the gradients of {{}}: their steps shrink as "
@@ -134,6 +135,7 @@ def decay_shift(evidence: Evidence, size: int, wrong_lrs: Collection[str]) -> Fi
         return None
     worst, widest = max(shifted, key=lambda trend: abs(trend.exponent)), evidence.sizes[-1]
     finding = about(
+        evidence,
         "weight-decay",
         [evidence.tensors[trend.name] for trend in shifted],
         f"learning rate times decay of {{}} goes as {power('width', worst.exponent)}, from "
@@ -172,6 +174,7 @@ def lost_updates(evidence: Evidence, size: int) -> Finding | None:
         return None
     worst = min(lost, key=lambda trend: trend.at(size))
     return about(
+        evidence,
         "precision",
         [evidence.tensors[trend.name] for trend in lost],
         f"the weights of {{}} are kept in bf16, and their steps shrink against them as "

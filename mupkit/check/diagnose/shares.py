@@ -12,7 +12,7 @@ from mupkit.check.diagnose.attention_faults import growing_products
 from mupkit.check.diagnose.evidence import Evidence
 from mupkit.check.diagnose.tensor_evidence import TensorEvidence
 from mupkit.check.diagnose.training_faults import wrong_backward
-from mupkit.check.diagnose.wording import about, correction, power
+from mupkit.check.diagnose.wording import about, correction, misscaled
 from mupkit.check.findings import Finding
 from mupkit.check.records import Axis
 from mupkit.check.thresholds import THRESHOLDS
@@ -228,10 +228,8 @@ class ShareWeighing:
             off = [share for share in reversed(self.shares.values()) if share in off]
         axis, lead = self.evidence.axis, off[0]
         tensors = [tensor for share in off for tensor in self.members[share.tensor]]
-        symptom = (
-            f"the effect of updates to {{}} on the loss goes as {power(axis, lead.exponent, 0.1)} "
-            f"and should go as {power(axis, lead.expected, 0.1)}."
-        )
+        fault_text = misscaled(self.evidence, lead.exponent, lead.expected, 0.1)
+        symptom = f"the effect of updates to {{}} on the loss {fault_text}."
         excess = lead.exponent - lead.expected
         nearest = tensors[0]
         # A gradient that points elsewhere has no exact factor, so only its share can show one.
@@ -240,12 +238,16 @@ class ShareWeighing:
             return wrong_backward(self.evidence, tensors)
         if all_unread:
             fix = f"Take their learning rate and {correction(axis, excess, 0.25)}."
-            return about("learning-rate", tensors, symptom, fix, lead.exponent, lead.expected)
+            return about(
+                self.evidence, "learning-rate", tensors, symptom, fix, lead.exponent, lead.expected
+            )
         fix = (
             f"Their learning rates are right. Look between {nearest.module} and the loss, and "
             f"in the backward pass, for a sum or a factor that depends on the {axis}."
         )
-        return about("multiplier", tensors, symptom, fix, lead.exponent, lead.expected)
+        return about(
+            self.evidence, "multiplier", tensors, symptom, fix, lead.exponent, lead.expected
+        )
 
     def too_noisy(self) -> list[str]:
         """Return the shares that more seeds must settle."""

@@ -98,7 +98,7 @@ def not_learning(evidence: Evidence) -> Finding | None:
         if total:
             factor = 10.0 ** math.ceil(math.log10(_AMPLE * THRESHOLDS.min_progress / total))
             fix = f"Raise the learning rate, by a factor of {factor:,.0f} or so."
-        return about("not-learning", hidden or trainable, symptom, fix)
+        return about(evidence, "not-learning", hidden or trainable, symptom, fix)
 
     def given_no_lr(tensor: TensorEvidence) -> bool:
         group = tensor.groups.get(evidence.sizes[-1])
@@ -114,6 +114,7 @@ def not_learning(evidence: Evidence) -> Finding | None:
     if not still:
         return None
     return about(
+        evidence,
         "not-learning",
         still,
         f"{{}} should train, but barely moves or not at all. {flat}",
@@ -144,6 +145,7 @@ def misscaled_steps(evidence: Evidence, lr_faults: list[Fault]) -> Finding | Non
 def wrong_backward(evidence: Evidence, blamed: list[TensorEvidence]) -> Finding:
     """Return the finding for tensors whose steps scale with a wrong gradient, the nearest first."""
     return about(
+        evidence,
         "gradient",
         blamed,
         "the backward pass disagrees with finite differences for {}, by a factor that goes as "

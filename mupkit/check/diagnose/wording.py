@@ -44,7 +44,28 @@ def at_size(evidence: Evidence, size: int) -> str:
     return f"at {evidence.axis} {size}{projected}"
 
 
+def how_far(evidence: Evidence, excess: float) -> str:
+    """Say what an excess exponent comes to, as in "4 times too large at width 256"."""
+    least, most = evidence.sizes[0], evidence.sizes[-1]
+    factor = (most / least) ** abs(excess)
+    times = f"{factor:,.0f}" if factor >= 10 else f"{round(factor, 1 if factor > 1.5 else 2):g}"
+    return (
+        f"{times} times too {'large' if excess > 0 else 'small'} at {evidence.axis} {most}, "
+        f"relative to {evidence.axis} {least}"
+    )
+
+
+def misscaled(evidence: Evidence, measured: float, expected: float, error: float = 0.03) -> str:
+    """Finish a sentence on a quantity: how far off it is, and its exponent beside the right one."""
+    axis = evidence.axis
+    return (
+        f"is {how_far(evidence, snapped(measured - expected, error))}: it goes as "
+        f"{power(axis, measured, error)} and should go as {power(axis, expected, error)}"
+    )
+
+
 def about(
+    evidence: Evidence,
     cause: Cause,
     tensors: Sequence[TensorEvidence],
     symptom: str,
@@ -58,7 +79,7 @@ def about(
     return Finding(
         cause,
         modules,
-        symptom.replace("{}", names.summarize(listed)),
+        symptom.replace("{}", names.summarize(listed, evidence.tensors)),
         fix,
         listed,
         measured,
@@ -117,11 +138,8 @@ def describe_faults(
         where = names.summarize(shown, evidence.tensors)
         if cause == "multiplier" and all(fault.is_tied_readout for fault in members):
             where = f"the tied readout, {where},"
-        symptoms.append(
-            f"the {_SUBJECT[cause]} of {where} goes as "
-            f"{power(axis, measured, lead.tolerance / 2)} and should go as "
-            f"{power(axis, lead.expected, lead.tolerance / 2)}"
-        )
+        fault_text = misscaled(evidence, measured, lead.expected, lead.tolerance / 2)
+        symptoms.append(f"the {_SUBJECT[cause]} of {where} {fault_text}")
         which = f"for {names.summarize(shown, evidence.tensors, 1)}, " if len(groups) > 1 else ""
         fixes.append(which + correction(axis, excess, 0.0))
         corrections |= dict.fromkeys(shown, -excess)
@@ -136,9 +154,6 @@ def describe_faults(
     if cause == "learning-rate":
         # Equivalent forms of muP have different learning rates, but the same effect.
         measured, expected = lead.excess, 0.0
-        verb = "grow" if measured > 0 else "shrink"
-        effect = power(axis, snapped_excess(lead))
-        symptoms[0] = f"updates {verb} in effect as {effect}, and should not: {symptoms[0]}"
     return Finding(
         cause,
         tuple(dict.fromkeys(fault.module for fault in ordered)),

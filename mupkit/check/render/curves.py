@@ -1,6 +1,7 @@
 """A check's curves along one axis, and which of them show a fault. Both views draw these."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,9 +11,10 @@ from numpy.typing import NDArray
 
 from mupkit.check.findings import Finding
 from mupkit.check.records import ROOT, Axis
-from mupkit.check.render.along_axis import frame_along, over_blocks
+from mupkit.check.render.along_axis import frame_along, over_blocks, shares_along, summary_along
 from mupkit.check.report_data import ReportData
 from mupkit.check.thresholds import THRESHOLDS
+from mupkit.util import names as dotted
 from mupkit.util.power_law import slope
 
 Floats = NDArray[np.float64]
@@ -60,17 +62,12 @@ class Curves:
         return sorted(range(len(self.kinds)), key=lambda output: ranks.get(self.kinds[output], 0))
 
 
-def step_title(t: int) -> str:
-    return "t = 1 (initialization)" if t == 1 else f"t = {t}"
-
-
-def _is_output_of(label: str, modules: set[str]) -> bool:
-    """Whether a label is one of these modules' names, with or without a suffix.
+def _modules_of(label: str) -> list[str]:
+    """Return the modules whose output a label may be, with or without a suffix.
 
     A module's own name may hold the characters that open a suffix.
     """
-    cuts = (suffix.start() for suffix in re.finditer(r"[\[#:]|$", label))
-    return any(label[:cut] in modules for cut in cuts)
+    return [label[: suffix.start()] for suffix in re.finditer(r"[\[#:]|$", label)]
 
 
 def _slopes(sizes: Sequence[int], values: Floats) -> Floats:
@@ -131,7 +128,7 @@ def _read(
     shows_fault = np.zeros_like(steep)
     for index, finding in enumerate(findings):
         modules = {rename(module or ROOT) for module in finding.modules}
-        named = np.array([_is_output_of(name, modules) for name in names])
+        named = np.array([not modules.isdisjoint(_modules_of(name)) for name in names])
         has_acted = (np.array(steps) > 1) | (finding.cause in _CAUSES_AT_INIT)
         shows_fault |= named[:, None] & steep & has_acted
         for output in np.flatnonzero(named).tolist():
@@ -139,6 +136,28 @@ def _read(
     return Curves(
         title, names, kinds, sizes, steps, mean, low, high, broken, slopes, blamed, shows_fault
     )
+
+
+def tensors_by_output(report: ReportData, axis: Axis, model: Curves) -> dict[str, list[str]]:
+    """Return the tensors of each output's module, by which findings name it."""
+    summary, rename = summary_along(report, axis), over_blocks(report, axis)
+    tensors = [share.tensor for share in shares_along(report, axis)]
+    tensors += [tensor for finding in report.findings for tensor in finding.tensors]
+    uses = {name: [*fits.multiplier] for name, fits in summary.tensors.items()} if summary else {}
+    by_module = defaultdict(list)
+    for tensor in dict.fromkeys([*uses, *tensors]):
+        for module in {dotted.layer(tensor), *uses.get(tensor, ())}:
+            by_module[rename(module or ROOT)].append(tensor)
+    return {
+        name: [tensor for module in _modules_of(name) for tensor in by_module[module]]
+        for name in model.names
+    }
+
+
+def undrawn(model: Curves) -> str:
+    """Name the outputs that are zero in some step, which a logarithmic axis cannot show."""
+    is_zero = (model.mean == 0).all(-1).any(-1)
+    return dotted.summarize(np.array(model.names, dtype=object)[is_zero], model.names)
 
 
 def read_curves(report: ReportData, axis: Axis, most_steps: int) -> list[Curves]:

@@ -36,6 +36,8 @@ class Reading:
     state: State
     module: str = ""
     """Which use of the tensor it is, if there are several."""
+    excess: float = 0.0
+    """The measured exponent less the expected one."""
 
     @property
     def measured(self) -> str:
@@ -62,7 +64,7 @@ def _reading(fit: PowerLaw | None, expected: float | None, blamed: bool) -> tupl
     state: State = "unblamed" if gap > THRESHOLDS.exponent_tolerance else "right"
     if blamed and gap > THRESHOLDS.min_tolerance:
         state = "wrong"
-    return (Reading((fit.exponent,), signed(expected), state),)
+    return (Reading((fit.exponent,), signed(expected), state, excess=fit.exponent - expected),)
 
 
 def _is_wrong(cell: Sequence[Reading]) -> bool:
@@ -151,6 +153,18 @@ def tensor_rows(report: ReportData, axis: Axis) -> list[Row]:
         cells.append(_share(shares.get(name) or shares.get(rename(name)), bool(causes)))
         rows.append(Row(name, tuple(cells), tuple(dict.fromkeys(causes))))
     return rows
+
+
+def lr_excesses(report: ReportData, axis: Axis) -> dict[str, float]:
+    """Return the excess exponent of each learning rate that a finding blames.
+
+    It is 0 for one that is wrong only at other steps than those that were trained.
+    """
+    return {
+        row.name: sum(reading.excess for reading in row.cells[2] if reading.state == "wrong")
+        for row in tensor_rows(report, axis)
+        if {"learning-rate", "scheduler"} & {*row.causes}
+    }
 
 
 def scale_rows(report: ReportData, axis: Axis) -> list[Row]:

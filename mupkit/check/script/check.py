@@ -201,5 +201,9 @@ class ScriptCheck:
             store.finish()
         report.notes[:0] = [*store.notes(), *self._seed_note(seeds, varied)]
         report.notes += self._file_notes()
-        report.settings["command"] = shown_command(self.command.words)
+        report.settings |= {
+            "command": shown_command(self.command.words),
+            "templates": len(self.command.templates),
+            "schedule_steps": self.schedule_steps,
+        }
         return report

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mupkit.errors import MupkitError
-from mupkit.jobs.masking import output_scrubber, shown_command
+from mupkit.jobs.masking import output_scrubber, program_of, shown_command
 from mupkit.jobs.placeholders import NAMES, placeholders
 from mupkit.jobs.templates import Invocation
 from mupkit.tuning.arguments import Objects
@@ -125,6 +125,10 @@ class UserCommand(OwnCode):
                     f"Your shell would read a value of {name} as code. Give it as an argument, as "
                     f"""in sh -c 'train --flag="$1"' sh {{{name}}}."""
                 )
+
+    @property
+    def subject(self) -> str:
+        return program_of(self.identity["command"])
 
     @property
     def notes(self) -> list[str]:

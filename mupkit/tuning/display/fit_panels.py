@@ -5,19 +5,29 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
 from numpy.typing import ArrayLike
 
-from mupkit.tuning.display.panels import Axis, Panel, Trace
 from mupkit.tuning.fitting.analysis import Analysis
 from mupkit.tuning.fitting.forecast import LOSS, Forecast
 from mupkit.tuning.fitting.runs import as_text, size_text
 from mupkit.tuning.fitting.scales import Floats, Scale
 from mupkit.tuning.fitting.valleys import Valley
+from mupkit.view.charts import INK, Axis, Panel, Series, Trace
 
 _MOST_SIZES = 16
 _LINE_POINTS = 60
 _MOST_DOTS = 200
 _LEAST_OCTAVES = 3
+_TREND, _MEASURED = Series("trend", "#0072b2"), Series("measured", INK)
+FORECAST_COLOUR = "#d55e00"
+_FORECAST = Series("forecast", FORECAST_COLOUR)
+
+
+def facets(group: str, subject: str) -> dict[str, str]:
+    """Return the choices under which a page shows a panel."""
+    return {"Show": group, "Setting": subject}
 
 
 def _shown(scale: Scale, places: ArrayLike) -> Floats:
@@ -32,7 +42,7 @@ def _shown(scale: Scale, places: ArrayLike) -> Floats:
 
 def _setting_axis(name: str, scale: Scale, prefix: str = "") -> Axis:
     if scale.kind == "choice":
-        return Axis(label=name, names=[as_text(value) for value in scale.listed])
+        return Axis(label=name, ticks=dict(enumerate(map(as_text, scale.listed))))
     label = "learning rate" if name == "lr" else scale.label(name)
     return Axis(label=prefix + label, is_log=scale.kind != "linear")
 
@@ -48,7 +58,7 @@ def loss_axis(losses: ArrayLike, floors: ArrayLike) -> Axis:
     return Axis(label="loss", limits=(low - 0.06 * (high - low), high + 0.06 * (high - low)))
 
 
-def valley_traces(valley: Valley, name: str, scale: Scale, label: str, shade: float) -> list[Trace]:
+def valley_traces(valley: Valley, name: str, scale: Scale, series: Series) -> list[Trace]:
     """Return the least loss at each of a setting's values, and the valley that was fitted."""
     points, optimum = valley.points, valley.optima[name]
     column = valley.places_of(name)
@@ -59,23 +69,24 @@ def valley_traces(valley: Valley, name: str, scale: Scale, label: str, shade: fl
     losses, ends = points.losses[rows], _shown(scale, [end.place for end in optimum.ends])
     spread = np.sqrt(points.squares[rows] / np.maximum(points.freedom[rows], 1))
     is_number = scale.kind != "choice" and optimum.is_varied
+    x = _shown(scale, column[rows])
+    band = (losses - spread, losses + spread) if spread.any() else None
     dots = Trace(
-        label=label,
-        style="dots",
-        x=_shown(scale, column[rows]),
-        y=losses,
-        band=(losses - spread, losses + spread) if spread.any() else None,
-        best=(float(_shown(scale, optimum.place)), valley.loss),
-        best_interval=(ends[0], ends[1]) if is_number else None,
-        shade=shade,
+        series=series, style="dots", x=x, y=losses, band=band, broken=x[~np.isfinite(losses)]
+    )
+    best = Trace(
+        series=series,
+        style="star",
+        x=_shown(scale, [optimum.place]),
+        y=[valley.loss],
+        x_band=(ends[:1], ends[1:]) if is_number else None,
         note=f"best at {as_text(scale.value(optimum.place))}",
     )
     places = np.linspace(optimum.ends[0].last, optimum.ends[1].last, _LINE_POINTS)
     fitted = valley.profile(name, places)
     if fitted is None:
-        return [dots]
-    x = _shown(scale, places)
-    return [Trace(label=label, style="line", x=x, y=fitted, shade=shade, note="fitted"), dots]
+        return [dots, best]
+    return [Trace(series=series, style="line", x=_shown(scale, places), y=fitted), dots, best]
 
 
 def valleys_panel(
@@ -86,11 +97,12 @@ def valleys_panel(
     traces = []
     for index in chosen.astype(int):
         label, valley = valleys[index]
-        traces += valley_traces(valley, name, scale, label, index / max(1, len(valleys) - 1))
+        colour = to_hex(colormaps["viridis"](0.85 * (1 - index / max(1, len(valleys) - 1))))
+        traces += valley_traces(valley, name, scale, Series(label, colour))
     dots = [loss for trace in traces if trace.style == "dots" for loss in np.ravel(trace.y)]
     y = loss_axis(dots, [valley.loss for _, valley in valleys])
     x = _setting_axis(name, scale)
-    return Panel(title=title, group=group, subject=name, x=x, y=y, traces=traces)
+    return Panel(title=title, facets=facets(group, name), x=x, y=y, traces=traces)
 
 
 def _along_size(
@@ -125,13 +137,13 @@ def _along_size(
     line, sizes = show(np.transpose([law(at(x)) for x in span])), 2 ** coordinates[:, axis]
     dots = show(moved)
     traces = [
-        Trace(label="trend", style="line", x=2**span, y=line[0], band=(line[1], line[2])),
-        Trace(label="measured", style="dots", x=sizes, y=dots[0], band=(dots[1], dots[2])),
+        Trace(series=_TREND, style="line", x=2**span, y=line[0], band=(line[1], line[2])),
+        Trace(series=_MEASURED, style="dots", x=sizes, y=dots[0], band=(dots[1], dots[2])),
     ]
     if forecast:
         middle, low, high = show(law(target))[:, None]
         x = 2 ** target[[axis]]
-        traces.append(Trace(label="forecast", style="dots", x=x, y=middle, band=(low, high)))
+        traces.append(Trace(series=_FORECAST, style="dots", x=x, y=middle, band=(low, high)))
     return traces
 
 
@@ -139,7 +151,7 @@ def _size_panel(
     title: str, group: str, subject: str, size: str, y: Axis, traces: list[Trace]
 ) -> Panel:
     x = Axis(label=size, is_log=True)
-    return Panel(title=title, group=group, subject=subject, x=x, y=y, traces=traces)
+    return Panel(title=title, facets=facets(group, subject), x=x, y=y, traces=traces)
 
 
 def _trend_panels(
@@ -175,7 +187,7 @@ def loss_panels(analysis: Analysis, forecast: Forecast | None, group: str) -> li
         )
         low, high = forecast.intervals[LOSS]
         x, y = [forecast.size[size]], [forecast.loss]
-        traces.append(Trace(label="forecast", style="dots", x=x, y=y, band=([low], [high])))
+        traces.append(Trace(series=_FORECAST, style="dots", x=x, y=y, band=([low], [high])))
         panels.append(_size_panel(title, group, LOSS, size, Axis(label="best loss"), traces))
     return panels
 

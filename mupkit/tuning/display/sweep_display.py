@@ -1,19 +1,27 @@
 """What is shown of a sweep: the fit of its grid, its control, and its later stages."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mupkit.tuning.curves import Curve
-from mupkit.tuning.display.fit_panels import loss_axis, loss_panels, setting_panels, valleys_panel
+from mupkit.tuning.display.fit_panels import (
+    FORECAST_COLOUR,
+    facets,
+    loss_axis,
+    loss_panels,
+    setting_panels,
+    valleys_panel,
+)
 from mupkit.tuning.display.fit_tables import interval_text, loss_text, optima_table
 from mupkit.tuning.display.page import Display
-from mupkit.tuning.display.panels import Axis, Panel, Trace
 from mupkit.tuning.fitting.conclusion import conclude
 from mupkit.tuning.fitting.forecast import Forecast
 from mupkit.tuning.fitting.runs import as_text
 from mupkit.tuning.search import search_ranges
 from mupkit.tuning.stages import Findings
+from mupkit.view.charts import GREY, Axis, Panel, Series, Trace
 from mupkit.view.tables import Table
 
 _FAILURES_SHOWN = 20
@@ -27,7 +35,7 @@ def _best(found: Findings) -> Table:
         rows.append((name, as_text(best.value), interval))
     rows.sort(key=lambda row: row[-1] == "not tuned")
     caption = f"Best settings, tuned at {grid.axis} {grid.axis_values[0]}"
-    return Table(caption, ("setting", "value", "interval"), rows)
+    return Table(caption, ("setting", "value", "90% interval"), rows)
 
 
 def _grids(found: Findings) -> list[Table]:
@@ -105,18 +113,25 @@ def _search_panel(found: Findings, name: str) -> Panel:
         facts = [f"{key} {as_text(value)}" for key, value in trial.settings.items()]
         if trial.pruned or trial.diverged:
             facts.insert(0, "pruned" if trial.pruned else "diverged")
-        label, note = f"trial {trial.search}", ", ".join(facts)
         traces.append(
-            Trace(label=label, style="dots", x=[place], y=[trial.score], kind="search", note=note)
+            Trace(
+                series=Series(f"trial {trial.search}", GREY, "search"),
+                style="dots",
+                x=[place],
+                y=[trial.score],
+                broken=[] if math.isfinite(trial.score) else [place],
+                note=", ".join(facts),
+            )
         )
     losses = [trial.score for trial in found.search]
     y = loss_axis(losses, [min(losses)])
     least = min(search_ranges(found.design)[name][0], *tried)
     if found.best and y.limits:
         carried: Any = found.best[name].value
-        traces.append(Trace(label="carried", style="line", x=[carried] * 2, y=y.limits))
+        series = Series("carried", FORECAST_COLOUR)
+        traces.append(Trace(series=series, style="line", x=[carried] * 2, y=y.limits))
     x = Axis(label=name, is_log=least > 0)
-    return Panel(title="Search", group="search", subject=name, x=x, y=y, traces=traces)
+    return Panel(title="Search", facets=facets("search", name), x=x, y=y, traces=traces)
 
 
 def _curves_panel(curves: Sequence[Curve], labels: Sequence[str], title: str) -> Panel:
@@ -150,11 +165,16 @@ def _panels(found: Findings, forecast: Forecast | None) -> list[Panel]:
 
 
 def display_sweep(
-    found: Findings, forecast: Forecast | None, commands: Mapping[str, str]
+    found: Findings,
+    forecast: Forecast | None,
+    commands: Mapping[str, str],
+    subject: str | None = None,
 ) -> Display:
     """`commands` use the best settings, and are left out if there are none."""
     return Display(
-        title="Sweep",
+        kind="Sweep",
+        subject=subject,
+        is_repeated=not found.fits["mup"].is_unrepeated,
         conclusion=found.conclusion,
         forecast=forecast,
         panels=_panels(found, forecast),

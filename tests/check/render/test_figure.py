@@ -3,16 +3,27 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
+from matplotlib.collections import LineCollection
+from matplotlib.colors import to_hex
 from matplotlib.text import Text
 
-from mupkit.view.pictures import as_png, legible
+from mupkit.view.charts import RED
+from mupkit.view.fonts import legible
+from mupkit.view.picture import as_png
 from tests.view import reports
 
 
 def marked(figure):
-    """By panel of curves, how many have the red halo."""
+    """By panel of curves, how many are red."""
     panels = [axes for axes in figure.axes if axes.get_yscale() == "log"]
-    return [sum(len(c.get_paths()) for c in a.collections if c.get_alpha() == 0.45) for a in panels]
+    return [
+        sum(
+            to_hex(colour) == RED
+            for lines in axes.findobj(LineCollection)
+            for colour in lines.get_colors()
+        )
+        for axes in panels
+    ]
 
 
 def texts(figure):
@@ -67,4 +78,4 @@ def test_control_is_drawn_at_the_models_steps_however_many_it_ran():
     assert marked(replace(report, control=control).plot()) == [0, 1, 0, 0]
     control.frame = control.frame.query("t == 1")
     titles = [axes.get_title() for axes in replace(report, control=control).plot().axes[:3]]
-    assert titles == ["", "t = 2", "t = 1 (initialization)"]
+    assert titles == ["muP: fail, t = 1 (init)", "muP: fail, t = 2", "SP: fail, t = 1 (init)"]

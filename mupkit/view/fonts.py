@@ -1,17 +1,11 @@
-"""Put users' text into a matplotlib figure, and encode the figure."""
+"""Put users' text into a matplotlib figure, whatever characters it has."""
 
-import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
 from matplotlib import font_manager, rc_context, rcParams
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.figure import Figure
 from matplotlib.text import Text
-from PIL import Image
-
-DPI = 110
 
 
 @contextmanager
@@ -54,13 +48,3 @@ def add_fallback_fonts(text: Text) -> Text:
     families = {_family_with(c) for c in text.get_text() if not c.isascii()}
     text.set_fontfamily([*rcParams["font.family"], *sorted(filter(None, families))])
     return text
-
-
-def as_png(figure: Figure) -> bytes:
-    """Draw once, and compress lightly: `savefig` takes twice as long to encode."""
-    canvas = FigureCanvasAgg(figure)
-    canvas.draw()
-    image = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba())
-    picture = io.BytesIO()
-    image.convert("RGB").save(picture, "png", compress_level=2, dpi=(DPI, DPI))
-    return picture.getvalue()

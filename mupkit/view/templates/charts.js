@@ -1,0 +1,95 @@
+// Ties a chart's controls and its readout to its panels, which Bokeh draws.
+
+function setUpChart(root) {
+  const { series, panels } = JSON.parse(root.querySelector("script").textContent);
+  const figures = [...root.querySelectorAll("figure")];
+  const readout = root.querySelector(".readout");
+  const help = [...readout.childNodes];
+  let wanted = series.map(() => true);
+  let selected = null;
+
+  function update(panel) {
+    for (const renderer of panel.plot?.renderers ?? []) {
+      const source = renderer.data_source;
+      const rows = source.get_array("series");
+      renderer.view.filter.booleans = rows.map((number) => wanted[number]);
+      source.selected.indices = rows.flatMap((number, row) => (number === selected ? [row] : []));
+      renderer.muted = selected !== null && !rows.includes(selected);
+    }
+  }
+
+  function select(number, panel) {
+    selected = number;
+    panels.forEach(update);
+    root.classList.toggle("selecting", number !== null);
+    if (number === null) return readout.replaceChildren(...help);
+    const [facts, values] = panel.readouts[number] ?? ["not in this panel", ""];
+    const lines = [series[number].names[0], `${panel.title} · ${facts}`, `By ${panel.along}: ${values}`];
+    readout.replaceChildren(
+      ...lines.map((textContent) => Object.assign(document.createElement("span"), { textContent })),
+    );
+  }
+
+  function filter() {
+    const matches = nameFilter(root.querySelector("[type=search]").value);
+    const faultOnly = root.querySelector("[name=fault]")?.checked;
+    const unticked = [...root.querySelectorAll(".legend input:not(:checked)")].map((box) => box.value);
+    wanted = series.map(
+      (each) => each.names.some(matches) && (each.atFault || !faultOnly) && !unticked.includes(each.legend),
+    );
+    root.querySelector(".count").textContent = wanted.filter(Boolean).length;
+    const choices = [...root.querySelectorAll("select")].filter((choice) => choice.value);
+    panels.forEach((panel, index) => {
+      figures[index].hidden = choices.some(({ name, value }) => panel.facets[name] !== value);
+    });
+    const shown = panels.filter((_, index) => !figures[index].hidden);
+    const panel = shown.find((each) => selected in each.readouts) ?? shown[0];
+    select(panel && wanted[selected] ? selected : null, panel);
+  }
+
+  function step(panel, move) {
+    const numbers = Object.keys(panel.readouts).map(Number).filter((number) => wanted[number]);
+    const at = numbers.indexOf(selected);
+    select(numbers.at(at < 0 ? Math.min(move, 0) : (at + move) % numbers.length) ?? null, panel);
+  }
+
+  function selectTapped(panel) {
+    const sources = panel.plot.renderers.filter((each) => each.name === "target").map((each) => each.data_source);
+    const hits = sources.flatMap((source) => source.selected.indices.map((row) => source.get_array("series")[row]));
+    select(hits.at(-1) ?? null, panel);
+  }
+
+  async function embed(panel, figure) {
+    const views = await Bokeh.embed.embed_item(panel.item, figure.lastElementChild);
+    panel.plot = views.roots[0].model;
+    panel.plot.on_event("selectiongeometry", ({ geometry }) => geometry.type === "point" && selectTapped(panel));
+    update(panel);
+    figure.classList.add("drawn");
+  }
+
+  root.addEventListener("input", filter);
+  panels.forEach((panel, index) => {
+    const figure = figures[index];
+    figure.addEventListener("focus", () => select(selected, panel));
+    figure.addEventListener("keydown", (event) => {
+      const move = { ArrowDown: 1, ArrowRight: 1, ArrowUp: -1, ArrowLeft: -1 }[event.key];
+      if (event.key === "Escape") select(null, panel);
+      if (!move) return;
+      event.preventDefault();
+      step(panel, move);
+    });
+    // A panel is drawn when it comes near the window, so that a long page opens at once.
+    const observer = new IntersectionObserver(
+      (entries) => {
+        if (!entries.some((entry) => entry.isIntersecting)) return;
+        observer.disconnect();
+        embed(panel, figure);
+      },
+      { rootMargin: "100%" },
+    );
+    observer.observe(figure);
+  });
+  filter();
+}
+
+document.querySelectorAll(".chart").forEach(setUpChart);
