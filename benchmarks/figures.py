@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from mupkit.cli.main import main
 from zoo import cases
@@ -26,8 +26,14 @@ def screenshot(page_file: Path, picture: str) -> None:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
         page = browser.new_page(viewport={"width": 1200, "height": 1080})
         page.goto(page_file.as_uri())
-        page.locator("#curves-width figure > svg").last.press("ArrowUp")
+        panels = page.locator("#curves-width figure")
+        expect(panels).to_have_class(["drawn"] * panels.count())
+        page.get_by_label("At fault only").first.check()
+        panels.last.press("ArrowUp")
+        page.get_by_label("At fault only").first.uncheck()
+        panels.last.focus()
         page.evaluate("document.activeElement.blur()")
+        page.wait_for_timeout(500)
         page.screenshot(path=picture)
 
 

@@ -14,7 +14,7 @@ from mupkit.view.marks import Layer, Mark, layers
 from mupkit.view.readouts import facts, readouts
 from mupkit.view.tables import shortened
 
-_HEIGHT = 280  # as in page.css, which keeps the place free until a panel is drawn
+_HEIGHT = 300  # as in page.css, which keeps the place free until a panel is drawn
 _REACH = 20
 """Twice the distance in pixels within which a pointer or a finger finds a mark."""
 _DIMMED = 0.2
@@ -77,37 +77,33 @@ def _described(mark: Mark, panel: Panel) -> str:
     return " · ".join(filter(None, [facts(mark.trace), f"{panel.x.text(mark.x[0])}: {value}"]))
 
 
-def _targets(panel: Panel, drawn: Sequence[Layer], numbered: Numbered) -> list[GlyphRenderer]:
-    """Return invisible, thick copies of the lines and the points, for the pointer to find.
+def _target(panel: Panel, drawn: Sequence[Layer], numbered: Numbered) -> GlyphRenderer:
+    """Return an invisible, thick copy of what a pointer can find: the points, or else the lines.
 
     Of the lines that Bokeh hits, the last is the nearest, and of equals it keeps the first. So the
-    top one comes first here.
+    top one comes first here, and the last hit counts.
     """
-    marks = [(layer.shape, mark) for layer in drawn for mark in layer.marks][::-1]
-    lines = [mark for shape, mark in marks if shape in ("line", "dashes")]
-    lines = [mark for mark in lines if mark.trace.style in ("line", "dashes")]
-    points = [mark for shape, mark in marks if shape in _MARKERS][::-1]
-    targets = []
-    for layer, first_rank in ((Layer("line", lines), 0), (Layer("dot", points), len(lines))):
-        if layer.marks:
-            source = _source(
-                layer,
-                numbered,
-                name=[mark.trace.series.name for mark in layer.marks],
-                facts=[_described(mark, panel) for mark in layer.marks],
-                rank=[*range(first_rank, first_rank + len(layer.marks))],
-            )
-            glyph = _glyph(layer, 0.0, _REACH)
-            targets.append(
-                GlyphRenderer(
-                    name="target",
-                    data_source=source,
-                    view=_filterable(),
-                    glyph=glyph,
-                    nonselection_glyph=None,
-                )
-            )
-    return targets
+    marks = [mark for layer in drawn if layer.shape in _MARKERS for mark in layer.marks]
+    if all(trace.style != "dots" for trace in panel.traces):
+        lines = [layer for layer in drawn if layer.shape in ("line", "dashes")]
+        marks = [mark for layer in lines for mark in layer.marks] + marks
+    marks.reverse()
+    # A point is a line of no length.
+    layer = Layer("line", [m if len(m.x) > 1 else Mark(m.trace, m.x * 2, m.y * 2) for m in marks])
+    source = _source(
+        layer,
+        numbered,
+        name=[mark.trace.series.name for mark in marks],
+        facts=[_described(mark, panel) for mark in marks],
+        rank=[*range(len(marks))],
+    )
+    return GlyphRenderer(
+        name="target",
+        data_source=source,
+        view=_filterable(),
+        glyph=_glyph(layer, 0.0, _REACH),
+        nonselection_glyph=None,
+    )
 
 
 def _axis(axis: Axis, limits: tuple[float, float]) -> models.Axis:
@@ -137,17 +133,17 @@ def _range(limits: tuple[float, float]) -> models.Range1d:
 
 def _plot(panel: Panel, numbered: Numbered) -> models.Plot:
     drawn = layers(panel)
-    targets = _targets(panel, drawn, numbered)
+    target = _target(panel, drawn, numbered)
     hover = models.HoverTool(
-        renderers=[*targets],
+        renderers=[target],
         tooltips=_TOOLTIP,
         sort_by=[("rank", "descending")],
         limit=1,
-        line_policy="interp",
+        line_policy="nearest",
         attachment="vertical",
         visible=False,
     )
-    tap = models.TapTool(renderers=[*targets], mode="replace", visible=False)
+    tap = models.TapTool(renderers=[target], mode="replace", visible=False)
     x_axis, y_axis = _axis(panel.x, panel.x_limits), _axis(panel.y, panel.y_limits)
     return models.Plot(
         x_scale=models.LogScale() if panel.x.is_log else models.LinearScale(),
@@ -157,7 +153,7 @@ def _plot(panel: Panel, numbered: Numbered) -> models.Plot:
         below=[x_axis],
         left=[y_axis],
         center=[models.Grid(dimension=1, axis=y_axis, grid_line_color=GRID)],
-        renderers=[*(_renderer(layer, numbered) for layer in drawn), *targets],
+        renderers=[*(_renderer(layer, numbered) for layer in drawn), target],
         # No tool takes a drag unasked, so a finger scrolls the page.
         toolbar=models.Toolbar(
             tools=[hover, tap, models.BoxZoomTool(), models.ResetTool()],
@@ -166,7 +162,7 @@ def _plot(panel: Panel, numbered: Numbered) -> models.Plot:
             autohide=True,
         ),
         toolbar_location="above",
-        toolbar_inner=True,
+        border_fill_color=None,
         height=_HEIGHT,
         sizing_mode="stretch_width",
     )

@@ -1,5 +1,7 @@
 """Read what Bokeh has drawn on a page, and where."""
 
+import time
+
 from playwright.sync_api import expect
 
 _VIEW = "figure => Bokeh.index.roots.find(view => figure.contains(view.el))"
@@ -63,6 +65,12 @@ def middle_of(figure, name, scroll=True):
         const box = view.el.getBoundingClientRect(), {{ x_scale, y_scale }} = view.frame;
         return [box.x + middle("xs", x_scale), box.y + middle("ys", y_scale)]"""
     return on_panel(figure, body, name, scroll=scroll)
+
+
+def tap(press, x, y):
+    """Press once. Bokeh takes a second press within 0.3 s for a double one."""
+    time.sleep(0.35)
+    press(x, y)
 
 
 def has_red(figure):

@@ -27,7 +27,7 @@ def show(open_page, tmp_path):
 
 
 def with_control():
-    return replace(reports.growing_report(), control=reports.report_of(**reports.WRONG_LR))
+    return replace(reports.growing_report(), control=reports.growing_report())
 
 
 def test_check_leads_with_the_verdict_and_the_fix_and_holds_the_evidence(show):
@@ -55,14 +55,14 @@ def test_check_leads_with_the_verdict_and_the_fix_and_holds_the_evidence(show):
 
 def test_pointing_names_a_curve_steadily_in_a_low_window(show):
     page = show(with_control(), 1366, 700)
-    figure = panels(page)[1]
+    figure = panels(page)[3]
     page.evaluate("y => scrollBy(0, y - innerHeight + 20)", middle_of(figure, "hidden")[1])
     box = figure.bounding_box()
     x, y = middle_of(figure, "hidden", scroll=False)
     assert y > 670
     for shift in range(6):
         page.mouse.move(x + shift % 2, y)
-        expect(tooltip(page)).to_have_text("hiddenhidden · slope +0.50 · shows the fault")
+        expect(tooltip(page)).to_have_text("hiddenhidden · slope +0.50")
         assert figure.bounding_box() == box
     page.mouse.move(0, 0)
     expect(tooltip(page)).to_have_count(0)
@@ -84,10 +84,10 @@ def test_selection_and_axis_are_kept_when_the_step_changes(show):
         "By width: 32: 1 · 64: 1.41 · 128: 2 · 256: 2.83",
     ]
     x, y = middle_of(second, "last")
-    page.mouse.click(x, y)
+    pages.tap(page.mouse.click, x, y)
     expect(page.locator(".readout span").first).to_have_text("last")
     assert not pages.has_red(second)
-    page.mouse.click(x, y - 40)
+    pages.tap(page.mouse.click, x, y - 40)
     expect(page.locator(".selecting")).to_have_count(0)
     assert pages.has_red(second)
 
@@ -150,13 +150,15 @@ def test_odd_names_stay_text_and_fit_a_phone(show):
     assert {f"{name}.weight" for name in reports.ODD_NAMES} <= set(tensors)
     figure = panels(page)[0]
     for name in reports.ODD_NAMES:
-        page.mouse.move(*middle_of(figure, name))
-        expect(tooltip(page).locator("b")).to_have_text(name)
-        page.touchscreen.tap(*middle_of(figure, name))
+        pages.tap(page.touchscreen.tap, *middle_of(figure, name))
         expect(page.locator(".readout span").first).to_have_text(name)
         assert (page.locator("img").count(), fits_window(page)) == (0, True)
     page.locator("#curves-width [type=search]").fill(reports.ODD_NAMES[1])
     assert pages.names_in(figure) == [reports.ODD_NAMES[1]]
+    page = show(reports.oddly_named_report())
+    for name in reports.ODD_NAMES:
+        page.mouse.move(*middle_of(panels(page)[0], name))
+        expect(tooltip(page).locator("b")).to_have_text(name)
 
 
 def test_eighty_layers_stay_short_and_each_tensor_can_be_found(show, tmp_path):

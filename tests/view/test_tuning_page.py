@@ -26,7 +26,7 @@ def test_sweep_leads_with_its_settings_and_its_curves_are_identified(open_page, 
     assert lead.startswith("Sweep of train: the best settings hold across widths")
     assert "lr\t0.01\t0.00" in lead and f"act\t{reports.ODD_NAMES[0]}" in lead
     assert f"mupkit transfer --tuned '{tmp_path}/my run'" in lead
-    assert drawn(page, "#curves")[1::2] == [["forecast", "measured", "trend"]] * 2
+    assert drawn(page, "#curves")[1::2] == [["forecast", "measured"]] * 2
     page.get_by_label("Filter curves").fill("64")
     assert drawn(page, "#curves") == [["width 64"], [], ["width 64"], []]
     panels(page, "#curves")[0].press("ArrowDown")

@@ -54,14 +54,14 @@ function setUpChart(root) {
   }
 
   function selectTapped(panel) {
-    const sources = panel.plot.renderers.filter((each) => each.name === "target").map((each) => each.data_source);
-    const hits = sources.flatMap((source) => source.selected.indices.map((row) => source.get_array("series")[row]));
-    select(hits.at(-1) ?? null, panel);
+    const source = panel.plot.renderers.find((each) => each.name === "target").data_source;
+    select(source.get_array("series")[source.selected.indices.at(-1)] ?? null, panel);
   }
 
   async function embed(panel, figure) {
-    const views = await Bokeh.embed.embed_item(panel.item, figure.lastElementChild);
-    panel.plot = views.roots[0].model;
+    const [view] = (await Bokeh.embed.embed_item(panel.item, figure.lastElementChild)).roots;
+    view.canvas_view.events_el.tabIndex = -1; // the figure is the one stop
+    panel.plot = view.model;
     panel.plot.on_event("selectiongeometry", ({ geometry }) => geometry.type === "point" && selectTapped(panel));
     update(panel);
     figure.classList.add("drawn");

@@ -1,0 +1,48 @@
+"""How long a deep model's page takes to open: `python -m benchmarks.page`.
+
+It needs `chromium` on the PATH.
+"""
+
+import shutil
+import statistics
+import tempfile
+from pathlib import Path
+
+from playwright.sync_api import Browser, sync_playwright
+
+from mupkit.cli.main import main
+
+LAYERS, REPEATS = 48, 5
+WINDOWS = {"laptop": (1366, 700), "tall screen": (1920, 2000), "phone": (390, 800)}
+TIME_WHEN_DRAWN = """() => {
+    const shown = [...document.querySelectorAll("figure")].filter(
+        figure => figure.getBoundingClientRect().top < innerHeight);
+    return shown.every(figure => figure.className === "drawn")
+        && Bokeh.index.roots.every(view => view.is_idle) && performance.now();
+}"""
+
+
+def seconds_to_open(browser: Browser, file: Path, width: int, height: int) -> float:
+    """Return the time from navigation until every panel in the window is painted."""
+    with browser.new_context(viewport={"width": width, "height": height}, offline=True) as context:
+        page = context.new_page()
+        page.goto(file.as_uri())
+        while not (milliseconds := page.evaluate(TIME_WHEN_DRAWN)):
+            page.wait_for_timeout(10)
+        return float(milliseconds) / 1000
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        config, file = Path(folder, "deep.yml"), Path(folder, "check/coord_check.html")
+        config.write_text(f"num_layers: {LAYERS}\nhidden_size: 64\nnum_attention_heads: 4\n")
+        flags = ["--widths", "32", "64", "128", "--seeds", "2", "--out", str(file.parent)]
+        main(["check", "--config", str(config), *flags])
+        print(f"The page has {file.stat().st_size / 1e6:.1f} MB.")
+        with sync_playwright() as playwright:
+            options = ["--disable-gpu", "--disable-background-networking"]
+            path = shutil.which("chromium")
+            browser = playwright.chromium.launch(executable_path=path, args=options)
+            for name, size in WINDOWS.items():
+                times = [seconds_to_open(browser, file, *size) for _ in range(REPEATS)]
+                print(f"{name}: {statistics.median(times):.2f} s, at most {max(times):.2f}")
