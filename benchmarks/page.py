@@ -34,10 +34,9 @@ def seconds_to_open(browser: Browser, file: Path, width: int, height: int) -> fl
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        config, file = Path(folder, "deep.yml"), Path(folder, "check/coord_check.html")
-        config.write_text(f"num_layers: {LAYERS}\nhidden_size: 64\nnum_attention_heads: 4\n")
-        flags = ["--widths", "32", "64", "128", "--seeds", "2", "--out", str(file.parent)]
-        main(["check", "--config", str(config), *flags])
+        file = Path(folder, "coord_check.html")
+        flags = ["--widths", "32", "64", "128", "--seeds", "2", "--out", folder]
+        main(["check", "--layers", str(LAYERS), *flags])
         print(f"The page has {file.stat().st_size / 1e6:.1f} MB.")
         with sync_playwright() as playwright:
             options = ["--disable-gpu", "--disable-background-networking"]

@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from mupkit.jobs.masking import path_scrubber, shown_command
+from mupkit.jobs.masking import path_scrubber, program_of, shown_command
 
 
 @pytest.mark.parametrize(
@@ -29,3 +29,17 @@ def test_path_loses_withheld_words_unless_the_word_is_the_path(here):
     command = ["python", "t.py", "--save=checkpoints/{width}", "--key", "hunter22"]
     scrub = path_scrubber(command, [str(here / path) for path in paths])
     assert [*map(scrub, paths)] == ["checkpoints/32/model.pt", "logs/run-***.txt"]
+
+
+@pytest.mark.parametrize(
+    ("command", "program"),
+    [
+        ("env KEY=secret torchrun --nproc-per-node 2 src/train.py --dim=4", "src/train.py"),
+        ("python3 -m torchtitan.train --config tiny", "torchtitan.train"),
+        ("python deepy.py train.py tiny.yml", "train.py"),
+        ("litgpt pretrain", "litgpt"),
+        ("python -c secret", "python"),
+    ],
+)
+def test_program_is_the_script_and_not_its_launcher(command, program):
+    assert program_of(shown_command(shlex.split(command))) == program

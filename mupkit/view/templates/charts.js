@@ -85,7 +85,7 @@ function setUpChart(root) {
         observer.disconnect();
         embed(panel, figure);
       },
-      { rootMargin: "100%" },
+      { rootMargin: "200px" },
     );
     observer.observe(figure);
   });
