@@ -218,7 +218,9 @@ def _builtin(config: RunConfig, vocab_size: int, proxy: Sequence[int] | None) ->
     architecture = full.model_copy(update=changes)
     builder = NeoXBuilder(architecture, heads, head_size, config.checkpoint_activations)
     ratios = _stated_ratios(_neox_ratios(full), full.num_attention_heads)
-    return _BuiltIn("GPT-NeoX", builder, width, depth, vocab_size, head_size, notes, ratios)
+    return _BuiltIn(
+        "mupkit's NeoX-style model", builder, width, depth, vocab_size, head_size, notes, ratios
+    )
 
 
 def _huggingface(
