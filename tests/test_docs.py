@@ -1,114 +1,79 @@
 """The manual's examples run as they stand, print what it shows, and its links resolve."""
 
-import math
-import os
 import re
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from scripts import api_reference
+from scripts.walk_page import BLOCK, PageError, blocks, run_block, shows, walk
 from tests.helpers import ROOT
 
-README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"
+README, TUTORIAL, INDEX = ROOT / "README.md", ROOT / "docs/tutorial.md", ROOT / "docs/README.md"
 PAGES = [README, ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
-BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-NUMBER = re.compile(r"(?<= )\d+(?:\.\d+)?(?=,? )")
-
-
-def blocks(page, *languages):
-    return [block for block in BLOCK.findall(page.read_text("utf-8")) if block[0] in languages]
-
-
-def shows(shown, output):
-    """Whether the output holds the shown text, where `...` stands for anything.
-
-    Line breaks do not count, and a number may be off by a fifth, since it comes from training.
-    """
-    shown, output = (f" {' '.join(text.split())} " for text in (shown, output))
-    pattern = ".*".join(
-        r"([\d.]+)".join(map(re.escape, NUMBER.split(part))) for part in shown.split("... ")
-    )
-    match = re.search(pattern, output)
-    return bool(match) and all(
-        math.isclose(float(real), float(stated), rel_tol=0.2)
-        for real, stated in zip(match.groups(), NUMBER.findall(shown), strict=True)
-    )
-
-
-def run_commands(text):
-    """All but the set-up, which the tests' own environment has been through."""
-    lines = [line for line in text.splitlines() if not line.startswith(("make ", "source "))]
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    result = subprocess.run(
-        ["bash", "-ec", "\n".join(lines)],
-        env=os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert result.returncode == int("Verdict: fail" in result.stdout), result.stdout + result.stderr
-    return result.stdout
-
-
-def apply_diff(diff, script):
-    old, new = (
-        "".join(line[1:] for line in diff.splitlines(keepends=True) if line[0] in signs)
-        for signs in (" -", " +")
-    )
-    assert script.read_text().count(old) == 1, old
-    script.write_text(script.read_text().replace(old, new))
 
 
 @pytest.fixture
-def follow(here, monkeypatch, capsys):
-    """Do what a page says, block by block, in a folder that holds the examples."""
-    shutil.copytree(ROOT / "examples", here / "examples")
-    monkeypatch.syspath_prepend(here)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-
-    def follow(page, script):
-        output = ""
-        for language, text in blocks(page, "sh", "diff", "python", "text"):
-            if language == "sh":
-                output = run_commands(text)
-            elif language == "diff":
-                apply_diff(text, script)
-            elif language == "python":
-                try:
-                    exec(compile(text, page.name, "exec"), {"__name__": "__main__"})
-                finally:
-                    sys.modules.pop(script.stem, None)
-                output = capsys.readouterr().out
-            else:
-                assert shows(text, output), f"{page.name} shows\n{text}\nin place of\n{output}"
-
-    return follow
+def reader(here, monkeypatch):
+    """An empty folder, in which commands use this checkout's mupkit."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    return here
 
 
-def test_readme_shows_a_real_verdict_and_its_fix_passes(follow):
-    assert blocks(README, "py", "") == []
-    follow(README, Path("examples/train.py"))
-    (check,) = (text for _, text in blocks(README, "sh") if "mupkit check" in text)
-    assert "Verdict: pass" in run_commands(check)
+def commands(page):
+    text = "".join(text for _, text in blocks(page, "sh")).replace("\\\n", "")
+    return {" ".join(line.partition("#")[0].split()) for line in text.splitlines()} - {""}
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error::mupkit.MupkitWarning", "ignore:.* is inconclusive")
-def test_tutorial_runs_from_the_script_to_the_guarded_run(follow):
-    assert blocks(TUTORIAL, "py", "") == []
-    follow(TUTORIAL, Path("gpt.py"))
+def test_tutorial_runs_from_the_script_to_the_guarded_run(reader):
+    """CI walks it too, from the wheel, in scripts/try_install.sh."""
+    walk(TUTORIAL)
+    assert (reader / "gpt.py").read_bytes() == (ROOT / "examples/gpt.py").read_bytes()
+
+
+@pytest.mark.parametrize("page", [README, TUTORIAL], ids=lambda page: page.name)
+def test_first_pages_have_no_fragment_that_is_never_run(page):
+    assert blocks(page, "py", "diff", "") == []
+
+
+def test_readme_commands_are_those_of_the_tutorial_and_the_makefile():
+    """So they are tested there, and the sweep is not run twice."""
+    makefile = (ROOT / "Makefile").read_text("utf-8")
+    (demo,) = re.findall(r"^demo:.*\n\t\$\(BIN\)/(.*)", makefile, re.MULTILINE)
+    set_up = {"make demo", "make test", "source .venv/bin/activate", demo}
+    assert commands(README) - commands(TUTORIAL) == set_up
+
+
+def test_readme_example_prints_what_it_shows(reader):
+    (_, code), (_, shown) = blocks(README, "python", "text")
+    run_block("python", code, shown)
 
 
 def test_shown_output_must_match_in_words_and_roughly_in_numbers():
-    shown = "...\nlr is 0.020, and\n goes as width^-1.0 ...\nfail"
-    assert shows(shown, "first lr is 0.021, and goes as width^-1.0 and so on fail")
-    assert not shows(shown, "first lr is 0.04, and goes as width^-1.0 and so on fail")
-    assert not shows(shown, "first lr is 0.021, and goes as width^-0.9 and so on fail")
-    assert not shows(shown, "first lr is 0.021, and goes as width^-1.0 and so on pass")
+    shown = "...\nlr is 0.020, and\n goes as width^-1.0 ... 2.0\nfail"
+    assert shows(shown, "first lr is 0.021, and goes as width^-1.0 and so on 2.1 fail")
+    assert not shows(shown, "first lr is 0.04, and goes as width^-1.0 and so on 2.1 fail")
+    assert not shows(shown, "first lr is 0.021, and goes as width^-0.9 and so on 2.1 fail")
+    assert not shows(shown, "first lr is 0.021, and goes as width^-1.0 and so on nan fail")
+    assert not shows(shown, "first lr is 0.021, and goes as width^-1.0 and so on 2.1 pass")
+    assert not shows(shown, "2.1 fail: lr is 0.021, and goes as width^-1.0")
+
+
+@pytest.mark.parametrize(
+    ("code", "shown", "complaint"),
+    [
+        ("echo one", "two", "printed\n\none"),
+        ("false\necho one", "...", "ended with status 1"),
+        ("echo Verdict: fail", "Verdict: fail", "ended with status 0"),
+        ("echo Verdict: fail; exit 2", "Verdict: fail", "ended with status 2"),
+    ],
+)
+def test_walk_stops_at_a_block_that_does_not_do_what_the_page_says(code, shown, complaint, here):
+    page = here / "page.md"
+    page.write_text(f"```sh\ntouch first\n```\n```sh\n{code}\n```\n```text\n{shown}\n```\n")
+    with pytest.raises(PageError, match=complaint):
+        walk(page)
+    assert (here / "first").exists()
 
 
 @pytest.mark.parametrize(
@@ -150,9 +115,10 @@ def test_pages_that_the_source_names_exist():
     assert [link for link in links if not resolves(link, ROOT)] == []
 
 
-def test_readme_lists_every_page():
-    text = README.read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"]({page.relative_to(ROOT)})" not in text] == []
+def test_index_lists_every_page():
+    links = re.findall(r"\]\(([^):#]+)", prose(INDEX))
+    listed = {(INDEX.parent / link).resolve() for link in links}
+    assert [page.name for page in PAGES if page not in {README, INDEX, *listed}] == []
 
 
 def test_api_reference_is_current():
