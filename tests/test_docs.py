@@ -118,7 +118,7 @@ def test_pages_that_the_source_names_exist():
 def test_index_lists_every_page():
     links = re.findall(r"\]\(([^):#]+)", prose(INDEX))
     listed = {(INDEX.parent / link).resolve() for link in links}
-    assert [page.name for page in PAGES if page not in {README, INDEX, *listed}] == []
+    assert set(INDEX.parent.rglob("*.md")) - listed == {INDEX}
 
 
 def test_api_reference_is_current():
