@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-NUMBER = re.compile(r"(\d+(?:\.\d+)?),?")
+NUMBER = re.compile(r"((?:--[\w-]+=)?)(\d+(?:\.\d+)?),?")
 SCRIPT_LINK = re.compile(r"\]\(([^):]+\.py)\)")
 FAILURE = re.compile(r"Verdict: fail|Error:")
 PROGRAMS = {"sh": ["bash", "-ec"], "python": [sys.executable, "-c"]}
@@ -32,7 +32,7 @@ def _is_like(shown: str, word: str) -> bool:
     """A number may be off by a fifth, since it comes from training."""
     stated, real = NUMBER.fullmatch(shown), NUMBER.fullmatch(word)
     if stated and real:
-        return math.isclose(float(stated[1]), float(real[1]), rel_tol=0.2)
+        return stated[1] == real[1] and math.isclose(float(stated[2]), float(real[2]), rel_tol=0.2)
     return shown == word
 
 

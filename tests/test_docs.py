@@ -1,9 +1,11 @@
 """The manual's examples run as they stand, print what it shows, and its links resolve."""
 
 import re
+import sys
 
 import pytest
 
+from mupkit.cli.main import main
 from scripts import api_reference
 from scripts.walk_page import BLOCK, PageError, blocks, run_block, shows, walk
 from tests.helpers import ROOT
@@ -47,6 +49,17 @@ def test_readme_commands_are_those_of_the_tutorial_and_the_makefile():
 def test_readme_example_prints_what_it_shows(reader):
     (_, code), (_, shown) = blocks(README, "python", "text")
     run_block("python", code, shown)
+
+
+def test_edit_that_the_guide_shows_mends_the_example(here):
+    ((_, diff),) = blocks(ROOT / "docs/guides/check.md", "diff")
+    old, new = (
+        "".join(line[1:] for line in diff.splitlines(keepends=True) if line[0] in signs)
+        for signs in (" -", " +")
+    )
+    (here / "train.py").write_text((ROOT / "examples/train.py").read_text().replace(old, new))
+    command = [sys.executable, "train.py", "--width={width}"]
+    assert main(["check", "--widths", "64", "256", "--seeds", "1", "--", *command]) == 0
 
 
 def test_shown_output_must_match_in_words_and_roughly_in_numbers():

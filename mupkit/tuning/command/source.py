@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mupkit.errors import MupkitError
 from mupkit.jobs.masking import output_scrubber, program_of, shown_command
-from mupkit.jobs.placeholders import NAMES, placeholders
+from mupkit.jobs.placeholders import NAMES, fill, placeholders
 from mupkit.jobs.templates import Invocation
 from mupkit.tuning.arguments import Objects
 from mupkit.tuning.command.attempt import (
@@ -27,8 +27,9 @@ from mupkit.tuning.source import Train
 from mupkit.tuning.stages import Findings
 from mupkit.tuning.sweep_folder import TABLE, default_folder, shell_command
 from mupkit.tuning.table import own_code_columns
-from mupkit.tuning.trials import Trial
+from mupkit.tuning.trials import Settings, Trial
 from mupkit.util import files
+from mupkit.util.redaction import without_credentials
 
 _RESERVED = (*NAMES, *PER_ATTEMPT)
 
@@ -174,6 +175,19 @@ class UserCommand(OwnCode):
         if found.design.grid.space:
             commands["Forecast a larger run"] = f"{fit} {columns} --at {self.grid.axis}=N"
         if self._setup and found.conclusion.verdict == "transfers":
-            values = {name: str(value) for name, value in found.settings.items()}
-            commands["Train any width, with the best settings"] = self._under_fix(values, "COMMAND")
+            commands |= self._big_run(found.settings)
         return commands
+
+    def _big_run(self, best: Settings) -> dict[str, str]:
+        """Return the user's command with the best settings in it, by its purpose."""
+        values = {}
+        for name, value in best.items():
+            text = self._objects.get(name, {}).get(value, value)
+            values[name] = f"{text:.4g}" if isinstance(text, float) else str(text)
+        shown = shown_command(self._command.words, placeholder_names(self._design))
+        command = shlex.join(map(without_credentials, fill(shown, values)))
+        purpose = "Train any width with the best settings, once you fill in the braces"
+        if in_files := placeholders([*self._command.templates.values()], values):
+            listed = ", ".join(f"{name}={values[name]}" for name in sorted(in_files))
+            purpose += f" and put {without_credentials(listed)} into your config"
+        return {purpose: self._under_fix(values, command)}
