@@ -6,11 +6,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from mupkit.errors import MupkitError
 from mupkit.util import limits
+from mupkit.util.numbers import read_number, read_range
 
 
 def _number(
-    kind: Callable[[str], float],
+    kind: Callable[[str], float | None],
     what: str,
     least: float,
     most: float = math.inf,
@@ -25,19 +27,14 @@ def _number(
         try:
             value = kind(text)
         except (ValueError, OverflowError):
-            value = math.nan
-        if not least <= value <= most or value == math.inf:
+            value = None
+        if value is None or not least <= value <= most or value == math.inf:
             raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
         if value > limit:
             raise argparse.ArgumentTypeError(f"{text} is over the limit of {limit:,}")
         return value
 
     return parse
-
-
-def _power_or_float(text: str) -> float:
-    """Read a number, which may be written as `2^-8`."""
-    return 2.0 ** float(text[2:]) if text.startswith("2^") else float(text)
 
 
 def count_to(limit: float) -> Callable[[str], Any]:
@@ -51,7 +48,7 @@ def whole_to(limit: float) -> Callable[[str], Any]:
 count = count_to(math.inf)
 depth = count_to(limits.LAYERS)
 seed = whole_to(limits.LARGEST_SEED)
-lr = _number(_power_or_float, "a positive number", 1e-300)
+lr = _number(read_number, "a positive number", 1e-300)
 seconds = _number(float, "a positive number", 1e-3)
 exponent = _number(float, "a number from -1 to 0", -1, 0)
 
@@ -74,13 +71,14 @@ class RatesOrRange(list_of(lr)):  # type: ignore[misc]
     """Stores a list of learning rates, or the ends of LOW..HIGH as a tuple."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
-        low, dots, high = " ".join(values).partition("..")
-        super().__call__(parser, namespace, [low, high], option)
-        if dots:
-            ends = getattr(namespace, self.dest)
-            if len(ends) != 2:
-                raise argparse.ArgumentError(self, "a range has two different ends, as 2^-12..2^-4")
-            setattr(namespace, self.dest, tuple(ends))
+        try:
+            ends = read_range(" ".join(values), lr)
+        except (argparse.ArgumentTypeError, MupkitError) as error:
+            raise argparse.ArgumentError(self, str(error)) from error
+        if ends:
+            setattr(namespace, self.dest, ends)
+        else:
+            super().__call__(parser, namespace, values, option)
 
 
 def encoding(text: str) -> str:

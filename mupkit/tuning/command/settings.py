@@ -1,6 +1,5 @@
 """Read `--set`: a list of values, which the command gets as they were typed, or a range."""
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,29 +7,17 @@ from dataclasses import dataclass, field
 from mupkit.errors import MupkitError
 from mupkit.tuning.arguments import Objects, read_objects
 from mupkit.tuning.fitting import vocabulary
+from mupkit.util.numbers import read_number, read_range
 
 _NAME = re.compile(r"[A-Za-z_][\w./-]*")
 _WHOLE = re.compile(r"-?(0|[1-9]\d*)")
-_NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
-_POWER = re.compile(r"2\^([-+]?\d{1,3}(\.\d+)?)")
+_PLAIN = re.compile(r"(2\^)?[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 _COMMA = re.compile(r"(?<!\\),")
 
 
 def as_number(text: str) -> float | None:
-    """Read 0.004, 4e-3 or 2^-8. Return None for other text, such as 007."""
-    if power := _POWER.fullmatch(text):
-        return float(2.0 ** float(power[1]))
-    return float(text) if _NUMBER.fullmatch(text) and math.isfinite(float(text)) else None
-
-
-def as_range(text: str) -> tuple[float, float] | None:
-    """Read LOW..HIGH. Return None for other text."""
-    low, _, high = (as_number(part.strip()) for part in text.partition(".."))
-    if low is None or high is None:
-        return None
-    if low >= high:
-        raise MupkitError(f"The range {text} must go from low to high.")
-    return low, high
+    """Read a number. Return None for what may as well be a label, such as 007 or 1_0."""
+    return read_number(text) if _PLAIN.fullmatch(text) else None
 
 
 def _read_list(name: str, text: str) -> dict[int | float | str, str]:
@@ -47,7 +34,7 @@ def _read_list(name: str, text: str) -> dict[int | float | str, str]:
         assert number is not None
         if number in values:
             raise MupkitError(f"--set {name} has one number twice: {values[number]} and {item}.")
-        if _POWER.fullmatch(item):
+        if item.startswith("2^"):
             is_whole = number.is_integer() and not vocabulary.is_factor(name)
             item = str(int(number)) if is_whole else repr(number)
         values[int(item) if are_counts else number] = item
@@ -69,7 +56,7 @@ class GivenSettings:
                 raise MupkitError(f"{name!r} cannot be a setting's name. Choose another.")
             if name in given.lists | given.ranges:
                 raise MupkitError(f"--set has {name} twice. Give its values together, by commas.")
-            if ends := as_range(text):
+            if ends := read_range(text, as_number):
                 given.ranges[name] = ends
             else:
                 given.lists[name] = _read_list(name, text)
