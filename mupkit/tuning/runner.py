@@ -51,6 +51,7 @@ def run_trial(
         pruned=pruned,
         reports=reports,
         flops=measured.flops,
+        losses_given=measured.losses_given,
         seconds=round(time.perf_counter() - began, 2),
         rank=0,
     )

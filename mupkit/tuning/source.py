@@ -24,6 +24,8 @@ ReportLoss = Callable[[int, float], bool]
 class Measurement(NamedTuple):
     loss: float
     flops: float = 0.0
+    losses_given: int = 0
+    """How many a command printed or wrote, of which this is the last."""
 
 
 Train = Callable[[Any, ReportLoss], Measurement | Failure]

@@ -72,7 +72,26 @@ class Findings:
         found = conclude(self.fits["mup"])
         if self.winner_fit:
             found = with_retest(found, self.winner_fit, "For the winner on fresh seeds")
-        return replace(found, doubts=found.doubts + self.later_warnings + self._of_failures())
+        doubts = found.doubts + self.later_warnings + self._of_failures() + self._of_short_trials()
+        return replace(found, doubts=doubts)
+
+    def _of_short_trials(self) -> list[str]:
+        """Name the trials that may have been cut short, though their command ended with 0."""
+        finished = [result for _, result in self.by_stage() if result.losses_given]
+        most: dict[tuple[int | None, int | None], int] = {}
+        for result in finished:
+            length = result.batch_size, result.steps
+            most[length] = max(most.get(length, 0), result.losses_given)
+        short = [r for r in finished if r.losses_given < most[r.batch_size, r.steps]]
+        if not short:
+            return []
+        worst = min(short, key=lambda result: result.losses_given)
+        return [
+            f"{len(short)} of {len(finished)} trials gave fewer losses than others, so they may "
+            f"have stopped early. That with {worst.describe()} gave {worst.losses_given} of "
+            f"{most[worst.batch_size, worst.steps]}. To run one again, delete its file, here "
+            f"trials/{worst.key}.json, and resume."
+        ]
 
     def _of_failures(self) -> list[str]:
         if not self.failures:

@@ -59,6 +59,8 @@ class TrialResult(Trial):
     reports: dict[int, Measured] = {}
     """By step, the losses that a search's trial reported on its way."""
     flops: float = 0.0
+    losses_given: int = 0
+    """How many a command printed or wrote, of which `loss` is the last."""
     seconds: float
     rank: int
 

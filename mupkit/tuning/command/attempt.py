@@ -95,7 +95,7 @@ class _Reader(threading.Thread):
         self.loss: float | None = None
         self.is_pruned = self.has_receipt = False
         self.error: Exception | None = None
-        self._matches = self._reported = 0
+        self.matches = self._reported = 0
 
     def _read(self, line: str) -> None:
         self._log.write(self._run.scrub(line).encode())
@@ -104,10 +104,10 @@ class _Reader(threading.Thread):
             self.has_receipt = True
         if isinstance(self._run.metric, Pattern):
             for loss in self._run.metric.losses_in(line):
-                self.loss, self._matches = loss, self._matches + 1
-                if self._matches >= _REPORT_SPACING * self._reported:
-                    self._reported = self._matches
-                    self.is_pruned |= not self._report(self._matches, loss)
+                self.loss, self.matches = loss, self.matches + 1
+                if self.matches >= _REPORT_SPACING * self._reported:
+                    self._reported = self.matches
+                    self.is_pruned |= not self._report(self.matches, loss)
 
     def run(self) -> None:
         try:
@@ -171,20 +171,21 @@ class CommandRun:
         reader.join(timeout=10)  # another user's process, as a container's, may hold the pipe
         return reader, problem
 
-    def _loss(self, reader: _Reader, out: Path) -> float | None:
+    def _loss(self, reader: _Reader, out: Path) -> tuple[float | None, int]:
+        """Return the last loss, and the number of them."""
         if reader.error:
             raise reader.error
         if isinstance(self.metric, FileEntry):
             return self.metric.loss_in(out)
         if reader.loss is None:
             raise NoLoss("It ended, and printed no line in which --metric finds a number.")
-        return reader.loss
+        return reader.loss, reader.matches
 
     def _outcome(self, reader: _Reader, problem: str | None, out: Path) -> Measurement | Failure:
         if reader.is_pruned:
             return Measurement(math.nan)
         try:
-            loss = self._loss(reader, out)
+            loss, count = self._loss(reader, out)
         except NoLoss as error:
             return Failure(problem or self.scrub(str(error)), is_final=problem is None)
         # Many scripts raise once their loss is NaN. But some log inf or a blank before any step.
@@ -198,7 +199,7 @@ class CommandRun:
                 "update, so it had no muP, or its stderr went elsewhere.",
                 is_final=True,
             )
-        return Measurement(loss)
+        return Measurement(loss, losses_given=count)
 
     def _attempt(self, inputs: Inputs, report: ReportLoss) -> Measurement | Failure:
         path, out = log_file(self.folder, inputs.key), self._new_out(inputs.key)

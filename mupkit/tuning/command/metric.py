@@ -129,16 +129,18 @@ class FileEntry:
             raise MupkitError("--metric-file must lie in {out}, or the trials would share it.")
         return cls(str(name), key)
 
-    def loss_in(self, out: Path) -> float | None:
-        """Return the last loss, or None if that is a blank."""
+    def loss_in(self, out: Path) -> tuple[float | None, int]:
+        """Return the last loss, or None if that is a blank, and the number of losses."""
         paths = [out / self.name] if (out / self.name).exists() else [*out.glob(self.name)]
         if len(paths) != 1:
             raise NoLoss(f"It left {len(paths) or 'no'} files {self.name} in its {{out}}.")
         try:
             text = files.read_text(paths[0])
             if text.lstrip()[:1] in ("{", "["):
-                return _last_loss(*_from_json(text, self.key))
-            return _last_loss(*_from_table(paths[0], self.key))
+                cells, has_gaps = _from_json(text, self.key)
+            else:
+                cells, has_gaps = _from_table(paths[0], self.key)
+            return _last_loss(cells, has_gaps), sum(cell is not None for cell in cells)
         except (MupkitError, NoLoss, json.JSONDecodeError, RecursionError) as error:
             raise NoLoss(f"Cannot read the loss from {paths[0].name}: {error}") from error
 

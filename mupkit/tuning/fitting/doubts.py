@@ -1,12 +1,14 @@
 """Reasons not to trust a fit's optima. Each opens in lower case, to go into a sentence."""
 
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
 
 from mupkit.tuning.fitting import vocabulary
 from mupkit.tuning.fitting.analysis import Analysis
-from mupkit.tuning.fitting.optimum import DEVIATE
+from mupkit.tuning.fitting.landscapes import usual_noise
+from mupkit.tuning.fitting.optimum import CLEARLY, DEVIATE
 from mupkit.tuning.fitting.valleys import Valley
 
 
@@ -22,6 +24,29 @@ def is_unused(valley: Valley, name: str) -> bool:
     return in_line.sum() > 1 and len({*points.losses[in_line]}) == 1
 
 
+def _ridges(valley: Valley, name: str) -> list[float]:
+    """Return a setting's places that are worse than both neighbours, between two low points."""
+    points, axis = valley.points, [*valley.optima].index(name)
+    line = points[np.delete(points.places == points.best, axis, 1).all(1) & points.finished]
+    line = line[line.places[:, axis].argsort()]
+    losses, ridges = line.losses, []
+    for row in range(1, len(losses) - 1):
+        floor = max(losses[:row].min(), losses[row + 1 :].min())
+        is_peak = losses[row] >= max(losses[row - 1], losses[row + 1])
+        is_clear = losses[row] - floor > CLEARLY * usual_noise([points])
+        # Runs high on a wall scatter, and hide no optimum.
+        if is_peak and is_clear and floor <= np.median(losses):
+            ridges.append(line.places[row, axis])
+    return ridges
+
+
+def _has_two_valleys(analysis: Analysis, name: str) -> bool:
+    """Return whether most sizes have a ridge in one place. At one size, noise has them too."""
+    valleys = analysis.valleys.values()
+    counts = Counter(place for valley in valleys for place in _ridges(valley, name))
+    return max(counts.values(), default=0) > max(1, len(valleys) / 2)
+
+
 def _of_setting(analysis: Analysis, name: str) -> list[str]:
     argument = analysis.runs.argument(name)
     if where := _where(analysis, lambda valley: is_unused(valley, name)):
@@ -35,6 +60,11 @@ def _of_setting(analysis: Analysis, name: str) -> list[str]:
         doubts.append(
             f"the best {name} of {where} is next to one that diverged or blew up; add values "
             f"between them to {argument}."
+        )
+    if _has_two_valleys(analysis, name):
+        doubts.append(
+            f"the loss has two valleys in {name}, and the fitted optimum may lie between them; "
+            f"narrow {argument} to one."
         )
     return doubts
 

@@ -1,5 +1,6 @@
 import math
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -110,3 +111,12 @@ def test_stopped_sweep_leaves_no_process_and_resumes_without_a_repeat(number, ca
     assert sweep(capsys, f"{GRID} --resume")[0] == 0
     assert (len(calls()), table()["loss"].max() < 3) == (11, True)
     assert not Path("o/mupkit-jobs").exists()
+
+
+def test_trial_that_ends_early_with_status_0_is_named_and_can_be_run_again(capsys):
+    plan({"64 0.004": ["early"]})
+    said = " ".join(sweep(capsys)[1].split())
+    assert "1 of 10 trials gave fewer losses" in said and "lr 0.004, seed 0 gave 1 of 9" in said
+    Path("o", re.findall(r"trials/\w+\.json", said)[0]).unlink()
+    assert "fewer losses" not in " ".join(sweep(capsys, f"{GRID} --resume")[1].split())
+    assert (len(calls()), table()["loss"].max() < 3) == (11, True)

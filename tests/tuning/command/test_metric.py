@@ -51,7 +51,7 @@ def test_comma_in_a_printed_loss_is_not_guessed_at():
 def test_file_gives_its_last_loss(text, loss, tmp_path):
     (tmp_path / "version_0").mkdir()
     (tmp_path / "version_0/m").write_bytes(text.encode())
-    assert FileEntry.read("*/m", "val").loss_in(tmp_path) == pytest.approx(loss, nan_ok=True)
+    assert FileEntry.read("*/m", "val").loss_in(tmp_path)[0] == pytest.approx(loss, nan_ok=True)
 
 
 @pytest.mark.parametrize(

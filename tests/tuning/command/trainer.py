@@ -43,6 +43,8 @@ if act == "silent":
 if act == "hang":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # as one that saves on pre-emption
 print("step 0: val loss 9.0", flush=True)
+if act == "early":
+    sys.exit()
 if act == "crash":
     sys.exit("the disk is on fire")
 if act == "killed":

@@ -1,4 +1,5 @@
 import math
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -167,3 +168,18 @@ def test_numbers_are_fitted_within_the_best_choice():
     runs = table(loss, width=[8], lr=LRS, optimizer=["sgd", "adam"])
     lr, optimizer = mupkit.fit(runs, "width", ["lr", "optimizer"]).optima["value"]
     assert (octaves_off(lr, 0.003) < 0.1, optimizer) == (True, "adam")
+
+
+@pytest.mark.parametrize("octaves", [3, 4, 5])
+def test_two_valleys_are_named_and_noise_in_one_is_not(octaves):
+    def is_named(runs):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            mupkit.fit(runs, "width", "lr")
+        return any("two valleys in lr" in str(warning.message) for warning in caught)
+
+    def loss(width, lr):
+        return 2 + 8 / width + min(bowl(lr, 2**-10), 0.01 + bowl(lr, 2 ** (octaves - 10)))
+
+    assert is_named(table(loss, width=[128, 256, 512], lr=LRS))
+    assert not is_named(power_law(0, noise=0.01 * octaves))
