@@ -349,3 +349,12 @@ def test_probe_leaves_the_process_as_it_was_and_guard_accepts_its_rule():
         before = default_loss(model, DATA[0])
         train(model, optimizer, DATA)
     assert default_loss(model, DATA[0]) < before
+
+
+@pytest.mark.parametrize("wait", [{}, {"start_preconditioning_step": 500}])
+def test_preconditioner_that_starts_after_the_probe_is_seen(wait):
+    """Shampoo is SGD until step 1,000, and keeps SGD's size of step only if it is grafted."""
+    shampoo = partial(make_optimizer, patched(128), pytorch_optimizer.ScalableShampoo, **wait)
+    with pytest.raises(MupkitError, match="or over time"):
+        shampoo(graft_type=0)
+    assert {group["width_mult"] for group in shampoo(graft_type=1).param_groups} == {0.25, 1, 4}

@@ -4,8 +4,10 @@ The gradient is a spike, an outer product of signs, with noise that gives it ful
 output changes with the part of the step that lies along the spike, so that part is the step's size.
 """
 
+import inspect
 import math
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -23,6 +25,7 @@ EPS_KEYS = ("eps", "epsilon")
 _SIDE = 32
 _STEPS = 4  # Dion's power iteration needs a few, and SOAP skips its first
 _LATE = 64  # by when a preconditioner that starts as the identity shows
+_WAIT = re.compile(r"start.*(step|iter)|precond.*(start|step|freq|interval)")
 _LEAST_LR = 1e-2  # a smaller step would be lost in rounding
 _MAX_GROWTH = 20.0  # momentum or a warm-up gives 8 over as many steps
 # By the powers of the gradient and of the weight that a step goes as.
@@ -155,11 +158,20 @@ class Probe:
                 self._responses[stimulus] = self._run(stimulus)
         return self._responses[stimulus]
 
-    def _exponent(self, usual: Stimulus, span: float, **change: Any) -> float:
+    def power_of(self, usual: Stimulus, span: float, **change: Any) -> float:
         """Return the power of `span` by which the step grows, when one input changes by `span`."""
         return exponent(
             self.respond(usual._replace(**change)).size / self.respond(usual).size, span
         )
+
+    def _hastened(self) -> "Probe":
+        """Return the probe, with any wait for a preconditioner cut short enough to see its end."""
+        keywords = {k: p.default for k, p in inspect.signature(self.optimizer).parameters.items()}
+        given = keywords | self.defaults | self.options | self.settings
+        waits = [k for k, v in given.items() if _WAIT.search(k) and type(v) is int and v >= _LATE]
+        options = self.options | {k: _LATE // 2 for k in waits if k in keywords | self.options}
+        settings = self.settings | dict.fromkeys(waits, _LATE // 2)
+        return replace(self, options=options, settings=settings, _responses={}) if waits else self
 
     @cached_property
     def kind(self) -> Kind:
@@ -169,15 +181,15 @@ class Probe:
         if not 0 < response.size < math.inf:
             raise NoRuleError("its step does not follow the gradient")
         late = usual._replace(steps=_LATE, gradient=1.0)
-        if self.respond(late).growth > _MAX_GROWTH or self._exponent(usual, 4, lr_factor=1 / 4):
+        if self.respond(late).growth > _MAX_GROWTH or self.power_of(usual, 4, lr_factor=1 / 4):
             raise NoRuleError("it finds its own learning rate")
-        if self._exponent(usual, 100, eps=usual.eps / 100):
+        if self.power_of(usual, 100, eps=usual.eps / 100):
             raise NoRuleError("eps sets the size of its step")
-        by_gradient = self._exponent(usual, 16, gradient=usual.gradient * 16)
-        if self._exponent(late, usual.gradient, gradient=usual.gradient) != by_gradient:
+        by_gradient = self.power_of(usual, 16, gradient=usual.gradient * 16)
+        if self._hastened().power_of(late, usual.gradient, gradient=usual.gradient) != by_gradient:
             raise NoRuleError("its kind of step changes with the gradient's size, or over time")
-        by_weight = self._exponent(usual, 4, weight=usual.weight * 4)
-        by_shape = self._exponent(usual, 4, shape=self.shape(4 * _SIDE))
+        by_weight = self.power_of(usual, 4, weight=usual.weight * 4)
+        by_shape = self.power_of(usual, 4, shape=self.shape(4 * _SIDE))
         is_entrywise = response.size > response.rms / 2
         if is_entrywise and not by_shape and (by_gradient, by_weight) in _ENTRYWISE:
             return _ENTRYWISE[by_gradient, by_weight]
