@@ -21,7 +21,7 @@ class Architecture(Settings):
     """What the built-in model is built from.
 
     Args:
-        **settings: GPT-NeoX's keys for sizes, layers and init; docs/reference/configs.md lists them.
+        **settings: GPT-NeoX's keys for sizes, layers and init, as in docs/reference/configs.md.
 
     Raises:
         pydantic.ValidationError: If a value is out of range, or the sizes do not fit together.

@@ -163,6 +163,14 @@ class NeoXTarget(Target):
                 "With gpt_j_residual and no use_bias_in_mlp, GPT-NeoX (commit ea7aefd8) leaves "
                 "attention's output out of the sum. The proxy has it."
             )
+        ranks = _count(config, "model_parallel_size") or 1
+        has_biases = architecture.use_bias_in_mlp or architecture.use_bias_in_attn_linear
+        if architecture.gpt_j_residual and has_biases and ranks > 1:
+            warnings.append(
+                "With gpt_j_residual, GPT-NeoX adds the branches' output biases on each of the "
+                f"{ranks} ranks of model_parallel_size, so they act {ranks} times as strongly as "
+                "in the proxy."
+            )
         return warnings
 
     def write(self, values: Values, optimizer: str) -> ConfigFiles:

@@ -79,6 +79,14 @@ def test_a_target_like_the_proxy_gets_no_warning_and_may_be_written_again(tmp_pa
     assert written(piped)["optimizer"]["params"]["lr"] == 0.5
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_biases_that_each_rank_adds_are_named(tmp_path, ranks):
+    path = write(
+        tmp_path / "big.yml", SMALL | {"gpt_j_residual": True, "model_parallel_size": ranks}
+    )
+    assert ("times as strongly" in transfer(tmp_path, swept(path), path).warnings) == (ranks > 1)
+
+
 def test_another_proxy_is_named_and_its_heads_and_init_are_the_base(tmp_path):
     proxy = write(tmp_path / "proxy.yml", SMALL | {"init_method": "normal", "activation": "relu"})
     changes = {"hidden_size": 96, "num_attention_heads": 3, "lr_decay_style": "cosine"}
