@@ -56,6 +56,8 @@ class Kind:
     """The power of each tunable constant that it takes."""
     pattern: str = ""
     count: int | None = None
+    group: int | None = None
+    """The optimizer's group, if all of them are in one."""
 
     def differs_only_in_size(self, other: "Kind") -> bool:
         ours, theirs = (astuple(replace(kind, tensors=[], size=None)) for kind in (self, other))
@@ -128,6 +130,12 @@ def _joined(pattern: str, members: list[Kind], count: int | None) -> Kind:
     return replace(first, tensors=tensors, size=size, pattern=pattern, count=count)
 
 
+def _group_of(evidence: Evidence, tensors: list[str]) -> int | None:
+    groups = evidence.runs[-1].groups
+    indices = {groups[name].index if name in groups else None for name in tensors}
+    return indices.pop() if len(indices) == 1 else None
+
+
 def kinds_of(
     evidence: Evidence, base_width: int, corrections: Mapping[str, Correction]
 ) -> list[Kind]:
@@ -152,7 +160,8 @@ def kinds_of(
     kinds = []
     for pattern, members in groups.items():
         varies = len({count[names.abbreviate(members[0])] for count in counts}) > 1
-        kinds.append(_joined(pattern, [own[n] for n in members], None if varies else len(members)))
+        kind = _joined(pattern, [own[n] for n in members], None if varies else len(members))
+        kinds.append(replace(kind, group=_group_of(evidence, members)))
     return kinds
 
 

@@ -41,6 +41,8 @@ def _about(kind: Kind) -> Iterator[str]:
         yield f"offset={kind.offset:g}"
     if kind.step != "adam":
         yield f"step={kind.step!r}"
+    if kind.group != 0:
+        yield f"group={kind.group}"
 
 
 def _rule(kind: Kind) -> str:
@@ -52,10 +54,22 @@ def _rule(kind: Kind) -> str:
     return rule_text([kind.pattern], list(_about(kind)), fields, absorbed)
 
 
+def _unseen_heads(heads: Sequence[Heads]) -> Iterator[str]:
+    """Yield how the heads must grow, where no attribute shows it."""
+    for size in dict.fromkeys(each.size for each in heads if not each.attribute):
+        yield f"have the size {_length(size)}" if size else "grow as they did in the check"
+
+
+def _unseen(kinds: Sequence[Kind], heads: Sequence[Heads]) -> Iterator[str]:
+    for grown in _unseen_heads(heads):
+        yield f"attention's heads {grown}"
+    if any(kind.correction for kind in kinds):
+        yield "the script's init and multipliers scale with the width as they did in the check"
+
+
 def plan_notes(kinds: Sequence[Kind], heads: Sequence[Heads]) -> Iterator[str]:
     """Yield what the plan assumes and cannot verify, and what it cannot do."""
-    for size in dict.fromkeys(each.size for each in heads if not each.attribute):
-        grown = f"have the size {_length(size)}" if size else "grow as they did in the check"
+    for grown in _unseen_heads(heads):
         yield (
             f"Attention's heads must {grown}. The attention scale depends on that, and the model "
             "has no attribute that shows it."
@@ -73,6 +87,7 @@ def plan_text(
         f"it from a check of the training command. {checked}",
         base_width=base_width,
         notes=list(plan_notes(kinds, heads)),
+        unseen=list(_unseen(kinds, heads)),
         constants=[name for name in CONSTANTS if any(name in kind.constants for kind in kinds)],
         rules=[_rule(kind) for kind in kinds],
         heads={each.attribute: _length(each.value) for each in heads if each.attribute},

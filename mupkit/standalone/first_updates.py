@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import statistics
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any, Callable, Iterable
 
 import torch
@@ -11,12 +12,13 @@ from torch import Tensor
 
 from mupkit.errors import MupkitError
 from mupkit.scaling.runtime.clipping import ClippingTest
-from mupkit.scaling.runtime.samples import gradient_step, sample, sign_step
+from mupkit.scaling.runtime.ratios import TELLING, near, times_applied
+from mupkit.scaling.runtime.samples import gradient_step, is_capturing, sample, sign_step
 from mupkit.standalone.plan import SETTINGS
 from mupkit.standalone.rule import Rule
 
 _UPDATES = 3  # clipping shows only from one to the next
-_TELLING, _SAME_RATE = 1.2, 1.05  # ratios of factors that can be told apart, and of rates
+_ROUNDED_RATE = 1.05  # a rate that is measured on weights in bf16 may be off by this
 CLIP_BY_TORCH = (
     "Clip with torch.nn.utils.clip_grad_norm_, which mup_setup replaces as it is installed, or not "
     "at all."
@@ -55,9 +57,26 @@ def require_decoupled_decay(optimizer: Any, rules: dict[Tensor, tuple[str, Rule]
             raise MupkitError("This Adam adds its decay to the gradient. Use AdamW.")
 
 
-def _spread(values: Iterable[float]) -> float:
-    positive = [value for value in values if value > 0]
-    return max(positive) / min(positive) if positive else 1.0
+def _all_applied(times: int, rates: list[tuple[float, float]]) -> bool | None:
+    """Return whether (factor, rate) pairs hold each factor so many times. None if none tells."""
+    top_factor, top_rate = max(rates, default=(1.0, 1.0))
+    ratios = [(rate / top_rate, factor / top_factor) for factor, rate in rates if factor]
+    if all(near(planned, 1, TELLING) for _, planned in ratios):
+        return None
+    return all(
+        near(found, 1, TELLING)
+        if near(planned, 1, TELLING)
+        else times_applied(found, planned, _ROUNDED_RATE) == times
+        for found, planned in ratios
+    )
+
+
+def _usual_rates(rates: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
+    """Return each factor once, with the rate of most of its tensors."""
+    by_factor = defaultdict(list)
+    for factor, rate in rates:
+        by_factor[float(f"{factor:.6g}")].append(rate)
+    return [(factor, statistics.median_high(found)) for factor, found in by_factor.items()]
 
 
 class _Witness:
@@ -70,8 +89,7 @@ class _Witness:
 
     def __call__(self, gradient: Tensor) -> None:
         updates = self._updates()
-        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        if updates and not is_capturing:
+        if updates and not is_capturing():
             updates.look(updates.rules)
 
 
@@ -94,7 +112,9 @@ class FirstUpdates:
         self._measured: dict[Tensor, float] = {}
         self._stated: dict[Tensor, float] = {}
         """Both are the rate of a tensor's first update, over the script's if that is scaled."""
-        self._clipping = ClippingTest(CLIP_BY_TORCH)
+        self._given: dict[Tensor, float] = {}
+        """The script's first learning rate for each tensor that this rank steps."""
+        self.clipping = ClippingTest(CLIP_BY_TORCH)
         self._handle: Any = None
 
     @property
@@ -114,8 +134,14 @@ class FirstUpdates:
 
     def before_update(self, lrs: dict[Tensor, tuple[float, float]]) -> None:
         self._lrs.update({tensor: pair for tensor, pair in lrs.items() if pair[0]})
+        self._given = {
+            **{tensor: own for tensor, (own, used) in lrs.items() if used},
+            **self._given,
+        }
+        if self.is_scaled:
+            self._require_factors_once()
         if any(self.rules[tensor][1].step == "sgd" for tensor in lrs if tensor in self.rules):
-            self._clipping.read({tensor: rule.clip for tensor, (_, rule) in self.rules.items()})
+            self.clipping.read({tensor: rule.clip for tensor, (_, rule) in self.rules.items()})
 
     def look(self, tensors: Iterable[Tensor]) -> None:
         """Judge how these tensors have moved since the last look at them."""
@@ -127,7 +153,7 @@ class FirstUpdates:
                 continue
             if not torch.equal(before.to(after), after):
                 moved[tensor] = before, after
-        self._clipping.end_update(has_moved=bool(moved))
+        self.clipping.end_update(has_moved=bool(moved))
         if self.is_scaled:
             self._require_stepped([tensor for tensor in moved if tensor not in self._lrs])
             moved = {tensor: pair for tensor, pair in moved.items() if tensor in self._lrs}
@@ -136,7 +162,6 @@ class FirstUpdates:
                 self._read_rate(tensor, before, after)
         self.moves.update(list(moved))
         self._require_factors()
-        self._require_factors_once()
         if moved and self._on_first:
             self._on_first()
             self._on_first = None
@@ -165,29 +190,35 @@ class FirstUpdates:
             self._stated[tensor] = used / unit
 
     def _require_factors_once(self) -> None:
-        """Raise if the groups hold the factors too. A sweep's trials had one rate for all."""
-        factors = {t: self.rules[t][1].lr for t in self._stated if t in self.rules}
-        unscaled = (self._lrs[tensor][0] / factor for tensor, factor in factors.items() if factor)
-        is_twice = _spread(factors.values()) > _TELLING and _spread(unscaled) < _SAME_RATE
-        if is_twice and self.is_scaled and SETTINGS:
-            raise MupkitError(
-                "The optimizer's groups hold muP's factors, and this file applies them again. "
-                "Give all groups the base learning rate."
-            )
+        """Raise if tensors that had one rate when this file was made now come with muP's."""
+        by_group = defaultdict(list)
+        for tensor, (_, rule) in self.rules.items():
+            if tensor in self._given and rule.group is not None:
+                by_group[rule.group, rule.step].append((rule, self._given[tensor]))
+        for members in by_group.values():
+            # muP by hand has its multipliers elsewhere, and forms differ in the readout's rate.
+            by_hand = _usual_rates((rule.unfolded_lr, rate) for rule, rate in members)
+            by_rule = [(rule.lr, rate) for rule, rate in members]
+            if _all_applied(1, by_hand) or (SETTINGS and _all_applied(1, by_rule)):
+                raise MupkitError(
+                    "The optimizer's groups hold muP's factors, and this file applies them again. "
+                    "Give all groups the base learning rate. If the script has been given muP, "
+                    "run it without this file, or make the file again."
+                )
 
     def _require_factors(self) -> None:
         """Raise if tensors with different factors have all taken the same step."""
         for rates in (self._measured, self._stated):
-            factors = {tensor: self.rules[tensor][1].lr for tensor in rates if tensor in self.rules}
-            if _spread(factors.values()) < _TELLING:
+            factors = {t: rule.lr for t, (_, rule) in self.rules.items() if t in rates and rule.lr}
+            is_lost = _all_applied(0, [(factor, rates[t]) for t, factor in factors.items()])
+            if is_lost is None:
                 continue
-            if _spread(rates.values()) > _SAME_RATE:
+            if not is_lost:
                 return
-            low, high = (
-                self.rules[pick(factors, key=factors.__getitem__)][0] for pick in (min, max)
-            )
+            low, high = (pick(factors, key=factors.__getitem__) for pick in (min, max))
             cause = "The optimizer does not step by its groups' lr." if self.is_scaled else ""
             raise MupkitError(
-                f"The factors were lost: {low} has stepped at the rate of {high}, and should at "
-                f"{1 / _spread(factors.values()):.3g} times that. {cause or _ANY_OPTIMIZER}"
+                f"The factors were lost: {self.rules[low][0]} has stepped at the rate of "
+                f"{self.rules[high][0]}, and should at {factors[low] / factors[high]:.3g} times "
+                f"that. {cause or _ANY_OPTIMIZER}"
             )

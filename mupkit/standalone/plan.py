@@ -16,6 +16,8 @@ ONE_RATE = False
 OPTIMIZER: str | None = None
 SETTINGS: dict[str, Any] = {}
 """A sweep's tuned settings. With them, random tensors are also brought to the sweep's stds."""
+UNSEEN: list[str] = []
+"""What the plan assumes of a run, and cannot verify. Each follows the word "that"."""
 
 
 def plan(width: float, **constants: float) -> list[Rule]:

@@ -15,6 +15,7 @@ class Rule(NamedTuple):
     constant: float | None = None  # the magnitude at which all their entries start
     offset: float = 0.0  # they act as offset + w
     step: str = "adam"  # or "sgd", "muon" or "other"
+    group: int | None = 0  # tensors with one number and one kind of step have one learning rate
     # muP's factors on the script's own values:
     init: float = 1.0
     lr: float = 1.0
@@ -23,6 +24,11 @@ class Rule(NamedTuple):
     clip: float = 1.0  # their gradient's weight in the norm that clipping takes
     fold: float = 1.0  # the multiplier that is in all of these
     zeros: tuple[int, int, int, int] | None = None  # queries to clear: axis, period, first, count
+
+    @property
+    def unfolded_lr(self) -> float:
+        """The factor on the learning rate, if the multiplier were in the forward pass."""
+        return self.lr / self.fold ** (2 if self.step == "sgd" else 1)
 
     def absorbs(self, c: float) -> Rule:
         """Return the rule that trains as if the tensors' output were multiplied by c.

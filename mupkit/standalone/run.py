@@ -6,13 +6,15 @@ import os
 import sys
 import warnings
 import weakref
-from typing import Any, Iterable
+from typing import Any, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from mupkit.errors import MupkitError
+from mupkit.scaling.runtime.clipping import LaterClipping
 from mupkit.scaling.runtime.samples import sample
+from mupkit.standalone.constants import multipliers_text, stamp_groups
 from mupkit.standalone.first_updates import (
     CLIP_BY_TORCH,
     FirstUpdates,
@@ -28,7 +30,7 @@ from mupkit.standalone.matching import (
     rule_index,
     shapes_of,
 )
-from mupkit.standalone.plan import BASE_WIDTH, ONE_RATE, WIDTH, plan
+from mupkit.standalone.plan import BASE_WIDTH, CONSTANTS, ONE_RATE, UNSEEN, WIDTH, plan
 from mupkit.standalone.registry import loaded_tensors, whole_modules
 from mupkit.standalone.rule import Rule
 from mupkit.standalone.split_step import SplitStep, members_of
@@ -54,7 +56,11 @@ class Run:
             raise MupkitError(f"This file is for width {WIDTH} alone, and not {told:g}.")
         self.width = WIDTH or told or read_width(model, shapes_of(model, whole_modules()))
         self._rules = RULES if WIDTH else plan(self.width, **self._constants)
-        self.updates = FirstUpdates(self._announce if speaks else lambda: None)
+        self.multipliers = multipliers_text(self._constants)
+        self.is_stamped: bool | None = None
+        """Whether a checkpoint has shown that it was trained with these multipliers."""
+        self._speaks = speaks
+        self.updates = FirstUpdates(self._announce)
         self.state = "loaded"
         self._left: dict[str, float] = {}
         """The size at which each tensor was left, once it had muP's init."""
@@ -148,14 +154,31 @@ class Run:
                 "call mup_setup.scale_init(model) on fresh ones."
             )
 
+    def _unverified(self) -> Iterator[str]:
+        """Yield what this run must have to be muP, and does not show."""
+        rules = [rule for _, rule in self.updates.rules.values()]
+        if self.width != BASE_WIDTH:
+            yield from UNSEEN
+        is_new = self.state in ("fresh", "rescaled")
+        if not (is_new or self.is_stamped) and any("mult" in name for name in CONSTANTS):
+            yield f"the weights were trained with {self.multipliers or 'all multipliers at 1'}"
+        if self.state == "fresh" and self._left and all(r.constant is None for r in rules):
+            yield "the rescaled weights were untrained, since no gain or bias would show training"
+        if self.updates.clipping.is_blind:
+            yield "SGD's gradients are clipped by torch's clip_grad_norm_, or not at all"
+
     def _announce(self) -> None:
-        if os.environ.get("RANK", "0") == "0":
+        if os.environ.get("RANK", "0") != "0":
+            return
+        if self._speaks:
             constants = "".join(f", {name} {value:g}" for name, value in self._constants.items())
             print(
                 f"mup_setup: width {self.width:g} from {BASE_WIDTH}{constants}. "
                 f"{_OUTCOMES[self.state]}, and verified the first update.",
                 file=sys.stderr,
             )
+        for text in self._unverified():
+            print(f"mup_setup: could not verify that {text}.", file=sys.stderr)
 
 
 def _has_stepped(optimizer: Any) -> bool:
@@ -190,6 +213,7 @@ class RunStep(SplitStep):
     def __init__(self) -> None:
         super().__init__()
         self.runs: list[Run] = []
+        self._later_clipping = LaterClipping(CLIP_BY_TORCH)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SplitStep, (), {"rules": self.rules, "built": self.built}
@@ -214,15 +238,27 @@ class RunStep(SplitStep):
             self.take_rules()  # sharding may have replaced the tensors
         super().scale(optimizer)
 
+    def _look_at_clipping(self) -> None:
+        trained = {t: rule for t, rule in self.rules.items() if t.requires_grad}
+        if all(rule.step != "sgd" for rule in trained.values()):
+            return
+        if fault := self._later_clipping.look({t: rule.clip for t, rule in trained.items()}):
+            print(f"mup_setup: {fault}", file=sys.stderr)
+
     def before_update(self, optimizer: Any) -> None:
         if ONE_RATE:
             _require_one_rate(self.own_groups)
+        if self._later_clipping.is_due():
+            self._look_at_clipping()
         lrs = {tensor: pair for tensor, pair in (self.lrs or {}).items() if pair[0]}
         for run in self.runs if lrs else ():
             updates = run.updates
             if updates.rules.keys() != {t for t in run.tensors() if t.requires_grad}:
                 updates.follow(run.tensors())
             updates.look(lrs)
+            was_stamped = stamp_groups(self.own_groups or (), run.multipliers)
+            if run.is_stamped is None:
+                run.is_stamped = was_stamped
             if not updates.moves:
                 run.require_settled(is_resumed=_has_stepped(optimizer))
                 require_decoupled_decay(optimizer, run.updates.rules)

@@ -137,7 +137,8 @@ class SplitStep(ScaledStep):
                     part[key] = group[key] * factor
             if self.lrs is not None:
                 part["model_params"] = models.get(factors, [])  # for whoever watches the step
-                lrs = float(group["lr"] or 0), float(part["lr"] or 0)
+                by_mupkit = group["width_mult"] if "mup" in group else 1  # its step divides next
+                lrs = float(group["lr"] or 0) / by_mupkit, float(part["lr"] or 0) / by_mupkit
                 self.lrs.update(dict.fromkeys(part["model_params"], lrs))
             yield part
 

@@ -21,8 +21,10 @@ _RUNTIME = (
     "scaling/runtime/step",
     "standalone/split_step",
     "scaling/runtime/clipping",
+    "scaling/runtime/ratios",
     "standalone/first_updates",
     "standalone/registry",
+    "standalone/constants",
     "standalone/run",
     "standalone/process",
     "standalone/entry",
@@ -40,7 +42,8 @@ It needs only torch, and does four things:
 2. For as long as step() runs, each tensor has its group's lr, weight decay and eps times its
    factors. At all other times the groups, and so schedules and checkpoints, are the script's own.
 3. torch's clip_grad_norm_ weighs each gradient by its `clip`.
-4. It raises if the model is not the planned one, or if its first updates lack their factors.
+4. It raises if the model is not the planned one, or if its first updates lack their factors or
+   have them twice. After the first update, it says what it could not verify.
 
 To review it, read as far as the end of the plan. The rest is the same in every such file."""
 
@@ -57,6 +60,7 @@ class PlanText:
     constants: Sequence[str] = ()
     heads: Mapping[str, str] = field(default_factory=dict)
     one_rate: bool = False
+    unseen: Sequence[str] = ()
     optimizer: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
 
@@ -105,6 +109,9 @@ def _plan_source(plan: PlanText) -> str:
         f"CONSTANTS = {tuple(plan.constants)!a}",
         f"ONE_RATE = {plan.one_rate}  # whether the schedule must keep one for all groups",
         f"OPTIMIZER, SETTINGS = {plan.optimizer!a}, {dict(plan.settings)!a}  # from a sweep",
+        "UNSEEN = [  # what each run is told that this file cannot verify",
+        *(f"    {text!a}," for text in plan.unseen),
+        "]",
         "\n",
         f"def plan({signature}):",
         *([] if plan.width else ["    m = width / BASE_WIDTH"]),

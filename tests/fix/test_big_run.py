@@ -1,5 +1,6 @@
 """However a trainer builds, loads and steps, the file is right or stops it."""
 
+import contextlib
 import copy
 import io
 import pickle
@@ -10,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 
+import mupkit
 from tests.fix import decoder
 from tests.fix.decoder import Setup
 from tests.fix.helpers import BASE, fixed, under
@@ -330,6 +332,23 @@ def with_l2_decay(setup):
     decoder.train(model, [torch.optim.Adam(model.parameters(), weight_decay=0.1)], [0])
 
 
+def with_hidden_rates(setup, on_hidden=BASE / WIDTH, on_head=1.0, on_embedding=1.0):
+    """By default, the groups of muP by hand."""
+    model = decoder.build(WIDTH, setup)
+    (optimizer,) = decoder.make_optimizers(model, setup.optimizer)
+    optimizer.param_groups.clear()
+    for name, tensor in model.named_parameters():
+        factor = {"head.weight": on_head, "embed.weight": on_embedding}.get(name, 1.0)
+        factor = on_hidden if decoder.is_hidden(name, tensor) else factor
+        optimizer.add_param_group({"params": [tensor], "lr": 2e-3 * factor})
+    decoder.train(model, [optimizer])
+
+
+def under_the_library(setup):
+    model = mupkit.parametrize(lambda width: decoder.Decoder(width, setup), WIDTH, BASE)
+    decoder.train(model, [mupkit.make_optimizer(model)])
+
+
 def with_unknown_sizes(setup):
     model = decoder.build(WIDTH, setup)
     model.embed.weight.data *= 100
@@ -371,12 +390,74 @@ def failure(trainer, setup, changes):
         (TIED, on_transposed_copies, {}, "its factors were lost"),
         (TIED, with_a_deaf_optimizer, {}, "does not step by its groups' lr"),
         (TIED, with_l2_decay, {}, "Use AdamW"),
+        (TIED, with_hidden_rates, {}, "applies them again"),
+        (UNTIED, with_hidden_rates, {"on_head": BASE / WIDTH}, "applies them again"),
+        (SGD, with_hidden_rates, {}, "applies them again"),
+        (UNTIED, under_the_library, {}, "applies them again"),
         (BARE, with_unknown_sizes, {}, "do not show whether they are fresh or trained"),
         (SGD, with_its_own_clipping, {}, "Clip with torch.nn.utils.clip_grad_norm_"),
     ],
 )
 def test_it_stops_with_the_cause(setup, trainer, changes, message):
     assert message in under(fixed(setup), failure, trainer, setup, changes)
+
+
+@pytest.mark.parametrize("factors", [(0.6, 1, 1), (1, 0.25, 1), (1, 1, 0.25), (4, 1, 1)])
+def test_rates_of_the_scripts_own_are_not_taken_for_mup(factors):
+    under(fixed(UNTIED), with_hidden_rates, UNTIED, *factors)
+
+
+def said(function, *args):
+    with contextlib.redirect_stderr(io.StringIO()) as errors:
+        try:
+            function(*args)
+        except ValueError as error:
+            return f"raised: {error}"
+    return errors.getvalue()
+
+
+def test_a_resume_is_held_to_its_multipliers_or_told_that_it_is_not():
+    folder, doubt = fixed(TIED), "could not verify that the weights were trained with"
+    tuned, plain = (under(folder, saved, TIED, 3, output_mult=mult) for mult in (4, 1))
+
+    def resume(checkpoint, **options):
+        return under(folder, said, resumed, TIED, checkpoint, "first", range(3, 6), **options)
+
+    same = resume(tuned, output_mult=4, init_scale=2)
+    assert "verified the first update" in same and doubt not in same
+    for options in ({}, {"output_mult": 2}, {"output_mult": 4, "embedding_mult": 2}):
+        assert "raised: This checkpoint was trained with --output-mult=4," in resume(
+            tuned, **options
+        )
+    assert f"{doubt} --output-mult=4" in resume(plain, output_mult=4)
+
+
+def clipped_later(setup, by_torch, dtype=torch.float32):
+    model = decoder.build(WIDTH, setup).to(dtype)
+    (optimizer,) = decoder.make_optimizers(model, "sgd")
+    for step in range(104 if dtype is torch.float32 else 2):
+        gradients = [tensor.grad for tensor in decoder.train(model, [], [step]).parameters()]
+        norm = torch.stack([gradient.norm() for gradient in gradients]).norm()
+        if by_torch:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.25)
+        elif step > 10:
+            for gradient in gradients:
+                gradient *= min(1, 0.25 / norm)
+        optimizer.step()
+
+
+def test_other_clipping_that_starts_late_or_cannot_be_read_is_named():
+    assert "clipped to a norm of 0.25" in under(fixed(SGD), said, clipped_later, SGD, False)
+    assert "clip" not in under(fixed(SGD), said, clipped_later, SGD, True)
+    in_bf16 = under(fixed(SGD), said, clipped_later, SGD, False, torch.bfloat16)
+    assert "could not verify that SGD's gradients are clipped by torch's" in in_bf16
+
+
+def test_a_run_is_told_only_what_could_be_wrong_with_it():
+    tied, bare = (under(fixed(setup), said, plainly, setup) for setup in (TIED, BARE))
+    assert tied.count("could not verify") == tied.count("as they did in the check") == 1
+    assert "could not verify that the rescaled weights were untrained" in bare
+    assert "could not verify" not in under(fixed(TIED), said, decoder.run, BASE, TIED)
 
 
 def test_a_width_that_is_told_must_be_the_models():

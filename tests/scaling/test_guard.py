@@ -425,7 +425,8 @@ def test_fine_tuning_raises_no_alarm_however_the_weights_come(build, batches, lr
     next(copied.parameters()).requires_grad_(False)
     for model in (loaded, copied):
         train(model, make_optimizer(model), batches)
-    assert [level == "INFO" or "value of fold" in text for level, text in log()] == [True] * 3
+    assert len(log()) >= 3
+    assert all(level == "INFO" or "value of fold" in text for level, text in log())
 
 
 @pytest.mark.parametrize("make", [make_optimizer, from_groups])
@@ -434,6 +435,58 @@ def test_lora_raises_no_alarm(make, verified):
     model = peft.get_peft_model(mupkit.parametrize(hf("llama"), 128, 32), config)
     train(model, make(model))
     assert verified()
+
+
+def test_ordinary_optimizer_is_stopped_where_only_adapters_train():
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"])
+    model = peft.get_peft_model(mupkit.parametrize(hf("llama"), 128, 32), config)
+    with pytest.raises(MupkitError, match=r"The step of .*lora_A.* departs"):
+        train(model, stock(model))
+
+
+@pytest.mark.parametrize("make", [make_optimizer, from_groups])
+@pytest.mark.parametrize("floor", [0.0, 2e-4])
+def test_shared_minimum_is_logged_once_as_it_starts_to_matter(make, floor, log):
+    optimizer = make(model := patched())
+    scheduler = CosineAnnealingLR(optimizer, 24, eta_min=floor)
+    for _ in range(24):
+        train(model, optimizer, DATA[:1])
+        scheduler.step()
+    warned = ["no longer keeps the ratio" in text for level, text in log() if level == "WARNING"]
+    assert warned == ([True] if floor and make is from_groups else [])
+
+
+@pytest.mark.parametrize("by_wd_mult", [False, True])
+def test_one_decay_for_all_groups_is_logged(by_wd_mult, log):
+    optimizer = from_groups(model := patched(), weight_decay=0.1, no_decay=["bias"])
+    train(model, optimizer, DATA)
+    for group in (group for group in optimizer.param_groups if group["weight_decay"]):
+        group["weight_decay"] = 0.2 * (group["wd_mult"] if by_wd_mult else 1)
+    train(model, optimizer, DATA)
+    warned = ["one weight decay" in text for level, text in log() if level == "WARNING"]
+    assert warned == ([] if by_wd_mult else [True])
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_plain_clipping_that_bites_only_later_is_logged(is_plain, log):
+    optimizer = make_optimizer(model := patched(), "sgd", 0.01)
+    for step, batch in enumerate(DATA * (210 // len(DATA))):
+        optimizer.zero_grad()
+        (default_loss(model, batch) * (1e-3 if step < 20 else 1)).backward()
+        if is_plain:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+        else:
+            mupkit.clip_grad_norm_(model, 0.05)
+        optimizer.step()
+    warned = ["clipped to a norm of 0.05" in text for level, text in log() if level == "WARNING"]
+    assert warned == ([True] if is_plain else [])
+
+
+def test_weights_that_fit_both_forms_are_logged_as_they_load(log):
+    hooked, folded = (mupkit.parametrize(mlp, 36, 32, fold=fold) for fold in (False, True))
+    folded.load_state_dict(dict(hooked.state_dict()))
+    ((level, text),) = log()
+    assert (level, "this value of fold" in text) == ("WARNING", True)
 
 
 def test_resumed_run_is_held_to_its_rates_and_not_to_its_init():

@@ -10,7 +10,7 @@ from mupkit.errors import MupkitError, MupkitWarning
 from mupkit.scaling.model import patch
 from mupkit.scaling.model.matching import Matched, match_plan
 from mupkit.scaling.plan import Plan, TensorPlan, init
-from mupkit.scaling.runtime.samples import has_structure, sample
+from mupkit.scaling.runtime.samples import has_structure, sample, size_noise
 from mupkit.util import names, sharding_compat
 
 Samples = Mapping[str, Tensor]
@@ -59,7 +59,7 @@ def _noise(tensor: TensorPlan, values: Tensor) -> float:
     """Return how far the logarithm of a tensor's size may be off, by chance or by rounding."""
     if not tensor.std:
         return 0.02 + tensor.offset * 2**-8 / tensor.absorbed  # bf16 is coarse where 1 + w is small
-    return max(0.1, 5 / math.sqrt(min(values.numel(), math.prod(tensor.base_shape))))
+    return max(0.1, size_noise(min(values.numel(), math.prod(tensor.base_shape))))
 
 
 def _distance(size: float, other: float) -> float:

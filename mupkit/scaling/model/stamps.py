@@ -14,6 +14,7 @@ from mupkit.errors import MupkitError, is_diagnosing
 from mupkit.scaling.model import forms, fresh_init, guarding
 from mupkit.scaling.model.patch import plan_of
 from mupkit.scaling.runtime.samples import local_part, samples_of
+from mupkit.scaling.runtime.updates import log
 from mupkit.util import compat
 
 _KEY = "mupkit_multipliers"
@@ -60,13 +61,14 @@ def _on_load(root: nn.Module, state: Any, prefix: str, metadata: dict[str, Any],
             f"These weights are for other forward multipliers ({theirs}) than this model has "
             f"({ours}), and would give other logits. {way_out}"
         )
-    gaps = []
     if plan_of(root).multipliers and not (is_diagnosing() or UNGUARDED in vars(root)):
         given = ((key.removeprefix(prefix), value) for key, value in state.items())
-        gaps = _require_own_sizes(root, _planned(root, given), is_stamped=_KEY in metadata)
+        # Now, and not with the guard's line, since a model that is only evaluated gets none.
+        for gap in _require_own_sizes(root, _planned(root, given), is_stamped=_KEY in metadata):
+            log.warning("mupkit could not verify %s.", gap)
     fresh_init.mark_trained(root)
     if guard := guarding.guard_of(root):
-        guard.note_load(gaps)
+        guard.note_load()
 
 
 def guard_state_dict(root: nn.Module) -> None:

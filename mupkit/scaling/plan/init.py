@@ -11,6 +11,7 @@ from mupkit.errors import MupkitError
 from mupkit.scaling.plan.columns import scale_part
 from mupkit.scaling.plan.entries import TensorPlan
 from mupkit.scaling.plan.plan import Plan
+from mupkit.scaling.runtime.samples import size_noise
 from mupkit.trace.device import in_float64
 from mupkit.trace.graph import ALLOCATIONS
 from mupkit.trace.state import forked_rng
@@ -114,7 +115,7 @@ def _correction(tensor: TensorPlan, measured_std: float) -> float:
     """Return the plan's factor, unless the tensor shows that its init follows another law."""
     needed = tensor.std / measured_std
     count = min(math.prod(tensor.base_shape), math.prod(tensor.shape))
-    noise = max(0.02, 5 / math.sqrt(count))
+    noise = size_noise(count)
     # An MLP rounded up to a multiple of 256 scales by its own fan-in, and Xavier by a sum.
     laws = [m ** snapped_exponent(needed, m) for m in (tensor.m_in, tensor.m_out)]
     for factor in (tensor.init_factor, *laws):

@@ -1,6 +1,6 @@
 """The scaling rules: Table 8 of Tensor Programs V, CompleteP, and Muon. Imports no torch.
 
-Every rule gives a factor on the base model's own value. docs/reference/rules.md has them as a table.
+Every rule gives a factor on the base model's own value. docs/reference/rules.md lists them.
 """
 
 import math

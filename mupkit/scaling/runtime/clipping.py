@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from mupkit.errors import MupkitError
+from mupkit.scaling.runtime.samples import is_capturing
 
 _SAME = 1e-5  # a norm in float32 is rounded by less than this
+_PERIOD, _IN_A_ROW = 100, 3  # in steps; reading a norm waits for the device
 
 
 class ClippingTest:
@@ -61,3 +63,30 @@ class ClippingTest:
                 "gradients in a wider model, so that clipping shrinks SGD's steps with the width. "
                 f"{self.advice}"
             )
+
+
+class LaterClipping:
+    """Repeats that test now and then, since a limit may start to bite late in a run."""
+
+    def __init__(self, advice: str) -> None:
+        self._test = ClippingTest(advice)
+        self._steps = 0
+        self._has_found = False
+
+    def is_due(self) -> bool:
+        """Count a step, and return whether to look at its gradients."""
+        self._steps += 1
+        if self._steps % _PERIOD == 0:
+            self._test = ClippingTest(self._test.advice)
+        is_due = self._steps >= _PERIOD and self._steps % _PERIOD < _IN_A_ROW
+        return is_due and not self._has_found and not is_capturing()
+
+    def look(self, absorbed: Mapping[Tensor, float]) -> str | None:
+        """Return the fault, once. To raise it would lose all since the last checkpoint."""
+        self._test.read(absorbed)
+        try:
+            self._test.end_update(has_moved=True)
+        except MupkitError as error:
+            self._has_found = True
+            return str(error)
+        return None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from mupkit.errors import MupkitError
 from mupkit.scaling.runtime.clipping import ClippingTest
 from mupkit.scaling.runtime.group_step import frozen_members
+from mupkit.scaling.runtime.later_steps import watch_clipping, watch_schedule
 from mupkit.scaling.runtime.rates import LrFactors, Stepper, cause, judge, read_rate, steppers_of
 from mupkit.scaling.runtime.samples import sample
 from mupkit.scaling.runtime.updates import Update, UpdateWatch, log, members_of
@@ -57,14 +58,15 @@ class Guard(UpdateWatch):
         self._former.update({id(p): (name, p.shape) for name, p in parameters.items()})
         super().arm(parameters)
 
-    def note_load(self, gaps: list[str]) -> None:
+    def note_load(self) -> None:
         """Note that the weights are a checkpoint's from here on, and did not move by an update."""
-        self.is_resumed, self.before, self.gaps = True, None, gaps
+        self.is_resumed, self.before = True, None
 
     def on_any_step(self, optimizer: Any, held: dict[str, nn.Parameter]) -> None:
         self._require_current_tensors(optimizer)
         if id(optimizer) not in self._optimizers and (held or self.has_gradient):
             self._optimizers.add(id(optimizer))
+            watch_schedule(optimizer)
             state = next(iter(optimizer.state.values()), None)
             # DeepSpeed may have taken one step as it started.
             if isinstance(state, dict) and float(state.get("step", 0)) > 1:
@@ -110,7 +112,10 @@ class Guard(UpdateWatch):
 
     def _read_clipping(self, optimizer: Any) -> None:
         if any(stepper.is_proportional for stepper in steppers_of(optimizer)):
-            self._clipping.read(self.absorbed())
+            was_needed, absorbed = self._clipping.is_needed, self.absorbed()
+            self._clipping.read(absorbed)
+            if self._clipping.is_needed and not (was_needed or self._clipping.is_blind):
+                watch_clipping(optimizer, absorbed, _CLIP_RIGHTLY)
 
     def _verify(self) -> None:
         if not self._has_verified:

@@ -12,10 +12,10 @@ from typing import Any, Mapping, NamedTuple
 from torch import Tensor
 
 from mupkit.scaling.runtime.group_step import stepped_settings, unfrozen_groups
+from mupkit.scaling.runtime.ratios import TELLING, near, times_applied
 from mupkit.scaling.runtime.samples import gradient_step, sign_step
 
-_TELLING = 1.2  # factors that are closer than this cannot be told apart
-_EXACT, _PLANNED, _MEASURED = 1.03, 1.1, 1.15
+_MEASURED = 1.15
 
 
 class LrFactors(NamedTuple):
@@ -63,10 +63,6 @@ class Rate(NamedTuple):
         return self.stepper is not None and self.lr != self.stepper.lr
 
 
-def _near(first: float, second: float, tolerance: float) -> bool:
-    return second / tolerance < first < second * tolerance
-
-
 def _number(value: Any) -> float:
     return float(value) if isinstance(value, (int, float, Tensor)) else 0.0
 
@@ -109,7 +105,7 @@ def read_rate(
     by_sign = sign_step(before, after)
     by_gradient = gradient_step(before, after, gradient)
     if by_sign and not by_gradient and not (stepper and stepper.group.get("step_rule")):
-        measured = lr if _near(by_sign, lr, _MEASURED) else by_sign
+        measured = lr if near(by_sign, lr, _MEASURED) else by_sign
         return Rate(
             measured, own_scale, LrFactors(plan.adam, plan.adam), "sign-like", True, stepper
         )
@@ -117,31 +113,31 @@ def read_rate(
         return Rate(lr, own_scale, stated[1], stated[0], False, stepper)
     if by_gradient and not by_sign:
         # It may yet turn into Adam, as RAdam does, so either factor may be the right one.
-        measured = lr if _near(by_gradient, lr, _MEASURED) else by_gradient
+        measured = lr if near(by_gradient, lr, _MEASURED) else by_gradient
         return Rate(measured, own_scale, plan, "proportional", True, stepper)
     return None
 
 
-def _follows(rate: Rate, peer: Rate, ratio: float, tolerance: float) -> bool:
-    """Whether two rates are in this ratio, as they are or without the user's own scales."""
+def _times_applied(rate: Rate, peer: Rate, ratio: float) -> list[int | None]:
+    """Return how often two rates hold this ratio, as they are and without the user's own scales."""
     found = rate.lr / peer.lr
-    own = rate.own_scale / peer.own_scale
-    return _near(found, ratio, tolerance) or _near(found / own, ratio, tolerance)
+    return [times_applied(found / own, ratio) for own in (1, rate.own_scale / peer.own_scale)]
 
 
 def _excess(rate: Rate, peers: set[Rate], family: int) -> float | None:
     """Return a rate over the planned one: 1 if it is right, and None if no peer tells."""
     ratios = {peer: rate.factors[family] / peer.factors[family] for peer in peers}
-    ratios = {peer: ratio for peer, ratio in ratios.items() if not _near(ratio, 1, _TELLING)}
-    if any(_follows(rate, peer, ratio, _PLANNED) for peer, ratio in ratios.items()):
+    ratios = {peer: ratio for peer, ratio in ratios.items() if not near(ratio, 1, TELLING)}
+    applied = {peer: _times_applied(rate, peer, ratio) for peer, ratio in ratios.items()}
+    if any(1 in times for times in applied.values()):
         return 1.0
-    if _near(rate.factors[family], 1, _TELLING):
+    if near(rate.factors[family], 1, TELLING):
         return 1.0  # it has no factor to lose
     # The peer that muP scales least comes first, since it is the likeliest to be right.
     for peer in sorted(ratios, key=lambda peer: abs(math.log(peer.factors[family]))):
-        for power in (0, 2):
-            if peer.kind == rate.kind and _follows(rate, peer, ratios[peer] ** power, _EXACT):
-                return float(ratios[peer] ** (power - 1))
+        for times in (0, 2):
+            if peer.kind == rate.kind and times in applied[peer]:
+                return float(ratios[peer] ** (times - 1))
     return None
 
 

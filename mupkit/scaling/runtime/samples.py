@@ -12,6 +12,11 @@ _ROWS, _COLUMNS = 64, 128
 _LEAST_ENTRIES = 32
 
 
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded, in which no value may be read."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def local_part(tensor: Tensor) -> Tensor:
     """Return the entries that this rank holds, under ZeRO 3, FSDP2 or neither."""
     part = getattr(tensor, "ds_tensor", None)

@@ -1,7 +1,7 @@
 """See a model's updates, in any loop. An update is how the tensors moved.
 
-Until the model trains, there is only a hook on each parameter. The first gradient wakes the watch,
-which then hears of every optimizer's step.
+Until the model trains, nothing runs in its passes or in any step. The first gradient wakes the
+watch, as does a change to the model's layers. It then hears of every optimizer's step.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import logging
 import os
 import weakref
 from contextlib import contextmanager
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterable, Iterator, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ from torch.optim.optimizer import (
 
 from mupkit.errors import MupkitError
 from mupkit.scaling.runtime.rates import Stepper, steppers_of
-from mupkit.scaling.runtime.samples import samples_of
+from mupkit.scaling.runtime.samples import is_capturing, samples_of
 
 _MOST_OTHER_STEPS = 16  # of other models, after which the watch sleeps until a gradient comes
 log = logging.getLogger("mupkit")
@@ -79,6 +79,42 @@ class StepHooks:
 step_hooks = StepHooks()
 
 
+class LayerHooks:
+    """Wakes a watch when one of its layers is wrapped, or gets a new tensor or layer.
+
+    Adapters are put on in those ways. They freeze the rest, so no gradient would wake it.
+    """
+
+    def __init__(self) -> None:
+        self._watches: weakref.WeakValueDictionary[int, UpdateWatch] = weakref.WeakValueDictionary()
+        """By the id of each of their parameters."""
+        self._handles: list[Any] = []
+
+    def add(self, watch: UpdateWatch, parameters: Iterable[Tensor]) -> None:
+        self._watches.update(dict.fromkeys(map(id, parameters), watch))
+        self._handles = self._handles or [
+            nn.modules.module.register_module_module_registration_hook(self._on_register),
+            nn.modules.module.register_module_parameter_registration_hook(self._on_register),
+        ]
+
+    def remove(self, watch: UpdateWatch) -> None:
+        for key in [key for key, other in self._watches.items() if other is watch]:
+            del self._watches[key]
+        while self._handles and not self._watches:
+            self._handles.pop().remove()
+
+    def _on_register(self, parent: nn.Module, name: str, added: Any) -> None:
+        for layer in (parent, added):
+            # Not `parameters()`, which a layer may override, or need more of its __init__ for.
+            for tensor in getattr(layer, "__dict__", {}).get("_parameters", {}).values():
+                watch = self._watches.get(id(tensor))
+                if watch is not None and not watch.is_done:
+                    watch.wake()
+
+
+layer_hooks = LayerHooks()
+
+
 class Update(NamedTuple):
     """What happened to a model between two looks at it. All is by parameter name."""
 
@@ -101,8 +137,7 @@ class _GradientHook:
 
     def __call__(self, gradient: Tensor) -> None:
         watch = self._watch()
-        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        if watch is not None and not is_capturing:
+        if watch is not None and not is_capturing():
             watch.on_gradient(self._name)
 
     def __del__(self) -> None:
@@ -167,6 +202,7 @@ class UpdateWatch:
         for name, parameter in parameters.items():
             if parameter.requires_grad and not parameter.is_inference():
                 self._handles.append(parameter.register_hook(_GradientHook(self, name)))
+        layer_hooks.add(self, parameters.values())
         if _is_distributed():
             self.wake()  # FSDP1 keeps the parameters, and gives their gradients to other tensors
 
@@ -175,6 +211,7 @@ class UpdateWatch:
         return bool(self._handles)
 
     def disarm(self) -> None:
+        layer_hooks.remove(self)
         handles, self._handles = self._handles, []
         for handle in handles:
             handle.remove()
