@@ -14,7 +14,7 @@ from torch import nn
 import mupkit
 from tests.fix import decoder
 from tests.fix.decoder import Setup
-from tests.fix.helpers import BASE, fixed, under
+from tests.fix.helpers import BASE, fix, fixed, under
 from tests.helpers import distance
 from tests.transfer.helpers import load_setup
 
@@ -486,3 +486,16 @@ def hooks_left():
 
 def test_no_hook_stays_on_the_model():
     assert under(fixed(TIED), hooks_left) == 0
+
+
+def with_hidden_heads(width, seed=0):
+    model = decoder.build(width, TIED, seed)
+    for block in model.blocks:
+        block.attention.n_head = torch.tensor(block.attention.n_head)
+    decoder.train(model, adamw(model), range(6))
+
+
+def test_heads_that_no_attribute_shows_are_named_in_each_run(tmp_path):
+    (tmp_path / "mup_setup.py").write_text(fix(with_hidden_heads, tmp_path).text)
+    wanted = "could not verify that attention's heads have the size width / 4"
+    assert wanted in under(tmp_path, said, with_hidden_heads, WIDTH)
