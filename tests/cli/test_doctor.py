@@ -7,4 +7,4 @@ def test_doctor_saves_a_page_and_prints_its_path(tmp_path, capsys):
     )
     page = tmp_path / "coord_check.html"
     assert (status, out.splitlines()[-1]) == (1, f"Open in a browser: {page}")
-    assert "Doctor: fail" in page.read_text()
+    assert ": fail</title>" in page.read_text()

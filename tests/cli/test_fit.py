@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from matplotlib.collections import PathCollection
 
 import mupkit
 from mupkit.tuning.tuned import Tuned
@@ -61,9 +62,10 @@ def test_the_picture_has_the_valleys_the_trend_and_the_forecast():
     forecast = fit.predict(width=5000)
     assert [text.get_text() for text in valleys.get_legend().get_texts()][-1] == "width 1024"
     for axes, value in ((trend, forecast.best["lr"]), (loss, forecast.loss)):
-        drawn = {line.get_label(): line.get_xydata() for line in axes.lines}
-        assert drawn["forecast"][0] == pytest.approx([5000, value], rel=1e-3)
-        assert len(drawn["measured"]) == 4
+        (dots,) = axes.findobj(PathCollection)
+        *measured, forecast_dot = dots.get_offsets().tolist()
+        assert forecast_dot == pytest.approx([5000, value], rel=1e-3)
+        assert len(measured) == 4
     assert Path("mine.png").exists()
 
 
@@ -84,7 +86,7 @@ def test_names_and_values_stay_text_and_credentials_are_not_stored(capsys, here)
     assert run(capsys, *FIT, "--settings", name)[0] == 0
     written = contents(here / "o")
     assert not any(b"HUNTER" in content for content in written.values())
-    assert b"<img" not in written["fit.html"] and b"<b>" not in written["fit.html"]
+    assert b"<img src=x" not in written["fit.html"] and b"=<b>" not in written["fit.html"]
     assert b",'=<b>$\\bad$,'=1+1," in written["optima.csv"]
 
 

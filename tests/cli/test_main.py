@@ -70,7 +70,7 @@ def test_main_job(tmp_path):
     assert l1["mup", 512] / l1["mup", 64] == pytest.approx(1, abs=0.25)
     assert l1["sp", 512] / l1["sp", 64] > 10
     assert (out / "coord_check.png").read_bytes().startswith(b"\x89PNG")
-    assert "Coordinate check: pass" in (out / "coord_check.html").read_text()
+    assert "NeoX-style model: pass</title>" in (out / "coord_check.html").read_text()
     assert mupkit.Report.load(out).control.verdict == "fail"
 
 

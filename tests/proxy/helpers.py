@@ -4,7 +4,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
-from mupkit.tuning import session
+from mupkit.tuning.display.page import Display
 from tests.cli.helpers import run
 from tests.helpers import ALL_TESTS
 
@@ -19,9 +19,10 @@ def train(capsys, flags="", out="o"):
 
 
 def sweep(capsys, flags="", out="o"):
-    """As `train`. The picture takes a third of so small a sweep, and is left to `make test-all`."""
+    """As `train`. The picture and the page take most of its time, and are left to `make test-all`."""
     line = f"sweep --widths 16 --lrs 0.01 --steps 2 {SMALL} {flags} {f'--out {out}' if out else ''}"
-    with nullcontext() if ALL_TESTS else mock.patch.object(session, "as_png", lambda found: b""):
+    undrawn = mock.patch.multiple(Display, as_png=lambda _: b"", as_page=lambda _: b"")
+    with nullcontext() if ALL_TESTS else undrawn:
         status, printed, errors = run(capsys, *shlex.split(line))
     return status, printed + errors
 
