@@ -131,6 +131,11 @@ class Check:
         base, base_notes = config.base_width(missing_ok=True)
         base = base or self.widths[0]
         self.notes = inputs.notes + base_notes
+        if not config.mupkit_model:
+            self.notes.append(
+                "This checks mupkit's built-in model, and none of your code. For that, give your "
+                "command after --."
+            )
         unfit = base > self.widths[-1] or inputs.model.problem(base)
         if unfit and "mup_base_width" not in config.overrides:
             self.notes.append(f"The base width is shrunk from {base} to {self.widths[0]}.")

@@ -71,7 +71,8 @@ def test_main_job(tmp_path):
     assert l1["sp", 512] / l1["sp", 64] > 10
     assert (out / "coord_check.png").read_bytes().startswith(b"\x89PNG")
     assert "NeoX-style model: pass</title>" in (out / "coord_check.html").read_text()
-    assert mupkit.Report.load(out).control.verdict == "fail"
+    report = mupkit.Report.load(out)
+    assert report.control.verdict == "fail" and "none of your code" in " ".join(report.notes)
 
 
 @pytest.mark.parametrize(

@@ -19,10 +19,9 @@ def train(capsys, flags="", out="o"):
 
 
 def sweep(capsys, flags="", out="o"):
-    """As `train`. The picture and the page take most of its time, and are left to `make test-all`."""
+    """As `train`. The picture takes a third of so small a sweep, and is left to `make test-all`."""
     line = f"sweep --widths 16 --lrs 0.01 --steps 2 {SMALL} {flags} {f'--out {out}' if out else ''}"
-    undrawn = mock.patch.multiple(Display, as_png=lambda _: b"", as_page=lambda _: b"")
-    with nullcontext() if ALL_TESTS else undrawn:
+    with nullcontext() if ALL_TESTS else mock.patch.object(Display, "as_png", lambda _: b""):
         status, printed, errors = run(capsys, *shlex.split(line))
     return status, printed + errors
 
