@@ -44,6 +44,7 @@ class Leftovers:
         self._kept: set[str] = set()
         self._removed: set[str] = set()
         self._held_back: set[str] = set()
+        self.ran_shell = False
 
     @property
     def paths(self) -> set[str]:
@@ -60,6 +61,7 @@ class Leftovers:
         self._removed |= removed - journal.held_back
         self._kept = set(filter(os.path.lexists, journal.made))
         self._held_back |= journal.held_back
+        self.ran_shell |= journal.ran_shell
         return journal
 
     def notes(self, scrub: Callable[[str], str] = str) -> Iterator[str]:
@@ -73,3 +75,8 @@ class Leftovers:
             yield f"Created, and removed after each run: {_listed(self._removed, scrub)}."
         if kept := [path for path in self._kept if not os.path.isdir(path)]:
             yield f"Created, and left in place: {_listed(kept, scrub)}."
+        if self.ran_shell:
+            yield (
+                "Not held back, and not listed: what the command's shell wrote with `>`, or with "
+                "other programs than Python."
+            )

@@ -14,6 +14,7 @@ from mupkit.check.script.forks import Forks, may_fork
 from mupkit.check.script.job import Job, start_job
 from mupkit.check.script.leftovers import Leftovers
 from mupkit.check.script.overlay.journal import Journal
+from mupkit.check.script.overlay.programs import is_shell
 from mupkit.check.script.protocol import (
     ERROR,
     LAST_RECORD,
@@ -111,6 +112,7 @@ class Runner:
         if self._is_first and may_fork(command):
             self._forks.start(command, self.timeout, self.leftovers)
         self._is_first = False
+        self.leftovers.ran_shell |= any(map(is_shell, command))
         self.leftovers.begin_run(folder)
         return self._forks.fork(command, folder, log) or start_job(command, folder, log)
 

@@ -390,3 +390,34 @@ def test_sound_schedule_by_hand_is_followed_to_the_loops_end(here, capsys):
     assert "The schedule was audited over 49 steps." in report.notes
     assert report.unseen == []
     assert not Path("checkpoint.pt").exists()
+
+
+@pytest.mark.parametrize(
+    "line", ["rm -rf runs/", "mv runs old", "touch model.pt; mv model.pt runs"]
+)
+def test_shell_is_stopped_before_it_takes_an_old_file(line, here, capsys):
+    Path("runs").mkdir()
+    Path("runs/model.pt").write_text("a month of work")
+    Path("run.sh").write_text(f"{line}\necho gone > runs/model.pt\n")
+    status, _, error = check(capsys, ["sh", "run.sh", "{width}"])
+    assert (status, "on runs/model.pt, which existed" in error) == (2, True), error
+    assert Path("runs/model.pt").read_text() == "a month of work"
+
+
+def test_forked_script_is_stopped_before_its_shell_takes_an_old_file(here, capsys):
+    Path("model.pt").write_text("a month of work")
+    status, _, error = check(capsys, write(built="os.system('rm model.pt')"))
+    assert (status, "called rm on model.pt" in error) == (2, True), error
+    assert "what the command's shell wrote" in error
+    assert Path("model.pt").read_text() == "a month of work"
+
+
+def test_shell_may_clear_its_own_files_and_caches_and_the_report_says_that_it_ran(here, capsys):
+    Path("cache").mkdir()
+    Path("cache/kernel.o").touch()
+    lines = "set -e; rm -rf absent logs cache; mkdir logs; date > new; mv new logs"
+    Path("run.sh").write_text(f'{lines}\n{shlex.join(write()[:2])} "$1"\n')
+    status, out, error = check(capsys, ["sh", "run.sh", "{width}"])
+    assert status == 0, out + error
+    assert (Path("logs/new").exists(), Path("cache").exists()) == (True, False)
+    assert "what the command's shell wrote" in mupkit.Report.load("out").notes[-1]

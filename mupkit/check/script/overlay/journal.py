@@ -27,6 +27,7 @@ MADE = "made"  # the new file's fate
 REMOVED = "removed"  # none
 HELD_BACK = "held back"  # none: the script tried to change this old file
 READ = "read"  # none
+SHELL = "shell"  # none, and no path: a shell was started
 
 _CACHE_VARIABLES = ("HF_HOME", "TORCH_HOME", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR")
 _CACHE_WORDS = ("cache", ".triton", "torchinductor")
@@ -37,7 +38,7 @@ def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder + "/")
 
 
-def _is_cache(path: str) -> bool:
+def is_cache(path: str) -> bool:
     """Whether a path's name says that it is a cache. The working folder's name does not count."""
     name = os.path.relpath(path).lower()
     if any(word in name for word in _CHECKPOINT_WORDS):
@@ -57,7 +58,7 @@ def fate_of(path: str, flags: int, run_folder: str) -> str:
         return TEMPORARY
     if flags & os.O_APPEND or not os.path.exists(os.path.join(run_folder, WEIGHTS)):
         return KEPT
-    return KEPT if _is_cache(path) else OUTPUT
+    return KEPT if is_cache(path) else OUTPUT
 
 
 class Journal:
@@ -78,6 +79,7 @@ class Journal:
         self.held_back: set[str] = set()
         self.read: set[str] = set()
         """Files that were opened for reading, and that this run did not write."""
+        self.ran_shell = False
         self.length = 0
         self._descriptor = -1
 
@@ -156,3 +158,5 @@ class Journal:
             self.held_back.add(path)
         elif kind == READ:
             self.read.add(path)
+        elif kind == SHELL:
+            self.ran_shell = True

@@ -14,7 +14,8 @@ from contextlib import contextmanager
 from functools import partial, update_wrapper
 
 from .copy_on_write import FileView, Place, is_exempt
-from .journal import Journal
+from .journal import SHELL, Journal
+from .programs import is_shell
 from .scandir import Entries, Entry
 
 TYPE_CHECKING = False  # `typing` would slow down every helper that a script starts
@@ -243,6 +244,11 @@ class Router:
                 f"of {path!r}. Have the script write under {{out}}."
             )
 
+    def _note_shell(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "os.system" or (event == "subprocess.Popen" and is_shell(os.fsdecode(args[0]))):
+            with _inside(), self.journal.locked():
+                self.journal.add(SHELL)
+
     def _route_imports(self) -> None:
         """Keep Python from importing the old text or bytecode of a module that was rewritten."""
         loader: Any = importlib.machinery.SourceFileLoader
@@ -281,6 +287,7 @@ class Router:
         vars(io)["open_code"] = _Routed(io.open_code, self._look, "io")
         self._route_imports()
         sys.addaudithook(self._audit)
+        sys.addaudithook(self._note_shell)
 
 
 def _truncate_stream(descriptor: int, size: int | None = None) -> int:
