@@ -61,9 +61,14 @@ def environment_with(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def signs_of(weight: Any) -> str:
-    """Return the signs of a matrix's middle, as its first row may be padding; "" for a vector."""
+    """Return the signs of a matrix's middle, as its first row may be padding; "" for a vector.
+
+    They come row by row, and then column by column, as a file with its transpose has them.
+    """
     if weight.ndim < 2 or not weight.is_floating_point():
         return ""
     start = max(0, (weight.numel() - _SIGNS) // 2)
-    entries = weight.detach().flatten()[start : start + _SIGNS].tolist()
+    is_whole_word = weight.numel() >= _SIGNS // 4  # else the two together would pass for one
+    orders = [weight, weight.transpose(-1, -2)] if is_whole_word else [weight]
+    entries = [x for w in orders for x in w.detach().flatten()[start : start + _SIGNS].tolist()]
     return "".join("-" if math.copysign(1, entry) < 0 else "+" for entry in entries)

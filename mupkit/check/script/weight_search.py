@@ -1,7 +1,8 @@
 """Find the weights of a run's first step in the files that it read, whatever their format.
 
-Each float's sign is the top bit of its last byte. So the signs of consecutive weights are a pattern
-that outlasts a cast, and shows in a pickle, safetensors, NumPy's files or a sharded checkpoint.
+A number's sign is the top bit of its last byte. So the signs of consecutive weights are a pattern
+that outlasts a cast, even to int8, and shows in a pickle, safetensors, NumPy's files or a sharded
+checkpoint.
 """
 
 import os
@@ -15,7 +16,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from xopen import xopen
 
 _WORD_BITS = 64
-_FLOAT_BYTES = (2, 4, 8)
+_ENTRY_BYTES = (1, 2, 4, 8)
 _LEAST_DISTINCT_BYTES = 5  # a constant or an identity matrix would match any file
 _CHUNK = 1 << 23
 # A corpus can be terabytes, so the search reads little more than a checkpoint could hold.
@@ -35,9 +36,9 @@ def _words_of_signs(signs: str) -> np.ndarray:
 
 
 def _words_of_bytes(content: bytes) -> Iterator[np.ndarray]:
-    """Yield the top bits, 64 to a number, for each size of float and each alignment."""
+    """Yield the top bits, 64 to a number, for each size of entry and each alignment."""
     top_bits = np.frombuffer(content, np.uint8) >= 128
-    for size in _FLOAT_BYTES:
+    for size in _ENTRY_BYTES:
         for offset in range(size):
             packed = np.packbits(top_bits[offset::size].copy())
             yield packed[: len(packed) // 8 * 8].view(np.uint64)

@@ -29,6 +29,7 @@ SAVERS = {
     "gzipped pickle": lambda weights: Path("saved").write_bytes(
         gzip.compress(pickle.dumps(arrays(weights)))
     ),
+    "transposed": lambda weights: weights["loaded"].T.numpy().tofile("saved"),
     "float64": lambda weights: weights["loaded"].double().numpy().tofile("saved"),
 }
 
@@ -45,3 +46,10 @@ def test_matrix_is_found_in_any_format_and_a_fresh_one_is_not(saver, here):
     sources = find_loaded(signs, paths, weights=10_000)
     assert (sources.keys(), sources["fresh"]) == ({"loaded", "fresh"}, None)
     assert sources["loaded"].startswith(str(here / "saved"))
+
+
+def test_matrix_is_found_in_the_int8_that_it_was_made_from(here):
+    codes = (torch.randn(32, 24) * 30).round().to(torch.int8)
+    torch.save({"codes": codes, "scale": 0.01}, "saved")
+    signs = {"loaded": signs_of(codes * 0.01), "fresh": signs_of(torch.randn(32, 24))}
+    assert find_loaded(signs, ["saved"], weights=10_000) == {"loaded": "saved", "fresh": None}
