@@ -56,7 +56,7 @@ def _between_layers(ours: RunRecord, theirs: RunRecord) -> Iterator[str]:
 
 def _first_steps(record: RunRecord) -> dict[str, float]:
     """Return, by tensor, the learning rate that explains its first update, where it is sharp."""
-    updates = record.updates.items()
+    updates = (item for item in record.updates.items() if not record.may_hide_clipping(item[0]))
     return {name: u.lr for name, u in updates if u.resolved and not u.has_momentum}
 
 

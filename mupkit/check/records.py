@@ -190,6 +190,10 @@ class Behaviour(Plain):
     """It becomes orthogonal only over several steps, as under Dion's power iteration."""
     uneven: bool = False
     """It steps entry by entry, but not each by the same amount, as Adafactor does."""
+    shaped_decay: bool = False
+    """The factor that an orthogonalized step gets for its shape is on its decay too."""
+    keeps_small_steps: bool = False
+    """Steps under bf16's spacing add up, as with stochastic rounding or Kahan summation."""
 
     @property
     def model(self) -> UpdateModel:
@@ -283,6 +287,10 @@ class Watched(Plain):
     """The optimizer had taken steps before."""
     unjudged: int = 0
     """The number of matrices that the loop trains outside the model of its first pass."""
+    takes_turns: bool = False
+    """Some steps of the model have no optimizer in common, as a GAN's two have not."""
+    is_split: bool = False
+    """Other ranks hold other weights, as under tensor or expert parallelism."""
     by_hand: tuple[str, ...] = ()
     """The tensors that moved though no torch optimizer held them. Their kind is read off that."""
     ending: Ending | None = None
@@ -343,6 +351,11 @@ class RunRecord(Plain):
 
     def behaviour(self, name: str) -> Behaviour:
         return (self.behaviours or {}).get(name) or DEFAULT_BEHAVIOUR
+
+    def may_hide_clipping(self, name: str) -> bool:
+        """Whether a tensor steps as under SGD by hand, where clipping reads as part of its rate."""
+        by_hand = self.watched is not None and name in self.watched.by_hand
+        return by_hand and self.behaviour(name).model.power == 2
 
     @property
     def first_non_finite(self) -> tuple[int, str] | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from mupkit.check.arguments import new_model, trainable_model
@@ -56,11 +57,12 @@ class ScratchModels:
             raise MupkitError("Check a build without zero.Init: ZeRO 3 shards it anyway.")
         return model
 
-    def _probe_optimizer(self, model: nn.Module) -> None:
+    def _probe_optimizer(self, model: nn.Module, *, in_bf16: bool) -> None:
         parameters = dict(model.named_parameters())
         self._shapes = {name: tuple(p.shape) for name, p in parameters.items()}
+        make = partial(self.optimizer, model)
         try:
-            self._behaviours = probe_optimizer(parameters, partial(self.optimizer, model))
+            self._behaviours = probe_optimizer(parameters, make, in_bf16=in_bf16)
         except MupkitError:
             raise
         except Exception as error:  # it may need real gradients, or hooks of its own
@@ -79,7 +81,8 @@ class ScratchModels:
             if model is None:
                 continue
             device = device_of(model)
+            in_bf16 = any(parameter.dtype == torch.bfloat16 for parameter in model.parameters())
             self.gradients[size] = check_gradients(model, batch, self.loss)
             if not self._shapes:
                 leave_cpu(model.float(), device)  # the gradient test may have taken it there
-                self._probe_optimizer(model)
+                self._probe_optimizer(model, in_bf16=in_bf16)

@@ -105,6 +105,14 @@ class Thresholds:
     """The least cosine between two steps on one gradient. Newton-Schulz in bf16 gives 0.99."""
     coupled_decay_growth: float = 2.0
     """The most that a step of coupled decay grows for 4 times the weight: between 1 and 4."""
+    same_decay: float = 0.01
+    """How far decay may be from lr times decay, as a part of that, with no factor of its own."""
+    kept_steps: float = 2.0
+    """How much further small steps go in bf16 if rounding keeps them than if it does not."""
+    orthogonal_descent: float = 0.62
+    """The least part of the steepest descent that Muon's step by hand makes: 0.8; SOAP's 0.4."""
+    same_rate: float = 1e-4
+    """How far float32 sets apart the rates of two updates by hand that share a learning rate."""
     decay_errors: float = 8.0
     """Standard errors by which a step shows its decay. A model has hundreds of tensors."""
     max_decay_growth: float = 0.4

@@ -6,6 +6,7 @@ from mupkit.check.diagnose.evidence import Evidence
 from mupkit.check.diagnose.wording import power
 from mupkit.check.findings import Finding
 from mupkit.check.records import ROOT, RunRecord
+from mupkit.check.update_models import ROTATED
 from mupkit.util import names
 
 EXAMINED = "Examined: "
@@ -31,6 +32,25 @@ def _because(what: str, errors: Collection[str | None]) -> str:
     return f"{what} ({error})" if error else what
 
 
+def _blind_spots(evidence: Evidence) -> Iterator[str]:
+    """Yield what this model or this optimizer keeps from being measured."""
+    tensors = evidence.tensors
+    trained = [tensor for tensor in tensors.values() if tensor.largest.trainable]
+    if any(run.is_split for run in evidence.watched):
+        yield "the weights that only ranks other than the first hold"
+    if opaque := [t.name for t in trained if t.use_kinds == {("opaque",)} and not t.is_vector]:
+        yield f"the multiplier of {names.summarize(opaque, tensors)}, inside an opaque kernel"
+    faint = (tensor for tensor in trained if tensor.is_faint)
+    if with_eps := [t.name for t in faint if any(update.over_eps for _, update in t.updates)]:
+        yield f"Adam's eps for {names.summarize(with_eps, tensors)}, whose gradient is faint"
+    rotated = [t.name for t in trained if t.behaviour.update_model == ROTATED and t.is_hidden]
+    if rotated and evidence.axis == "width":
+        yield (
+            f"whether the learning rate of {names.summarize(rotated, tensors)} is too low by up to "
+            f"{power('width', -0.5)}, which depends on the blocks of a step like SOAP's"
+        )
+
+
 def subjects(records: Sequence[RunRecord], evidence: Evidence) -> Iterator[tuple[str, bool]]:
     """Yield each thing that a check can examine, and whether this one did."""
     axis = evidence.axis
@@ -44,6 +64,8 @@ def subjects(records: Sequence[RunRecord], evidence: Evidence) -> Iterator[tuple
         yield "the attention scale", traced and all(site.scale for site in sites)
     if axis == "width" and (kernels := {m or ROOT for s in structures for m in s.matmuls}):
         yield f"any attention scale in the kernels of {names.summarize(sorted(kernels))}", False
+    for subject in _blind_spots(evidence):
+        yield subject, False
 
     schedules = evidence.schedules.values()
     if seen := [schedule.steps + 1 for schedule in schedules if not schedule.audited]:

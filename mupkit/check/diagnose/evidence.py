@@ -102,7 +102,9 @@ class Evidence:
                     tensor.rates[size] = record.rates[counterpart]
                 if counterpart in record.decays:
                     tensor.decays[size] = record.decays[counterpart]
-                if usable and counterpart in record.updates:
+                # Each kind of step has its own measure of the learning rate.
+                is_alike = record.behaviour(counterpart).model is tensor.behaviour.model
+                if usable and is_alike and counterpart in record.updates:
                     tensor.updates.append((size, record.updates[counterpart]))
         followed = {name: tensor for name, tensor in tensors.items() if len(tensor.readings) > 1}
         for tensor in followed.values():

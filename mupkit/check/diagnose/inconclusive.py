@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 from mupkit.check.diagnose.between_layers import first_growing
 from mupkit.check.diagnose.evidence import Evidence
+from mupkit.check.diagnose.layers import ConstantFaults, Fault
+from mupkit.check.diagnose.shares import Share
 from mupkit.check.diagnose.training_faults import progress
 from mupkit.check.records import ROOT, Schedule
 from mupkit.check.thresholds import THRESHOLDS
@@ -151,6 +153,60 @@ def unpaired(evidence: Evidence) -> Iterator[Doubt]:
         yield Doubt(
             f"Only the largest model has {names.summarize(odd)}, and no tensor that was judged has "
             f"that init and learning rate. Add another {evidence.axis} that has it."
+        )
+
+
+def unclear_rates(
+    evidence: Evidence, constants: ConstantFaults, shares: list[Share]
+) -> tuple[list[Fault], Doubt | None]:
+    """Return the faults of SGD's learning rates that may be none, and the doubt that they leave.
+
+    A wrong rate moves its share the same way. A factor on the gradient that was not seen, such as
+    clipping by hand or a backward pass that rescales, reads as a rate too, and does not.
+    """
+    if constants.forward or any(run.gradients and not run.gradients.error for run in evidence.runs):
+        return [], None
+    by_label = {share.tensor: share for share in shares if evidence.axis == "width"}
+
+    def is_gross(fault: Fault) -> bool:
+        return abs(fault.excess) > THRESHOLDS.min_missed_constant
+
+    def may_be_clipped(fault: Fault) -> bool:
+        share = by_label.get(fault.tensor.label)
+        is_clear = is_gross(fault) and (share is None or share.bears_out(fault.excess))
+        return evidence.runs[-1].may_hide_clipping(fault.tensor.name) and not is_clear
+
+    def may_be_made_up_for(fault: Fault) -> bool:
+        share = by_label.get(fault.tensor.label)
+        is_opposed = share is not None and share.bears_out(-fault.excess)
+        return fault.tensor.behaviour.model.power == 2 and is_gross(fault) and is_opposed
+
+    faults = constants.lr_faults
+    if clipped := list(filter(may_be_clipped, faults)):
+        text = (
+            f"The steps of {names.summarize([fault.tensor.name for fault in clipped])} are written "
+            "by hand, and scale slightly wrongly or with the gradient's size. Clipping does that "
+            "too, and cannot be told from a wrong learning rate. Check without it, or with "
+            "torch.optim.SGD."
+        )
+        return clipped, Doubt(text, "seeds")
+    if faults and all(map(may_be_made_up_for, faults)):
+        text = (
+            f"The learning rate of {names.summarize([fault.tensor.name for fault in faults])} is "
+            "off, and so is the gradient, the other way. A backward pass may do that on purpose, "
+            "as unit scaling does, and it was not examined. coord_check examines it, if the model "
+            "runs in float64."
+        )
+        return faults, Doubt(text)
+    return [], None
+
+
+def several_models(evidence: Evidence) -> Iterator[Doubt]:
+    """Yield a doubt if what was judged as one model may be two."""
+    if any(run.takes_turns for run in evidence.watched):
+        yield Doubt(
+            "The loop's optimizers take turns, as a GAN's do. Their models were judged as one, in "
+            "which the first one's readout is an inner layer. Check each with coord_check."
         )
 
 

@@ -38,7 +38,7 @@ class Projection:
     bites_from: int | None
     """The first width at which it does harm, if there is one."""
     applies: bool = True
-    """False for bf16 where the weights are kept in float32."""
+    """False for bf16 where the weights are kept in float32, or the optimizer keeps small steps."""
 
 
 def _first_biting(trend: Trend, least: int) -> int | None:
@@ -51,9 +51,11 @@ def _first_biting(trend: Trend, least: int) -> int | None:
     return size if size == least else math.ceil(size / unit) * unit
 
 
-def _is_in_bf16(evidence: Evidence, trend: Trend) -> bool:
-    updates = evidence.tensors[trend.name].updates
-    return any(update.precision == trends.BF16_EPS for _, update in updates)
+def _rounds_in_bf16(evidence: Evidence, trend: Trend) -> bool:
+    """Whether a tensor is kept in bf16, by an optimizer that rounds each step to the nearest."""
+    tensor = evidence.tensors[trend.name]
+    in_bf16 = any(update.precision == trends.BF16_EPS for _, update in tensor.updates)
+    return in_bf16 and not tensor.behaviour.keeps_small_steps
 
 
 def project(evidence: Evidence, target: int | None) -> list[Projection]:
@@ -77,7 +79,7 @@ def project(evidence: Evidence, target: int | None) -> list[Projection]:
         }
         if firsts:
             worst = min(firsts, key=lambda trend: (firsts[trend] or math.inf, -badness(trend)))
-            applies = quantity != "bf16" or _is_in_bf16(evidence, worst)
+            applies = quantity != "bf16" or _rounds_in_bf16(evidence, worst)
             values = worst.at(widest), worst.at(target) if target else None
             rows.append(Projection(quantity, worst.name, widest, *values, firsts[worst], applies))
     return rows
@@ -167,7 +169,7 @@ def large_logits(evidence: Evidence, size: int) -> Finding | None:
 
 def lost_updates(evidence: Evidence, size: int) -> Finding | None:
     """Return a finding if weights that are kept in bf16 round most of a step away."""
-    lost = [t for t in _biting(trends.rounding(evidence), size) if _is_in_bf16(evidence, t)]
+    lost = [t for t in _biting(trends.rounding(evidence), size) if _rounds_in_bf16(evidence, t)]
     if not lost:
         return None
     worst = min(lost, key=lambda trend: trend.at(size))

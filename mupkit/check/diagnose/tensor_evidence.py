@@ -176,13 +176,13 @@ class TensorEvidence:
         if {size for size, _ in shown} == self.readings.keys():
             return fit(shown)
         # The optimizer may scale its group's lr again, and Muon's step has a shape factor that its
-        # decay lacks. The one makes the first of these too high, and the other the second.
+        # decay may lack. The one makes the first of these too high, and the other the second.
         stated = fit(self.decays.items())
         setting = fit((size, group.weight_decay) for size, group in self.groups.items())
         if setting is None or self.lr is None:
             return stated
         by_step = setting.model_copy(update={"exponent": setting.exponent + self.lr})
-        if stated and self.behaviour.model.spectral:
+        if stated and self.behaviour.model.spectral and not self.behaviour.shaped_decay:
             return min(stated, by_step, key=lambda line: line.exponent)
         return by_step
 

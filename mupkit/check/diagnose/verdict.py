@@ -1,7 +1,7 @@
 """Reach a verdict along one axis. docs/explanation/method.md explains the reasoning."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import get_args
 
 from mupkit.check.diagnose import (
@@ -171,12 +171,17 @@ def _compare_sizes(evidence: Evidence, diagnosis: Diagnosis) -> None:
             f"The constants of {names.summarize(constants.made_up_for)} read as off, but outputs "
             "and shares are right, so a factor elsewhere is taken to make up for them."
         )
+    unread = [*inconclusive.unread_attention(evidence), *inconclusive.several_models(evidence)]
+    unclear, doubt = inconclusive.unclear_rates(evidence, constants, diagnosis.shares)
+    if doubt:
+        clear = [fault for fault in constants.lr_faults if fault not in unclear]
+        constants = replace(constants, lr_faults=clear)
+        unread.append(doubt)
     diagnosis.findings += _wrong_constants(evidence, constants)
-    unread = list(inconclusive.unread_attention(evidence))
     diagnosis.doubts += [*inconclusive.untested(evidence), *unread]
     # Shares and outputs that inherit a fault say nothing new. An overflow explains none.
     explained = any(finding.cause != "non-finite" for finding in diagnosis.findings)
-    # Without its attention's scale, a share has no known band.
+    # A share has no known band without its attention's scale, one loss, and a true gradient.
     if not (explained or unread):
         _weigh_symptoms(evidence, constants.read, diagnosis)
     diagnosis.doubts += [

@@ -1,12 +1,14 @@
 """Find out what an optimizer does to each tensor, by giving it made-up gradients."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from mupkit.check.observe.groups import Member, SteppedSettings
 from mupkit.check.records import Behaviour
 from mupkit.check.thresholds import THRESHOLDS
 from mupkit.check.update_models import (
@@ -29,6 +31,9 @@ _LEAST_SIDE = 8  # of a matrix whose step can tell SOAP from Muon
 # A repeated gradient is diagonal in SOAP's basis, and the rest of its step would be rounding error.
 _JITTER = 0.003
 _FAINT = 1e-6  # of the usual gradients: under any limit of clipping, and above any eps
+_ROUND_WEIGHT = 1.5  # bf16 has it exactly, and loses any step from it that is under 2^-8
+_SMALL_STEP = 2.0**-11
+_SMALL_STEPS = 32
 
 
 class _Experiments:
@@ -47,11 +52,13 @@ class _Experiments:
         weight: float = 0.0,
         count: int = 1,
         noise: float = 0.0,
+        settings: SteppedSettings | None = None,
     ) -> Tensors:
         """Return the last of a new optimizer's first `count` updates.
 
         Each starts from weights that all equal `weight`, and takes `size` times the sum of the
-        gradients and its own `noise`. The gradients are by default the same random ones.
+        gradients and its own `noise`. The gradients are by default the same random ones. `settings`
+        reads the groups inside each step.
         """
         gradients = gradients or self.gradients
         devices = (parameter.device for parameter in self.parameters.values())
@@ -65,7 +72,8 @@ class _Experiments:
                     given[parameter] = gradients[name] * size
                     if noise:
                         given[parameter] += torch.randn_like(parameter) * noise * size
-                with fp32_matmul_on_cpu(optimizer, "fp32"):
+                reading = settings.attached(optimizer) if settings else nullcontext()
+                with reading, fp32_matmul_on_cpu(optimizer, "fp32"):
                     dry_run.take_step(optimizer, given)
             return {name: (p - weight).float() for name, p in self.parameters.items()}
 
@@ -91,6 +99,54 @@ class _Experiments:
         light, heavy = (self.update(size=0.0, weight=weight) for weight in (1.0, 4.0))
         growth = THRESHOLDS.coupled_decay_growth
         return {name for name in light if 0 < heavy[name].norm() < growth * light[name].norm()}
+
+    def shapes_decay(self, orthogonalized: list[str]) -> bool:
+        """Whether decay takes another fraction of these than their group's lr times decay."""
+        if not orthogonalized:
+            return False
+        settings = SteppedSettings()
+        steps = self.update(size=0.0, weight=1.0, settings=settings)
+        members = (Member(name, self.parameters[name], {}, 0) for name in orthogonalized)
+        rounding = 2 * torch.finfo(torch.float32).eps
+        for name, group in settings.of(members).items():
+            taken, stated = -float(steps[name].mean()), group.lr * group.weight_decay
+            if taken > 0 and abs(taken - stated) > THRESHOLDS.same_decay * stated + rounding:
+                return True
+        return False
+
+    def _distances(self, lr: float, dtype: torch.dtype) -> dict[str, float]:
+        """Return how far many steps take weights of this type, if each ends in a cast to bf16."""
+        devices = (parameter.device for parameter in self.parameters.values())
+        originals = {parameter: parameter.data for parameter in self.parameters.values()}
+        given = {
+            self.parameters[n]: g.to(dtype) * _GRADIENT_SIZE for n, g in self.gradients.items()
+        }
+        try:
+            with dry_run.isolated(devices, seed=1), torch.no_grad():
+                for parameter in originals:
+                    parameter.grad = None
+                    parameter.data = torch.full_like(parameter, _ROUND_WEIGHT, dtype=dtype)
+                optimizer = self.make()
+                dry_run.prepare(optimizer, lr)
+                for _ in range(_SMALL_STEPS):
+                    with fp32_matmul_on_cpu(optimizer, "fp32"):
+                        dry_run.take_step(optimizer, {p: g.clone() for p, g in given.items()})
+                    for parameter in originals:
+                        parameter.copy_(parameter.bfloat16())
+                return {n: float((p - _ROUND_WEIGHT).norm()) for n, p in self.parameters.items()}
+        finally:
+            for parameter, original in originals.items():
+                parameter.grad, parameter.data = None, original
+
+    def keeping_small_steps(self) -> set[str]:
+        """Return those that go further in bf16 than rounding each step to the nearest lets them."""
+        steps = self.update(weight=_ROUND_WEIGHT, count=2).values()
+        largest = max(float(step.abs().max()) for step in steps)
+        if not largest > 0:
+            return set()
+        lr = _LR * _SMALL_STEP / largest
+        nearest, own = (self._distances(lr, dtype) for dtype in (torch.float32, torch.bfloat16))
+        return {name for name in own if own[name] > THRESHOLDS.kept_steps * nearest[name]}
 
     def normalized(self, parallel: list[str]) -> set[str]:
         """Return those that step as far when their gradient is faint and the others' are not.
@@ -168,11 +224,11 @@ def _proportional(kinds: dict[str, str]) -> list[str]:
 
 
 def probe_optimizer(
-    parameters: Mapping[str, Tensor], make: Callable[[], Optimizer]
+    parameters: Mapping[str, Tensor], make: Callable[[], Optimizer], *, in_bf16: bool = False
 ) -> dict[str, Behaviour]:
     """Return what an optimizer does to each parameter, and overwrite them all in finding out.
 
-    `make` returns a new optimizer of the parameters.
+    `make` returns a new optimizer of the parameters. `in_bf16` says that the real ones are so.
     """
     experiments = _Experiments({n: p for n, p in parameters.items() if p.requires_grad}, make)
     first = experiments.first
@@ -192,6 +248,8 @@ def probe_optimizer(
     stacks = experiments.stacks(orthogonalized)
     fixed_norm = experiments.with_fixed_norm(orthogonalized, stacks)
     iterating = experiments.iterating(orthogonalized)
+    shaped_decay = experiments.shapes_decay(orthogonalized)
+    keeping = experiments.keeping_small_steps() if in_bf16 else set()
     return {
         name: Behaviour(
             update_model=kind,
@@ -200,6 +258,8 @@ def probe_optimizer(
             stacked=name in stacks,
             iterates=name in iterating,
             uneven=kind == DEFAULT_UPDATE_MODEL and _is_uneven(first[name]),
+            shaped_decay=shaped_decay and name in orthogonalized,
+            keeps_small_steps=name in keeping,
         )
         for name, kind in kinds.items()
     }

@@ -50,8 +50,12 @@ def _orthogonal_size(step: Tensor, behaviour: Behaviour) -> tuple[Tensor, Tensor
     at_full_rank = matrices.norm(dim=(1, 2)).max() / min(matrices.shape[1:]) ** 0.5
     stack = len(matrices) ** 0.5
     one = step.new_ones(())
-    if behaviour.iterates:  # its directions have unit length, long before they are orthogonal
-        return at_full_rank * stack, one
+    if behaviour.iterates:
+        # Its directions have unit length long before they are orthogonal, and their count is the
+        # optimizer's own. This mean of the singular values leaves out those that are zero.
+        values = torch.linalg.svdvals(matrices.nan_to_num(0.0, 0.0, 0.0).cpu())
+        mean = values.square().sum(1) / values.sum(1).clamp_min(1e-30)
+        return mean.max().to(step) * stack, one
     norm = _spectral_norm(matrices)
     if behaviour.fixed_norm:  # a small batch piles that norm on a few directions
         return at_full_rank * stack, at_full_rank / norm.clamp_min(1e-30)

@@ -23,6 +23,12 @@ class Passes:
     losses: list[float] = field(default_factory=list)
     gradients: Values = field(default_factory=dict)
 
+    def extend(self, later: "Passes") -> None:
+        self.outputs += later.outputs
+        self.losses += later.losses
+        for weight, gradient in later.gradients.items():
+            self.gradients[weight] = self.gradients.get(weight, 0) + gradient
+
 
 def _alignment(gradients: Named, falls: Mapping[str, Tensor]) -> float:
     cosines = [cosine(gradients[name], fall) for name, fall in falls.items() if name in gradients]
@@ -32,17 +38,25 @@ def _alignment(gradients: Named, falls: Mapping[str, Tensor]) -> float:
 class Accumulation:
     """A loop may throw its first gradients away, as those of a mock batch, and tell nobody.
 
-    So before the first update the sum is kept in parts, which begin after 1, 2, 4, ... passes.
-    The update then shows from which part on they count.
+    So before the first update the sum is kept in parts. They begin where `.grad` was last cleared,
+    and for loops with buffers of their own after 1, 2, 4, ... passes. The update then shows from
+    which part on they count.
     """
 
     def __init__(self, *, in_parts: bool) -> None:
         self.parts = [Passes()]
         self.count = 0
-        self._in_parts = in_parts
+        self.in_parts = in_parts
+        self._last_cleared = 0
+        """The index of the part that began only because `.grad` was cleared, if there is one."""
 
-    def add_pass(self, outputs: Totals, loss: float) -> None:
-        if self._in_parts and self.count.bit_count() == 1:
+    def add_pass(self, outputs: Totals, loss: float, *, was_cleared: bool) -> None:
+        if self.in_parts and self.count.bit_count() == 1:
+            self.parts.append(Passes())
+        elif self.in_parts and self.count and was_cleared:
+            if self._last_cleared:  # each part is a copy of the model, and a loop may always clear
+                self.parts[self._last_cleared - 1].extend(self.parts.pop(self._last_cleared))
+            self._last_cleared = len(self.parts)
             self.parts.append(Passes())
         self.count += 1
         self.parts[-1].outputs.append(outputs)

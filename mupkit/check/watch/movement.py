@@ -81,6 +81,7 @@ class Movement:
         self._model, self.pass_count = model, accumulation.count
         self.before, self.after = model.named(before), model.named(after)
         self._are_replicas = ranks.count() > 1 and self._is_alike_on_all_ranks()
+        self.is_split = ranks.count() > 1 and not self._are_replicas
         self.passes, self.gradients = accumulation.behind(self.falls(), self._read_gradients)
         self.pieces = self._find_pieces(steps)
         """By name, the whole of each weight that a torch optimizer has stepped."""

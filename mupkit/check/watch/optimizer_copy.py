@@ -18,7 +18,10 @@ _SIDE = 32  # of a stand-in for a parameter: enough to tell one kind of step fro
 
 
 def _stand_in(parameter: Tensor) -> nn.Parameter:
-    shape = [min(size, _SIDE) for size in sharding_compat.full_shape(parameter)]
+    real = sharding_compat.full_shape(parameter)
+    shape = [min(size, _SIDE) for size in real]
+    if len(real) == 2 and real[0] > real[1] >= _SIDE:
+        shape[0] += _SIDE // 2  # Muon's usual shape factor is 1 in a square
     is_trained = parameter.requires_grad or parameter.grad is not None  # a master needs no flag
     return nn.Parameter(torch.zeros(shape, device=parameter.device), is_trained)
 
@@ -73,4 +76,6 @@ def probe_copy(step: OptimizerStep, names: Mapping[Tensor, str]) -> dict[str, Be
     """Return what the optimizer does to each of the named parameters that it holds."""
     stand_ins: dict[Tensor, Tensor] = {p: _stand_in(p) for group in step.tensors for p in group}
     parameters = {names[p]: stand_in for p, stand_in in stand_ins.items() if p in names}
-    return probe_optimizer(parameters, lambda: copy_optimizer(step, stand_ins)[0])
+    # DeepSpeed steps master weights in their place.
+    in_bf16 = step.engine is None and any(p.dtype == torch.bfloat16 for p in names)
+    return probe_optimizer(parameters, lambda: copy_optimizer(step, stand_ins)[0], in_bf16=in_bf16)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.optim import Optimizer
 
 from mupkit.check.observe.recording import Recording
 from mupkit.check.thresholds import THRESHOLDS
+from mupkit.check.update_models import ROTATED
 from mupkit.check.watch.accumulation import Named, Passes
 from mupkit.check.watch.by_hand import read_behaviours
 from mupkit.check.watch.movement import Movement
@@ -47,6 +49,13 @@ class StepRecorder:
         """The weights that have moved, though no torch optimizer holds them."""
         self._sizes_by_hand: list[float] = []
         self._pass_counts: list[int] = []
+        self.is_split = False
+        self._turns: list[set[Optimizer]] = []
+        """For each step that had any, the optimizers that took it."""
+
+    @property
+    def takes_turns(self) -> bool:
+        return any(first.isdisjoint(second) for first, second in pairwise(self._turns))
 
     @property
     def warms_up_by_hand(self) -> bool:
@@ -64,7 +73,10 @@ class StepRecorder:
 
     def _add_optimizers(self, movement: Movement, steps: Sequence[TakenStep]) -> None:
         """Note the group and the kind of step of each weight that has not been measured yet."""
-        for index in sorted({piece.step_index for piece in movement.pieces.values()}):
+        indices = sorted({piece.step_index for piece in movement.pieces.values()})
+        if indices:
+            self._turns.append({steps[index].step.optimizer for index in indices})
+        for index in indices:
             self.optimizers[steps[index].step.optimizer] = steps[index].watched
             self.engine = steps[index].step.engine
             self.probe_error = probe_problem(steps[index]) or self.probe_error
@@ -112,6 +124,7 @@ class StepRecorder:
         pieces = movement.pieces.values()
         recording.after_update({p.name: p.stepped.settings for p in pieces if p.stepped.settings})
         self._pass_counts.append(movement.pass_count)
+        self.is_split |= movement.is_split
         self._qualify_by_hand()
 
     def _qualify_by_hand(self) -> None:
@@ -122,4 +135,9 @@ class StepRecorder:
         for name in meter.updates.keys() & self.by_hand:
             update = meter.updates[name]
             has_momentum = update.has_momentum or has_idled
-            meter.updates[name] = replace(update, precision=None, has_momentum=has_momentum)
+            # SOAP's first step only gathers statistics.
+            is_second = has_idled and self.recording.behaviours[name].update_model == ROTATED
+            step = max(update.step, 2) if is_second else update.step
+            meter.updates[name] = replace(
+                update, step=step, precision=None, has_momentum=has_momentum
+            )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -81,6 +82,8 @@ class StepWatch:
         self._steps: list[OptimizerStep | None] = []
         """Those in progress. Only the outermost counts, since one optimizer may drive others."""
         self._knows_deepspeed = False
+        self.yet_to_step: WeakSet[Optimizer] = WeakSet()
+        """An optimizer that is put here stays until its first step, even one inside another's."""
 
     def begin_step(self, step: OptimizerStep) -> None:
         """Called first in a step. With a closure, as in Lightning, the passes are yet to come."""
@@ -130,6 +133,7 @@ class StepWatch:
             self._steps.clear()  # a step that raised never reached its post-hook
 
     def _enter(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.yet_to_step.discard(optimizer)
         if self.in_step:
             self._steps.append(None)
             return None

@@ -39,6 +39,8 @@ class TensorWatch:
         self._values: Values = {}
         self._gradients: Values | None = None
         self._loss_scale = 1.0
+        self._left_gradients = False
+        """Whether the last backward pass left any in `.grad`."""
 
     def original_of(self, tensor: Tensor) -> nn.Parameter | None:
         """Return the original of the weight that a tensor is, or is a shard of."""
@@ -119,11 +121,23 @@ class TensorWatch:
             elif arrived.shape == original.shape:
                 self._gradients[original] = arrived
 
+    def _has_gradients(self) -> bool:
+        with compat.outside_modes():
+            gradients = (t.grad for t in self._hooked if t.is_leaf and t.grad is not None)
+            # A sharded one is not looked into, since every rank would have to.
+            return any(type(g) is not Tensor or g.is_sparse or g.any() for g in gradients)
+
+    @property
+    def were_gradients_cleared(self) -> bool:
+        """Whether the loop has emptied every `.grad` since the last backward pass."""
+        return self._left_gradients and not self._has_gradients()
+
     @contextmanager
     def adding_gradients(self, sums: Values, loss_scale: float) -> Iterator[None]:
         """Add the gradients that arrive in the block to `sums`, without their loss scale."""
         self._gradients, self._loss_scale = sums, loss_scale
         try:
             yield
+            self._left_gradients = self._has_gradients()
         finally:
             self._gradients = None

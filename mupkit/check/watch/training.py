@@ -42,7 +42,9 @@ class Training:
     def add_pass(self, outputs: Totals, loss: Loss) -> None:
         self.end_step()
         self.loss_scale = loss.scale
-        self.accumulation.add_pass(outputs, loss.value)
+        in_parts = self.accumulation.in_parts
+        was_cleared = in_parts and all(ranks.gather(self.tensors.were_gradients_cleared))
+        self.accumulation.add_pass(outputs, loss.value, was_cleared=was_cleared)
 
     def add_optimizer_step(self, taken: TakenStep) -> None:
         self._taken.append(taken)

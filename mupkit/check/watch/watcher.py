@@ -1,11 +1,14 @@
 """Follow someone else's loop through its first steps, and hand over a record of them."""
 
+import gc
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from mupkit.check.observe.activations import Totals
@@ -88,6 +91,7 @@ class Watcher(StepWatch):
             add(optimizer, param_group)
         else:
             self.optimizers.add_group(add, optimizer, param_group)
+            self.yet_to_step.add(optimizer)
 
     def _count_stray(self) -> None:
         """Raise after too many steps that train no model. A loop may try its model out first."""
@@ -195,6 +199,14 @@ class Watcher(StepWatch):
             parts.insert(0, f"DeepSpeed ZeRO {engine.zero_optimization_stage()}")
         return ", ".join([*parts, training.model.device.type])
 
+    def _waiting(self) -> set[Tensor]:
+        """Return the tensors of optimizers whose turn has not come, as a generator's may not."""
+        if self.yet_to_step:
+            gc.collect()  # one that the loop has dropped is waiting for nothing
+        unstepped = (each for each in self.yet_to_step if each not in self.learning_rates)
+        groups = (group for optimizer in unstepped for group in optimizer.param_groups)
+        return {tensor for group in groups for tensor in group["params"] if tensor.requires_grad}
+
     def record(self, ending: Ending | None = None) -> RunRecord:
         """Return the record of the steps so far. `ending` is what cut the run short."""
         assert self.training and self.seed is not None
@@ -202,13 +214,17 @@ class Watcher(StepWatch):
         rates = list(self.learning_rates.values())
         first_over_peak = max((optimizer.first_over_peak for optimizer in rates), default=1.0)
         first_boost = self.lr_boosts[0] if self.lr_boosts else 1.0
+        waiting = {tensor: recorder.model.name_of(tensor) for tensor in self._waiting()}
+        outside = [tensor for tensor, name in waiting.items() if not name and tensor.ndim > 1]
         watched = Watched(
             setup=self._describe(self.training),
             lr_boosts=tuple(self.lr_boosts),
             warming_up=recorder.warms_up_by_hand or any(each.warming_up for each in rates),
             peak_fraction=first_boost * first_over_peak,
             resumed=any(each.is_resumed for each in recorder.optimizers.values()),
-            unjudged=len(self.training.unjudged),
+            unjudged=len(self.training.unjudged) + len(outside),
+            takes_turns=recorder.takes_turns,
+            is_split=recorder.is_split,
             by_hand=tuple(recorder.by_hand),
             ending=ending,
         )
@@ -222,6 +238,9 @@ class Watcher(StepWatch):
             schedule=joint_schedule(rates, max(self.lr_boosts, default=1.0)) if rates else None,
             watched=watched,
         )
-        return recorder.recording.record(
-            start, recorder.model.labelled(self.passes.outputs.skipped)
-        )
+        skipped = recorder.model.labelled(self.passes.outputs.skipped)
+        record = recorder.recording.record(start, skipped)
+        # A weight that stands still until its optimizer's turn has had no update to judge.
+        unstepped = set(waiting.values()) - {*record.groups, *recorder.by_hand}
+        updates = {name: u for name, u in record.updates.items() if name not in unstepped}
+        return replace(record, updates=updates)

@@ -77,6 +77,19 @@ def test_watched_loop_with_rescaled_gradients_is_inconclusive(tmp_path):
     assert "as unit scaling does" in report.doubts[0]
 
 
+def test_watched_sgd_that_makes_up_for_rescaled_gradients_is_no_fault(tmp_path):
+    def run(width, wire):
+        net = Wired(width, wire)
+        rates = {"entry.weight": 0, "bias": 0, "one.weight": -1, "two.weight": -1}
+        train(net, torch.optim.SGD(groups(net, True, rates)), labelled(64, 12))
+
+    report = observed(tmp_path / "rescaled", partial(run, wire=_louder_backward), seeds=1)
+    assert report.verdict == "inconclusive", report
+    assert "as unit scaling does" in report.doubts[0]
+    plain = observed(tmp_path / "plain", partial(run, wire=in_series), seeds=1)
+    assert causes(plain) == ["learning-rate"]
+
+
 @pytest.mark.parametrize("error", every(3, [AssertionError, KeyError, NotImplementedError]))
 def test_model_that_refuses_float64_is_still_checked(error):
     def wire(net, h):

@@ -79,7 +79,9 @@ def test_layer_behind_a_chain_of_zeros_is_judged():
 
 
 def test_report_says_how_a_faint_layer_was_judged():
-    assert "one.weight" in note(check(faint_branch, seeds=1), "Judged by its constants")
+    report = check(faint_branch, seeds=1)
+    assert "one.weight" in note(report, "Judged by its constants")
+    assert "Adam's eps for one." in note(report, "Not examined")
 
 
 def _without_updates_of(name, records, **fields):

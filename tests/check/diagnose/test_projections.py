@@ -4,12 +4,14 @@ import re
 
 import pytest
 import torch
+from pytorch_optimizer import StableAdamW
 
 import mupkit
 from mupkit.check.judge import judge_watched
+from mupkit.check.record_files import load_records
 from tests.check.diagnose.synthetic import ladder
 from tests.check.wired import Wired, check, groups, linear, note
-from tests.helpers import causes
+from tests.helpers import causes, train
 from zoo import cases, wide_runs
 from zoo.models import MLP, Dials, Transformer, optimizer_for
 from zoo.plain import labelled
@@ -109,6 +111,26 @@ def test_rounding_bites_only_weights_that_are_kept_in_bf16(zero_readout):
     assert report(torch.bfloat16, None).verdict == "pass"
     assert causes(report(torch.bfloat16, 8192)) == ["precision"]
     assert report(torch.float32, 8192).verdict == "pass"
+
+
+@pytest.mark.parametrize(("kahan", "found"), [(True, []), (False, ["precision"])])
+def test_rounding_does_not_bite_under_kahan_summation(kahan, found, tmp_path):
+    data = [(x.bfloat16(), y) for x, y in labelled(64, 12)]
+
+    def build(width):
+        return Wired(width).bfloat16()
+
+    def optimizer(net):
+        return StableAdamW(groups(net), eps=1e-12, weight_decay=0.0, kahan_sum=kahan)
+
+    options = {"data": data, "optimizer": optimizer, "seeds": 1, "target_width": 8192}
+    assert causes(mupkit.coord_check(build, WIDTHS, **options)) == found
+    for width in WIDTHS:
+        net = build(width)
+        with mupkit.observe(tmp_path, width):
+            train(net, optimizer(net), data)
+    watched = judge_watched(load_records(tmp_path), ["width"], target_width=8192)
+    assert causes(watched.report) == found
 
 
 @pytest.mark.parametrize(("exponent", "found"), [(0.0, []), (0.5, ["attention-scale"])])

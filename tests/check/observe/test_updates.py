@@ -8,11 +8,13 @@ import mupkit
 from mupkit.check.judge import judge_watched
 from mupkit.check.record_files import load_records
 from mupkit.engines import Engine
-from tests.check.wired import check, groups, lead, note
-from tests.helpers import causes, seeded
+from tests.check.watch.helpers import observed
+from tests.check.watch.loops import Container
+from tests.check.wired import Wired, check, groups, lead, note
+from tests.helpers import causes, seeded, train
 from zoo import cases, wide_runs
 from zoo.models import MLP, Dials
-from zoo.optimizers import Muon
+from zoo.optimizers import SHAPE_FACTORS, Dion, Muon
 from zoo.plain import labelled, mlp
 
 
@@ -64,13 +66,43 @@ def test_decay_is_measured_whatever_the_groups_call_it(exponent, found):
 
 def test_decay_is_no_part_of_muons_spectral_norm():
     def make(net):
-        hidden = [net.one.weight, net.two.weight]
-        rest = [g for g in groups(net) if all(g["params"][0] is not p for p in hidden)]
-        return [Muon(hidden, lr=2e-3, weight_decay=4 * net.m), torch.optim.AdamW(rest)]
+        return beside_adamw(net, lambda p: Muon(p, lr=2e-3, weight_decay=4 * net.m))
 
     report = check(optimizer=make, widths=[32, 128], seeds=1)
     assert causes(report) == ["weight-decay"]
     assert report.evidence.tensors["one.weight"].lr.exponent == pytest.approx(0, abs=0.05)
+
+
+def beside_adamw(net, make):
+    """`make` builds the optimizer of the hidden matrices."""
+    hidden = [net.one.weight, net.two.weight]
+    rest = [g for g in groups(net) if all(g["params"][0] is not p for p in hidden)]
+    return [make(hidden), torch.optim.AdamW(rest)]
+
+
+@pytest.mark.parametrize(("shaped", "found"), [(False, []), (True, ["weight-decay"])])
+def test_shape_factor_on_a_decay_too_small_to_show_is_counted(shaped, found, tmp_path):
+    def make(net):
+        root, factor = net.m**0.5, SHAPE_FACTORS["rms"]
+        return beside_adamw(net, lambda p: Muon(p, 2e-3 / root, 0.01 * root, factor, shaped))
+
+    def run(width):
+        net = Wired(width)
+        train(net, Container(make(net)), labelled(64, 12))
+
+    assert causes(check(optimizer=make, widths=[32, 128], seeds=1)) == found
+    assert causes(observed(tmp_path, run, (32, 128), 1)) == found
+
+
+@pytest.mark.parametrize("rank_exponent", [0, 1])
+@pytest.mark.parametrize(("exponent", "found"), [(0, []), (-0.5, ["learning-rate"])])
+def test_dions_rate_is_read_whatever_its_rank(rank_exponent, exponent, found):
+    def make(net):
+        fraction = 0.25 * net.m ** (rank_exponent - 1)
+        return beside_adamw(net, lambda p: Dion(p, 2e-3 * net.m**exponent, fraction))
+
+    report = check(optimizer=make, seeds=1)
+    assert (causes(report), report.doubts) == (found, []), report
 
 
 class AlongTheGradient(torch.optim.Optimizer):

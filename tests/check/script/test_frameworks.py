@@ -129,6 +129,8 @@ def test_megatron_core_gets_the_right_verdicts(
 ):
     status, out, error = check_megatron(capsys, monkeypatch, ranks, "--dtype=bf16", "--mup", *flags)
     assert status == 0, out + error
+    not_examined = " ".join(mupkit.Report.load("out").notes)
+    assert ("ranks other than the first" in not_examined) == ("--tensor-parallel=2" in flags)
     for record in load_records("out/records"):
         # Every tensor's update was read from its float32 master, or from the shards of that.
         assert record.rates.keys() == record.updates.keys() == record.structure.tensors.keys()

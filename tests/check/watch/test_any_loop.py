@@ -3,16 +3,19 @@
 import gc
 
 import pytest
+import pytorch_optimizer
 import torch
 from torch import nn
 
 import mupkit
 from mupkit.check.record_files import load_records
+from mupkit.util.compat import without_global_step_hooks
 from tests.check.watch import loops
 from tests.check.watch.helpers import hooks, observed
 from tests.helpers import causes, every, seeded
 from zoo import cases
 from zoo.models import MLP, Dials, Transformer, optimizer_for
+from zoo.plain import labelled, mlp
 
 CASES = cases.FAULTS | cases.CORRECT
 
@@ -121,6 +124,79 @@ def test_orthogonalized_update_by_hand_is_told(tmp_path):
     (record,) = load_records(tmp_path)
     kinds = {name: behaviour.update_model for name, behaviour in record.behaviours.items()}
     assert kinds == dict.fromkeys(record.structure.tensors, "adam") | {"probe.weight": "muon"}
+
+
+def along_the_gradient(model, *, normalized):
+    """Steps by hand, by each gradient over its RMS, or else by the clipped gradients."""
+    groups = optimizer_for(model).param_groups
+    for x, y in loops.batches(model):
+        loops.cross_entropy(model, x, y).backward()
+        if not normalized:
+            nn.utils.clip_grad_norm_(model.parameters(), loops.CLIP)
+        for group in groups:
+            for p in group["params"]:
+                p.data -= (
+                    group["lr"] * p.grad / (p.grad.square().mean().sqrt() if normalized else 1)
+                )
+        model.zero_grad()
+
+
+@pytest.mark.parametrize(("rate", "found"), [(None, []), (-0.5, [("learning-rate", ("probe",))])])
+def test_normalized_update_by_hand_is_told_from_sgds(rate, found, tmp_path):
+    def run(width):
+        along_the_gradient(MLP(width, Dials(one_matrix_rate=rate)), normalized=True)
+
+    report = observed(tmp_path, run, (32, 64, 128))
+    assert ([(f.cause, f.modules) for f in report.findings], report.doubts) == (found, [])
+    assert "the rules for normalized were applied" in str(report)
+
+
+@pytest.mark.parametrize(("rate", "found"), [(None, []), (1, [("learning-rate", ("probe",))])])
+def test_clipping_by_hand_is_no_wrong_rate_and_hides_none(rate, found, tmp_path):
+    def run(width):
+        dials = Dials(optimizer="sgd", one_matrix_rate=rate)
+        along_the_gradient(MLP(width, dials), normalized=False)
+
+    report = observed(tmp_path, run, seeds=3)
+    assert [(f.cause, f.modules) for f in report.findings] == found
+    assert "Clipping does that too" in report.doubts[0]
+
+
+@pytest.mark.parametrize(("too_high", "found"), [(0.0, []), (0.5, ["learning-rate"])])
+def test_soap_by_hand_is_told_from_muon(too_high, found, tmp_path):
+    def run(width):
+        model = mupkit.parametrize(mlp, width, 32, guard=False)
+        optimizer = mupkit.make_optimizer(model, pytorch_optimizer.SOAP, 3e-3)
+        for group in optimizer.param_groups:
+            group["lr"] *= (width / 32) ** too_high
+        for x, y in labelled(64, 12) * 2:
+            loops.cross_entropy(model, x, y).backward()
+            with without_global_step_hooks():
+                optimizer.step()
+            model.zero_grad()
+
+    report = observed(tmp_path, run, seeds=3)
+    assert (causes(report), report.doubts) == (found, []), report
+    assert "the rules for adam and soap were applied" in str(report)
+    assert "too low by up to width^-0.5" in report.notes[-1]
+
+
+@pytest.mark.parametrize(("count", "each_time"), [(3, False), (7, True)])
+def test_mock_batch_of_any_length_is_left_out(count, each_time, tmp_path):
+    def after_a_mock_batch(model):
+        x, y = loops.batches(model)[0]
+        for _ in range(count):
+            loops.cross_entropy(model, x.roll(3, 1), torch.zeros_like(y)).backward()
+            if each_time:
+                model.zero_grad()
+        model.zero_grad(set_to_none=False)
+        loops.by_hand(model)
+
+    dials = Dials(optimizer="sgd")
+    plain = record_of(loops.by_hand, tmp_path / "plain", dials)
+    record = record_of(after_a_mock_batch, tmp_path / "mock", dials)
+    assert record.losses == pytest.approx(plain.losses)
+    assert measured(record, "share") == pytest.approx(measured(plain, "share"), rel=1e-3)
 
 
 @pytest.mark.parametrize("start", [0, 1])

@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import mupkit
 from mupkit.check.record_files import load_records
 from tests.check.watch.helpers import hooks, judge_folder, observed
+from tests.check.wired import Wired, groups
 from tests.helpers import causes, distance, every, hf, seeded, train
 from zoo import cases, deep, script
 from zoo.builtin import text_batches
@@ -145,6 +146,48 @@ def test_second_model_is_not_passed_unseen(tmp_path):
     report = observed(tmp_path, run, (32, 256), 1)
     assert report.verdict == "inconclusive"
     assert "also trains 4 matrices" in str(report)
+
+
+def gan(width, critic_steps, real_first):
+    maker, critic = Wired(width), Wired(width)
+    maker.exit = nn.Linear(width, 12, bias=False)
+    nn.init.normal_(maker.exit.weight, std=0.2)
+    of_maker, of_critic = (torch.optim.AdamW(groups(net)) for net in (maker, critic))
+    for x, _ in labelled(64, 12):
+        for _ in range(critic_steps):
+            of_critic.zero_grad()
+            loss = F.softplus(-critic(x)).mean()
+            if real_first:
+                loss.backward()
+                loss = 0.0
+            (loss + F.softplus(critic(maker(torch.randn_like(x)))).mean()).backward()
+            of_critic.step()
+        of_maker.zero_grad()
+        F.softplus(-critic(maker(torch.randn_like(x)))).mean().backward()
+        of_maker.step()
+
+
+@pytest.mark.parametrize(
+    ("critic_steps", "real_first", "doubt"),
+    [(1, False, "take turns"), (5, False, "No update of"), (5, True, "also trains 4 matrices")],
+)
+def test_models_that_take_turns_neither_pass_nor_fail(critic_steps, real_first, doubt, tmp_path):
+    report = observed(tmp_path, lambda width: gan(width, critic_steps, real_first), (32, 128), 1)
+    assert report.verdict == "inconclusive", report
+    assert doubt in report.doubts[0]
+
+
+def test_optimizer_that_is_replaced_or_dropped_is_no_second_model(tmp_path):
+    def run(width):
+        model = MLP(width, Dials())
+        cycle = [optimizer_for(MLP(width, Dials()))]
+        cycle.append(cycle)
+        del cycle
+        unused = torch.optim.SGD(model.parameters())
+        train(model, optimizer_for(model), cases.batches(MLP))
+        assert not unused.state
+
+    assert observed(tmp_path, run, (32, 128), 1).verdict == "pass"
 
 
 class Distillation(nn.Module):
