@@ -46,14 +46,15 @@ class Accumulation:
     def __init__(self, *, in_parts: bool) -> None:
         self.parts = [Passes()]
         self.count = 0
-        self.in_parts = in_parts
+        self._in_parts = in_parts
         self._last_cleared = 0
         """The index of the part that began only because `.grad` was cleared, if there is one."""
 
-    def add_pass(self, outputs: Totals, loss: float, *, was_cleared: bool) -> None:
-        if self.in_parts and self.count.bit_count() == 1:
+    def add_pass(self, outputs: Totals, loss: float, was_cleared: Callable[[], bool]) -> None:
+        """`was_cleared` asks all ranks, so not in the first pass, which may be a pipeline's."""
+        if self._in_parts and self.count.bit_count() == 1:
             self.parts.append(Passes())
-        elif self.in_parts and self.count and was_cleared:
+        elif self._in_parts and self.count and was_cleared():
             if self._last_cleared:  # each part is a copy of the model, and a loop may always clear
                 self.parts[self._last_cleared - 1].extend(self.parts.pop(self._last_cleared))
             self._last_cleared = len(self.parts)

@@ -42,9 +42,10 @@ class Training:
     def add_pass(self, outputs: Totals, loss: Loss) -> None:
         self.end_step()
         self.loss_scale = loss.scale
-        in_parts = self.accumulation.in_parts
-        was_cleared = in_parts and all(ranks.gather(self.tensors.were_gradients_cleared))
-        self.accumulation.add_pass(outputs, loss.value, was_cleared=was_cleared)
+        self.accumulation.add_pass(outputs, loss.value, self._were_gradients_cleared)
+
+    def _were_gradients_cleared(self) -> bool:
+        return all(ranks.gather(self.tensors.were_gradients_cleared))
 
     def add_optimizer_step(self, taken: TakenStep) -> None:
         self._taken.append(taken)

@@ -65,7 +65,9 @@ def test_constant_after_an_activation_function_is_read(exponent):
 
 
 def test_small_bias_in_an_opaque_kernel_is_no_fault():
-    assert lead(check(one=FusedLinear)) == "pass"
+    report = check(one=FusedLinear)
+    assert lead(report) == "pass"
+    assert "the multiplier of one.weight, inside an opaque kernel" in report.notes[-1]
 
 
 @pytest.mark.parametrize("std", [0.0, -0.5])
