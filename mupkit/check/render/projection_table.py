@@ -16,7 +16,7 @@ _MEANINGS: dict[Quantity, str] = {
 def _first_width(row: Projection) -> str:
     if row.bites_from is None:
         return "never"
-    return str(row.bites_from) if row.applies else f"{row.bites_from}, if weights were bf16"
+    return str(row.bites_from) if row.applies else f"{row.bites_from}, if bf16 rounded the steps"
 
 
 def projection_table(report: ReportData) -> Table:
