@@ -188,6 +188,8 @@ class Behaviour(Plain):
     """Its last two axes are orthogonalized, apart for each index of the others."""
     iterates: bool = False
     """It becomes orthogonal only over several steps, as under Dion's power iteration."""
+    rank_unread: bool = False
+    """Such a step was read as if it had full rank, as in records of version 1."""
     uneven: bool = False
     """It steps entry by entry, but not each by the same amount, as Adafactor does."""
     shaped_decay: bool = False

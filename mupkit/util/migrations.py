@@ -120,8 +120,20 @@ def _upgrade_script_runs(content: Stored, version: int) -> Stored:
     return {"runs": {name: {key: run[key] for key in kept} for name, run in runs.items()}}
 
 
+def _upgrade_record(content: Stored, version: int) -> Stored:
+    """Mark the steps like Dion's, whose rank version 1 did not read."""
+    if version > 1 or not content.get("behaviours"):
+        return content
+    behaviours = {
+        name: behaviour | {"rank_unread": behaviour.get("iterates", False)}
+        for name, behaviour in content["behaviours"].items()
+    }
+    return content | {"behaviours": behaviours}
+
+
 _UPGRADES: dict[str, Callable[[Stored, int], Stored]] = {
     "checkpoint": _upgrade_checkpoint,
+    "record": _upgrade_record,
     "script-runs": _upgrade_script_runs,
     "sweep": _upgrade_sweep,
 }

@@ -188,6 +188,9 @@ def _open_range(
     if tensor.behaviour.update_model == ROTATED:
         # The probe cannot see blocks, or sides too long to rotate. Both bring it nearer to Adam.
         return -fan_in / 2, 0.0
+    if tensor.behaviour.rank_unread:
+        # The optimizer or the batch may have held its rank fixed.
+        return -max(fan_in, fan_out) / 2, 0.0
     if tensor.experts > 0 and tensor.behaviour.model.power == 2:
         # An expert's gradient falls with their count, if the batch is large enough.
         return (-tensor.experts, 0.0) if tensor.is_fused else (0.0, tensor.experts)

@@ -1,5 +1,6 @@
 """Each cause, from records alone."""
 
+import json
 import math
 from dataclasses import replace
 from typing import get_args
@@ -9,6 +10,8 @@ import pytest
 from mupkit.check.diagnose.verdict import diagnose
 from mupkit.check.findings import Cause
 from mupkit.check.judge import judge_watched
+from mupkit.check.record_files import load_records
+from mupkit.check.record_writer import save_record
 from tests.check.diagnose.synthetic import ladder, record
 from tests.helpers import causes, python
 
@@ -123,3 +126,15 @@ print(diagnose(ladder(attention=-0.5)).findings[0].cause)
 """
     result = python("-c", script)
     assert result.stdout == "attention-scale\n", result.stderr
+
+
+@pytest.mark.parametrize(("version", "found"), [(1, []), (2, ["learning-rate"])])
+def test_first_records_of_dion_are_not_blamed_for_the_rank_that_they_did_not_read(
+    version, found, tmp_path
+):
+    for run in ladder(lr={"hidden": -1.25}):
+        behaviours = {n: replace(b, iterates=True) for n, b in run.behaviours.items()}
+        save_record(replace(run, behaviours=behaviours), tmp_path)
+    for path in tmp_path.glob("*.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"version": version}))
+    assert causes(diagnose(load_records(tmp_path))) == found
