@@ -7,8 +7,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from benchmarks.page import chromium
 from mupkit.cli.main import main
 from zoo import cases
 from zoo.models import Dials, Transformer
@@ -21,9 +22,7 @@ CHECKS = {
 
 def screenshot(page_file: Path, picture: str) -> None:
     """The top of a failing check's page, with the curve at fault chosen."""
-    with sync_playwright() as playwright:
-        flags = ["--disable-gpu", "--disable-background-networking"]
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+    with chromium() as browser:
         page = browser.new_page(viewport={"width": 1200, "height": 1080})
         page.goto(page_file.as_uri())
         panels = page.locator("#curves-width figure")

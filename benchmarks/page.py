@@ -6,6 +6,8 @@ It needs `chromium` on the PATH.
 import shutil
 import statistics
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from playwright.sync_api import Browser, sync_playwright
@@ -17,9 +19,16 @@ WINDOWS = {"laptop": (1366, 700), "tall screen": (1920, 2000), "phone": (390, 80
 TIME_WHEN_DRAWN = """() => {
     const shown = [...document.querySelectorAll("figure")].filter(
         figure => figure.getBoundingClientRect().top < innerHeight);
-    return shown.every(figure => figure.className === "drawn")
-        && Bokeh.index.roots.every(view => view.is_idle) && performance.now();
+    const isPainted = figure => Bokeh.index.roots.some(v => figure.contains(v.el) && v.is_idle);
+    return shown.every(isPainted) && performance.now();
 }"""
+
+
+@contextmanager
+def chromium() -> Iterator[Browser]:
+    flags = ["--disable-gpu", "--disable-background-networking"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
 
 
 def seconds_to_open(browser: Browser, file: Path, width: int, height: int) -> float:
@@ -38,10 +47,7 @@ if __name__ == "__main__":
         flags = ["--widths", "32", "64", "128", "--seeds", "2", "--out", folder]
         main(["check", "--layers", str(LAYERS), *flags])
         print(f"The page has {file.stat().st_size / 1e6:.1f} MB.")
-        with sync_playwright() as playwright:
-            options = ["--disable-gpu", "--disable-background-networking"]
-            path = shutil.which("chromium")
-            browser = playwright.chromium.launch(executable_path=path, args=options)
+        with chromium() as browser:
             for name, size in WINDOWS.items():
                 times = [seconds_to_open(browser, file, *size) for _ in range(REPEATS)]
                 print(f"{name}: {statistics.median(times):.2f} s, at most {max(times):.2f}")

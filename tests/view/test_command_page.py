@@ -68,7 +68,15 @@ def test_head_names_the_script_and_its_command_runs_when_pasted(folder, open_pag
 def test_withheld_values_are_marked_and_a_fix_is_repeated_as_one(open_page, tmp_path):
     report = reports.growing_report()
     report.settings |= {
-        "command": ["torchrun", "--standalone", "pretrain.py", "***", "--key=***", "-w", "{width}"],
+        "command": [
+            "torchrun",
+            "--standalone",
+            "pretrain.py",
+            "***",
+            "--key=hunter",
+            "-w",
+            "{width}",
+        ],
         "templates": 1,
         "widths": [32, 256],
         "depths": None,
@@ -83,5 +91,5 @@ def test_withheld_values_are_marked_and_a_fix_is_repeated_as_one(open_page, tmp_
         "mupkit fix --widths 32 256 --base-width 32 --seeds 1 --steps 2 --template WITHHELD "
         "-- torchrun --standalone pretrain.py WITHHELD --key=WITHHELD -w {width}"
     )
-    assert page.locator("header pre mark").count() == 3
+    assert page.locator("header pre mark").count() == 3 and "hunter" not in page.content()
     assert repeat_command(reports.growing_report()) is None

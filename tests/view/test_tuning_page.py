@@ -68,3 +68,13 @@ def test_fit_says_its_verdict_and_what_its_intervals_rest_on(
         assert ("mean of its runs" in said) == (seeds > 1)
     assert pages.marks(panels(page, "#curves")[0], "star") == 3
     assert fits_window(page)
+
+
+@pytest.mark.filterwarnings("ignore::mupkit.MupkitWarning")
+def test_sweep_in_which_every_trial_diverges_has_a_page(open_page, tmp_path):
+    mupkit.sweep(lambda width, lr: math.nan, [32, 64], {"lr": RATES[:3]}, out=tmp_path)
+    page = open_page(tmp_path / "sweep.html", PHONE)
+    assert page.locator("header.inconclusive h1").inner_text().endswith("without diverging")
+    assert drawn(page, "#curves") == [[]]
+    panels(page, "#curves")[0].press("ArrowDown")
+    assert readout(page) == []

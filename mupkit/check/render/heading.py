@@ -3,15 +3,21 @@
 import shlex
 
 from mupkit.check.report_data import ReportData
-from mupkit.jobs.masking import program_of
+from mupkit.jobs.masking import program_of, shown_command
 from mupkit.util.redaction import MASK
 from mupkit.view.heading import Heading
 
 
+def _command(report: ReportData) -> list[str]:
+    """Return the user's command, masked: reports before version 3 hold all of it."""
+    return shown_command(report.settings.get("command", []))
+
+
 def heading_of(report: ReportData) -> Heading:
     settings = report.settings
+    command = _command(report)
     kind = "Coordinate check" if "axis" in settings else "Doctor's check"
-    subject = program_of(settings["command"]) if "command" in settings else settings.get("model")
+    subject = program_of(command) if command else settings.get("model")
     return Heading(
         "Fix" if settings.get("fixed") else kind, subject, report.verdict, report.verdict
     )
@@ -19,8 +25,8 @@ def heading_of(report: ReportData) -> Heading:
 
 def repeat_command(report: ReportData) -> str | None:
     """Return the shell command that repeats the check or the fix of a user's command."""
-    settings = report.settings
-    if "command" not in settings:
+    settings, command = report.settings, _command(report)
+    if not command:
         return None
     flags = {
         "--widths": [width for width in settings["widths"] if width],
@@ -37,4 +43,4 @@ def repeat_command(report: ReportData) -> str | None:
         if value:
             words += [flag, *map(str, value if isinstance(value, list) else [value])]
     words += ["--template", MASK] * settings.get("templates", 0)
-    return shlex.join([*words, "--", *settings["command"]])
+    return shlex.join([*words, "--", *command])

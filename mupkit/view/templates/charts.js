@@ -62,7 +62,9 @@ function setUpChart(root) {
     const [view] = (await Bokeh.embed.embed_item(panel.item, figure.lastElementChild)).roots;
     view.canvas_view.events_el.tabIndex = -1; // the figure is the one stop
     panel.plot = view.model;
-    panel.plot.on_event("selectiongeometry", ({ geometry }) => geometry.type === "point" && selectTapped(panel));
+    panel.plot.on_event("selectiongeometry", ({ geometry }) => {
+      if (geometry.type === "point") selectTapped(panel);
+    });
     update(panel);
     figure.classList.add("drawn");
   }
@@ -78,18 +80,12 @@ function setUpChart(root) {
       event.preventDefault();
       step(panel, move);
     });
-    // A panel is drawn when it comes near the window, so that a long page opens at once.
-    const observer = new IntersectionObserver(
-      (entries) => {
-        if (!entries.some((entry) => entry.isIntersecting)) return;
-        observer.disconnect();
-        embed(panel, figure);
-      },
-      { rootMargin: "200px" },
-    );
-    observer.observe(figure);
   });
   filter();
+  return panels.map((panel, index) => () => embed(panel, figures[index]));
 }
 
-document.querySelectorAll(".chart").forEach(setUpChart);
+// One panel at a time, so that the first are in view while a long page still draws.
+(async () => {
+  for (const draw of [...document.querySelectorAll(".chart")].flatMap(setUpChart)) await draw();
+})();
