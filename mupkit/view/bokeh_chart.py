@@ -9,7 +9,7 @@ from bokeh.models.glyph import Glyph
 from bokeh.models.glyphs import Patches
 from bokeh.models.renderers.glyph_renderer import GlyphRenderer
 
-from mupkit.view.charts import GREY, GRID, INK, Axis, Chart, Panel, Series
+from mupkit.view.charts import GREY, GRID, INK, Axis, Chart, Panel, Series, rounded
 from mupkit.view.marks import Layer, Mark, layers
 from mupkit.view.readouts import facts, readouts
 from mupkit.view.tables import shortened
@@ -18,15 +18,11 @@ _HEIGHT = 300  # as in page.css, which keeps the place free until a panel is dra
 _REACH = 20
 """Twice the distance in pixels within which a pointer or a finger finds a mark."""
 _DIMMED = 0.2
+_DIGITS = 6  # no screen shows more, and they would double a page's size
 _LONGEST_TICK = 16
 _MARKERS = {"dot": "circle", "star": "star", "cross": "x"}
 _TOOLTIP = '<div style="max-width: 16em; overflow-wrap: anywhere"><b>@name</b><br>@facts</div>'
 Numbered = Mapping[Series, int]
-
-
-def _rounded(values: Sequence[float]) -> list[float]:
-    """Drop the digits that no screen shows, which would double a page's size."""
-    return [float(f"{value:.6g}") for value in values]
 
 
 def _glyph(layer: Layer, opacity: float, size: float) -> Glyph:
@@ -44,7 +40,8 @@ def _glyph(layer: Layer, opacity: float, size: float) -> Glyph:
 
 def _source(layer: Layer, numbered: Numbered, **more: Any) -> models.ColumnDataSource:
     marks = layer.marks
-    x, y = [_rounded(mark.x) for mark in marks], [_rounded(mark.y) for mark in marks]
+    x = [rounded(mark.x, _DIGITS) for mark in marks]
+    y = [rounded(mark.y, _DIGITS) for mark in marks]
     places: dict[str, Any] = {"xs": x, "ys": y}
     if layer.shape in _MARKERS:
         places = {"x": [each[0] for each in x], "y": [each[0] for each in y]}

@@ -139,6 +139,10 @@ class Chart:
         return {name: [*found] for name, found in choices.items() if len(found) > 1}
 
 
+def rounded(values: Numbers, digits: int) -> list[float]:
+    return [float(f"{value:.{digits}g}") for value in values]
+
+
 def legend(series: Sequence[Series]) -> dict[str, str]:
     """Return each entry's colour."""
     return {each.legend: each.colour for each in series}

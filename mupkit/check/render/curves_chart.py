@@ -7,16 +7,12 @@ import numpy as np
 
 from mupkit.check.records import Axis as Size
 from mupkit.check.render.curves import COLOURS, Curves
-from mupkit.view.charts import Axis, Chart, Panel, Series, Trace
+from mupkit.view.charts import Axis, Chart, Panel, Series, Trace, rounded
 
 _MOST_BANDS = 200
 """With more outputs, only those that show a fault keep their seeds' range: it triples the data."""
 _LEAST_OCTAVES = 3.7  # a decade, so that a flat curve looks flat
 _DIGITS = 3
-
-
-def _rounded(values: np.ndarray) -> list[float]:
-    return [float(f"{value:.{_DIGITS}g}") for value in values.tolist()]
 
 
 def _series(models: Sequence[Curves], tensors: Mapping[str, Sequence[str]]) -> dict[str, Series]:
@@ -40,14 +36,15 @@ def _traces(
     for output in model.drawing_order():
         slope, band = model.slopes[output, step], None
         if has_band[output]:
-            band = _rounded(model.low[output, step]), _rounded(model.high[output, step])
+            low, high = model.low[output, step], model.high[output, step]
+            band = rounded(low, _DIGITS), rounded(high, _DIGITS)
         is_broken = model.broken[output, step].tolist()
         traces.append(
             Trace(
                 series=series[model.names[output]],
                 style="line",
                 x=model.sizes,
-                y=_rounded(model.mean[output, step]),
+                y=rounded(model.mean[output, step], _DIGITS),
                 band=band,
                 broken=[size for size, is_so in zip(model.sizes, is_broken, strict=True) if is_so],
                 shows_fault=bool(shows_fault[output]),
