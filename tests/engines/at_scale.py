@@ -104,6 +104,7 @@ def early_rank(out):
     """
 
     class Slow(TrialSource):
+        subject = "slow"
         grid = Grid(widths=[8], space={"lr": [0.1]}, seeds=2, control=False)
         identity = {"base_width": 8}
         go_on_from = table = staticmethod(lambda _: None)

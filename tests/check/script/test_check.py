@@ -307,7 +307,8 @@ def test_widths_and_depths_go_to_one_command(here, capsys):
     flags = ["--widths", 32, 128, "--depths", 2, 8, "--seeds", 1, "--out", "out"]
     command = [sys.executable, "train.py", "{width}", "{depth}"]
     status, out, _ = run(capsys, "check", *flags, "--embedding-lr-exponent", -0.5, "--", *command)
-    assert (status, "width^+1.0" in out, "depth^+0.0" in out) == (1, True, True), out
+    is_named = "4 times too large at width 128" in out
+    assert (status, is_named, "depth^+0.0" in out) == (1, True, True), out
     assert "This is the standard parametrization (SP)" in out
     assert mupkit.Report.load("out").settings["embedding_lr_exponent"] == -0.5
 
