@@ -41,8 +41,8 @@ def _wrong_multiplier(evidence: Evidence, a: float, matrices: list[TensorEvidenc
         "multiplier",
         modules,
         f"the multiplier of the residual branches {names.summarize(modules)} "
-        f"{misscaled(evidence, a, expected)}. So the blocks' changes add up to more in a deeper "
-        "model.",
+        f"{misscaled(evidence, a, expected)}, or else the blocks' changes add up to more in a "
+        "deeper model.",
         f"Take each branch and {correction('depth', a - expected)}.",
         measured=a,
         expected=expected,
