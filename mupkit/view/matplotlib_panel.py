@@ -38,8 +38,9 @@ def _draw_layer(axes: Axes, layer: Layer) -> None:
 
 def _ticks(axis: Axis, low: float, high: float) -> Mapping[float, str]:
     """Return a few plain labels. matplotlib's own, for a logarithm, are slow to set up."""
-    even = {at: axis.text(at) for at in MaxNLocator(5).tick_values(low, high) if low <= at <= high}
-    return axis.fixed_ticks(low, high) or even
+    if fixed := axis.fixed_ticks(low, high):
+        return fixed
+    return {at: axis.text(at) for at in MaxNLocator(5).tick_values(low, high) if low <= at <= high}
 
 
 def _label(target: matplotlib_axis.Axis, axis: Axis, ticks: Mapping[float, str]) -> None:

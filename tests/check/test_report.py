@@ -124,7 +124,7 @@ def test_folder_from_before_the_page_is_saved_over_unless_it_has_another_page(tm
         report.save(tmp_path)
     page.unlink()
     report.save(tmp_path)
-    assert ": pass</title>" in page.read_text()
+    assert "<title>Coordinate check of GPT-NeoX: pass</title>" in page.read_text()
 
 
 @pytest.mark.parametrize("renames", range(3))

@@ -72,6 +72,7 @@ def test_depth_rule_that_undoes_the_width_rule_is_found():
     (finding,) = check(optimizer=lambda model: optimizer(model, rule), seeds=1).findings
     assert finding.cause == "learning-rate"
     assert finding.symptom.startswith("at depth 8, the learning rate of ")
+    assert "too large" in finding.symptom and finding.measured == pytest.approx(1, abs=0.03)
 
 
 def _observe(folder, sizes, seeds=2):

@@ -1,3 +1,5 @@
+import re
+
 from tests.cli.helpers import run
 
 
@@ -7,4 +9,4 @@ def test_doctor_saves_a_page_and_prints_its_path(tmp_path, capsys):
     )
     page = tmp_path / "coord_check.html"
     assert (status, out.splitlines()[-1]) == (1, f"Open in a browser: {page}")
-    assert ": fail</title>" in page.read_text()
+    assert re.search("<title>Doctor&#39;s check of .+: fail</title>", page.read_text())

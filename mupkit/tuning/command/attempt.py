@@ -73,9 +73,11 @@ def clear_scratch(folder: Path) -> None:
         (folder / JOBS).rmdir()
 
 
-def shown_words(command: Invocation, values: Mapping[str, str]) -> str:
-    """Return a trial's command, with all that could be a secret masked."""
-    shown = shown_command(command.words, [*values, *PER_ATTEMPT])
+def shown_words(
+    command: Invocation, values: Mapping[str, str], unfilled: Sequence[str] = PER_ATTEMPT
+) -> str:
+    """Return a command with these values in it, and with all that could be a secret masked."""
+    shown = shown_command(command.words, [*values, *unfilled])
     return shlex.join(map(without_credentials, fill(shown, values)))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mupkit.errors import MupkitError
 from mupkit.jobs.masking import output_scrubber, program_of, shown_command
-from mupkit.jobs.placeholders import NAMES, fill, placeholders
+from mupkit.jobs.placeholders import NAMES, placeholders
 from mupkit.jobs.templates import Invocation
 from mupkit.tuning.arguments import Objects
 from mupkit.tuning.command.attempt import (
@@ -184,8 +184,7 @@ class UserCommand(OwnCode):
         for name, value in best.items():
             text = self._objects.get(name, {}).get(value, value)
             values[name] = f"{text:.4g}" if isinstance(text, float) else str(text)
-        shown = shown_command(self._command.words, placeholder_names(self._design))
-        command = shlex.join(map(without_credentials, fill(shown, values)))
+        command = shown_words(self._command, values, placeholder_names(self._design))
         purpose = "Train any width with the best settings, once you fill in the braces"
         if in_files := placeholders([*self._command.templates.values()], values):
             listed = ", ".join(f"{name}={values[name]}" for name in sorted(in_files))

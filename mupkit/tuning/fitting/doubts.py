@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mupkit.tuning.fitting import vocabulary
 from mupkit.tuning.fitting.analysis import Analysis
@@ -17,17 +18,22 @@ def _where(analysis: Analysis, test: Callable[[Valley], object]) -> str:
     return analysis.runs.describe_all([v.size for v in analysis.valleys.values() if test(v)])
 
 
+def _in_line_with_best(valley: Valley, name: str) -> NDArray[np.bool_]:
+    """Return which points differ from the best in this setting alone."""
+    points, axis = valley.points, [*valley.optima].index(name)
+    return np.asarray(np.delete(points.places == points.best, axis, 1).all(1))
+
+
 def is_unused(valley: Valley, name: str) -> bool:
     """Return whether a setting's values all give exactly the best point's loss."""
-    points, axis = valley.points, [*valley.optima].index(name)
-    in_line = np.delete(points.places == points.best, axis, 1).all(1)
-    return in_line.sum() > 1 and len({*points.losses[in_line]}) == 1
+    losses = valley.points.losses[_in_line_with_best(valley, name)]
+    return len(losses) > 1 and len({*losses}) == 1
 
 
 def _ridges(valley: Valley, name: str) -> list[float]:
     """Return a setting's places that are worse than both neighbours, between two low points."""
     points, axis = valley.points, [*valley.optima].index(name)
-    line = points[np.delete(points.places == points.best, axis, 1).all(1) & points.finished]
+    line = points[_in_line_with_best(valley, name) & points.finished]
     line = line[line.places[:, axis].argsort()]
     losses, ridges = line.losses, []
     for row in range(1, len(losses) - 1):
